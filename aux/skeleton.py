@@ -1,0 +1,21 @@
+"""The tensors of a run that a script founded, whose model class the auxiliary peer does not have."""
+
+import torch
+from torch import nn
+
+from potluck.peer.errors import UsageError
+from potluck.peer.optimizer.tensors import ModelTensors
+from potluck.peer.protocol.manifest import ModelSpec, TensorSpec
+
+
+def skeleton_of(spec: ModelSpec) -> ModelTensors:
+    buffers = [_zeros(buffer) for buffer in spec.buffers]
+    parameters = [nn.Parameter(_zeros(parameter)) for parameter in spec.parameters]
+    return ModelTensors(spec, parameters, lambda: buffers)
+
+
+def _zeros(spec: TensorSpec) -> torch.Tensor:
+    dtype = getattr(torch, spec.dtype, None)
+    if not isinstance(dtype, torch.dtype):
+        raise UsageError(f"the run's {spec.name} has the type {spec.dtype}, which this torch does not know")
+    return torch.zeros(spec.shape, dtype=dtype)

@@ -1,0 +1,1 @@
+"""The training peer, and all that any peer needs."""

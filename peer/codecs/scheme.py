@@ -1,0 +1,115 @@
+"""How a run's contributions are cut into parts: the flat vector in even pieces, then one part of extras."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import msgspec
+import numpy as np
+
+from potluck.peer.codecs.base import ALIGNMENT, Codec, Vector, bundle, sent_by, unbundle
+from potluck.peer.codecs.dense import Float16, Float32, Int8
+from potluck.peer.codecs.sparse import BLOCK, Sparse
+from potluck.peer.errors import DamagedError
+from potluck.peer.protocol.history import Member
+from potluck.peer.protocol.manifest import ModelSpec, Run
+
+_PARTS = 24  # enough to share a small model out by bandwidth; each part costs a message to every member
+_DENSE: dict[str | None, Codec] = {"none": Float32(), "fp16": Float16(), "int8": Int8()}
+
+
+class Extras(msgspec.Struct, frozen=True, array_like=True):
+    """What a contribution holds beside the vector."""
+
+    touched: bytes  # a bit for each parameter that had a gradient
+    buffers: dict[int, bytes]  # those that changed, as float64 or int64
+
+
+def offsets_of(model: ModelSpec) -> list[int]:
+    """Where each parameter starts in the flat vector, and last the vector's length."""
+    return [0, *accumulate(-(-parameter.size // ALIGNMENT) * ALIGNMENT for parameter in model.parameters)]
+
+
+def shares_of(members: Sequence[Member]) -> Vector:
+    weights = [member.work.weight for member in members if member.work]
+    total = 0.0
+    for weight in weights:  # sum() rounds differently from Python 3.12 on
+        total += weight
+    return np.array([weight / total for weight in weights], np.float32)
+
+
+def result_hash(parts: Sequence[bytes]) -> str:
+    sha = hashlib.sha256()
+    for part in parts:
+        sha.update(len(part).to_bytes(8, "little"))
+        sha.update(part)
+    return sha.hexdigest()
+
+
+class Scheme:
+    def __init__(self, run: Run) -> None:
+        self._model = run.manifest.model
+        self._codec = _DENSE.get(run.rules.compression) or Sparse(run.rules.sparse_top_k)
+        self.size = offsets_of(self._model)[-1]
+        length = min(-(-self.size // (_PARTS * BLOCK)) * BLOCK, self._codec.largest_part)
+        self._pieces = [slice(start, min(start + length, self.size)) for start in range(0, self.size, length)]
+        self.part_count = len(self._pieces) + 1
+
+    def most_bytes(self, senders: int) -> int:
+        """The longest that a whole result can be."""
+        extras = 32 + len(self._model.parameters) + sum(16 + 8 * buffer.size for buffer in self._model.buffers)
+        return senders * extras + sum(self._codec.most_bytes(_length(piece), senders) for piece in self._pieces)
+
+    def encode(self, vector: Vector, divisor: float, extras: Extras) -> list[bytes]:
+        parts = [self._codec.encode(vector[piece] / np.float32(divisor)) for piece in self._pieces]
+        return [*parts, msgspec.msgpack.encode(extras)]
+
+    def decode(self, contribution: Sequence[bytes]) -> Iterator[tuple[slice, Vector]]:
+        for piece, part in zip(self._pieces, contribution, strict=False):
+            yield piece, self._codec.decode(part, _length(piece))
+
+    def reduce(self, index: int, parts: Sequence[bytes], shares: Vector) -> bytes:
+        if index < len(self._pieces):
+            return self._codec.reduce(parts, shares, _length(self._pieces[index]))
+        for sender, part in enumerate(parts):
+            with sent_by(sender):
+                self._open_extras(part)
+        return bundle(parts)
+
+    def check_result_part(self, index: int, part: bytes, shares: Vector) -> None:
+        if index < len(self._pieces):
+            self._codec.decode_result(part, shares, _length(self._pieces[index]))
+        else:
+            self.extras_in([part], len(shares))
+
+    def check_result(self, result: Sequence[bytes], shares: Vector) -> None:
+        if len(result) != self.part_count or not len(shares):
+            raise DamagedError("it does not have the parts of a result")
+        for index, part in enumerate(result):
+            self.check_result_part(index, part, shares)
+
+    def decode_result(self, result: Sequence[bytes], shares: Vector) -> Iterator[tuple[slice, Vector]]:
+        for piece, part in zip(self._pieces, result, strict=False):
+            yield piece, self._codec.decode_result(part, shares, _length(piece))
+
+    def extras_in(self, result: Sequence[bytes], senders: int) -> list[Extras]:
+        return [self._open_extras(part) for part in unbundle(result[-1], senders)]
+
+    def _open_extras(self, part: bytes) -> Extras:
+        try:
+            extras = msgspec.msgpack.decode(part, type=Extras)
+        except msgspec.DecodeError as error:
+            raise DamagedError(f"it is malformed: {error}") from None
+        buffers = self._model.buffers
+        if len(extras.touched) != -(-len(self._model.parameters) // 8):
+            raise DamagedError("it is for another number of parameters")
+        for index, data in extras.buffers.items():
+            if not 0 <= index < len(buffers) or len(data) != 8 * buffers[index].size:
+                raise DamagedError("it has a buffer of the wrong shape")
+            if "float" in buffers[index].dtype and not np.isfinite(np.frombuffer(data, "<f8")).all():
+                raise DamagedError("it has a buffer that is not finite")
+        return extras
+
+
+def _length(piece: slice) -> int:
+    return int(piece.stop - piece.start)

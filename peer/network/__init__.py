@@ -1,0 +1,1 @@
+"""The network process, the only importer of hivemind, and the link to it."""

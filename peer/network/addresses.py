@@ -1,0 +1,68 @@
+"""The addresses that a peer remembers across restarts: its own ports, and where it last saw others."""
+
+import contextlib
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from potluck.peer.errors import UsageError
+from potluck.peer.settings import multiaddrs
+from potluck.peer.storage import files
+
+_MOST_PEERS = 512
+
+
+class _Saved(msgspec.Struct):
+    ports: dict[str, int] = {}
+    peers: dict[str, tuple[str, ...]] = {}
+
+
+class AddressBook:
+    def __init__(self, path: Path) -> None:
+        self._path, self._saved, self._dirty = path, _Saved(), False
+        self.initial: dict[str, tuple[str, ...]] = {}  # the user's word, which no peer's can replace
+        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):  # all of it can be learnt again
+            self._saved = msgspec.json.decode(path.read_bytes(), type=_Saved)
+
+    def peers(self) -> list[str]:
+        """The initial peers, then those learnt of most recently."""
+        return list(dict.fromkeys([*self.initial, *reversed(self._saved.peers)]))
+
+    def of(self, peer: str) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.initial.get(peer, ()), *self._saved.peers.get(peer, ())]))[:16]
+
+    def learn(self, addresses: Mapping[str, Sequence[str]]) -> None:
+        known = self._saved.peers
+        for peer, found in addresses.items():
+            if found and known.get(peer) != tuple(found):
+                known.pop(peer, None)
+                known[peer], self._dirty = tuple(found), True
+        for peer in list(known)[:-_MOST_PEERS]:
+            del known[peer]
+
+    def save(self) -> None:
+        if self._dirty:
+            files.write(self._path, msgspec.json.encode(self._saved), durable=False)
+            self._dirty = False
+
+    def with_port(self, host_maddr: str) -> str:
+        """Fills in port 0 with last time's port, so that the printed line goes on working."""
+        endpoint = multiaddrs.tcp_endpoint(host_maddr)
+        if endpoint is None:
+            return host_maddr
+        host, asked = endpoint
+        cause = None
+        for port in [asked] if asked else dict.fromkeys([self._saved.ports.get(host_maddr, 0), 0]):
+            try:
+                # p2pd sets SO_REUSEPORT, so it would share a taken port in silence.
+                with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as s:
+                    port = s.getsockname()[1]
+            except OSError as error:
+                cause = error.strerror
+                continue
+            self._saved.ports[host_maddr], self._dirty = port, True
+            self.save()
+            return host_maddr.replace(f"/tcp/{asked}", f"/tcp/{port}")
+        raise UsageError(f"host_maddrs: cannot listen on {host_maddr}: {str(cause).partition(' (while')[0]}")

@@ -1,0 +1,117 @@
+"""The leader's side of a round: feeds members' calls and the time to a Round, and answers with its decisions."""
+
+import asyncio
+import secrets
+import time
+
+from msgspec.structs import replace
+
+from potluck.peer.network.exchange import share_out
+from potluck.peer.network.scout import Scout
+from potluck.peer.network.state import Signal, State
+from potluck.peer.protocol.messages import Committed, NoPlace, NotLeading, Standing, Verdict
+from potluck.peer.protocol.pacing import HEARTBEAT
+from potluck.peer.protocol.round import Round
+
+_TICK = 0.1
+_PROBE_AFTER = 1.5 * HEARTBEAT
+
+
+class Desk:
+    def __init__(self, state: State, scout: Scout) -> None:
+        self._state, self._scout = state, scout
+        self._round: Round | None = None
+        self._committed: dict[str, Committed] = {}  # by parent: our last record, perhaps not yet in our own history
+        self._changed = Signal()
+        self._calls: dict[str, Signal] = {}
+        self._known: object = None
+
+    def close(self) -> None:
+        self._round = None
+        self._calls, calls = {}, self._calls
+        for call in (self._changed, *calls.values()):
+            call.fire()
+
+    async def lead(self) -> None:
+        """Leads the round after our head until cancelled."""
+        state = self._state
+        self._round = round = Round(
+            state.run,
+            state.history.head,
+            state.me,
+            name=secrets.token_hex(8),
+            averaging_expiration=state.args.averaging_expiration,
+            share_out=share_out,
+            now=time.monotonic(),
+        )
+        self._changed.fire()
+        for peer in self._scout.silent_peers():
+            round.lose(peer, time.monotonic())  # it has had its wait, as the leader before us
+        probes: dict[str, asyncio.Task[None]] = {}
+        try:
+            while True:
+                await asyncio.sleep(_TICK)
+                now = time.monotonic()
+                round.run = state.run
+                for peer in round.silent(state.patience, now):
+                    self._scout.found_silent(peer)
+                    round.lose(peer, now)
+                for peer in round.silent(_PROBE_AFTER, now):
+                    if peer not in probes or probes[peer].done():
+                        probes[peer] = state.tasks.spawn(self._probe(round, peer))
+                round.advance(now)
+                self._announce(round)
+        finally:
+            for probe in probes.values():
+                probe.cancel()
+            if self._round is round:
+                self.close()
+
+    async def _probe(self, round: Round, peer: str) -> None:
+        """Tells a dead member from a slow one, and asks whether it holds a record that we lack."""
+        if await self._scout.visit(peer, self._state.patience) is None:
+            round.lose(peer, time.monotonic())
+        await asyncio.sleep(HEARTBEAT)
+
+    async def hear(self, peer: str, standing: Standing) -> Verdict:
+        def leading() -> Round | None:
+            return self._round if self._round and self._round.parent.id == standing.parent else None
+
+        if not standing.leaving:
+            # The caller may have stored the last step a moment before we have.
+            await self._changed.until(lambda: leading() or self._record_after(standing), HEARTBEAT)
+        if round := leading():
+            if not round.has_place_for(peer):
+                return NoPlace()
+            round.hear(peer, standing, time.monotonic())
+            self._announce(round)
+            call = self._calls.setdefault(peer, Signal())
+            call.fire()  # releases the call that this one replaces
+            await call.until(
+                lambda: (
+                    leading() is not round or not round.is_latest(peer, standing) or round.has_news_for(peer, standing)
+                ),
+                standing.hold,
+            )
+            if leading() is round and round.record is None and round.is_seated(peer):
+                directive = round.directive_for(peer)
+                reducers = [member.peer for member in directive.group if member.share]
+                return replace(directive, addresses=self._scout.addresses_of(reducers))
+        if committed := self._record_after(standing):
+            return committed
+        if self._state.known_history and not self._state.history.holds(standing.step, standing.parent):
+            self._scout.look_at(peer)
+        return NotLeading()
+
+    def _record_after(self, standing: Standing) -> Committed | None:
+        step = self._state.known_history and self._state.history.after(standing.parent)
+        return Committed(step.signed) if step else self._committed.get(standing.parent)
+
+    def _announce(self, round: Round) -> None:
+        known = (round.attempt, round.phase, round.trainers, round.record is None)
+        if known != self._known:
+            self._known = known
+            if round.record:
+                self._committed = {round.parent.id: Committed(self._state.key.seal(round.record))}
+            for call in self._calls.values():
+                call.fire()

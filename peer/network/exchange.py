@@ -1,0 +1,164 @@
+"""hivemind's butterfly all-reduce, changed so that it gives every member the same bytes or fails as a whole."""
+
+import asyncio
+import contextlib
+import functools
+import warnings
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from itertools import accumulate
+
+import torch
+from hivemind.averaging.allreduce import AllReduceRunner
+from hivemind.averaging.load_balancing import load_balance_peers
+from hivemind.p2p import PeerID
+from hivemind.proto.averaging_pb2 import AVERAGED_PART, PART_FOR_AVERAGING, AveragingData
+from hivemind.proto.runtime_pb2 import Tensor
+from hivemind.utils.asyncio import aiter_with_timeout
+
+from potluck.peer.codecs.base import MalformedPartError
+from potluck.peer.codecs.scheme import Scheme, result_hash, shares_of
+from potluck.peer.errors import DamagedError, one_line
+from potluck.peer.network.gate import PEER_FAULTS
+from potluck.peer.network.service import Service
+from potluck.peer.protocol.history import Member
+from potluck.peer.protocol.messages import Outcome
+
+# hivemind deals out, orders and waits for tensors. Our parts are already encoded, so it does that with a stand-in
+# for each, and the bytes travel beside them.
+_STAND_IN = torch.zeros(16)
+_SHARE_RESOLUTION = 10_000
+
+
+@functools.lru_cache(maxsize=16)
+def share_out(bandwidths: tuple[float, ...]) -> list[float]:
+    """Each member's share of the reducing, such that the slowest finishes soonest."""
+    with warnings.catch_warnings(action="ignore"):  # of the SciPy solver that hivemind picks
+        return [int(size) / _SHARE_RESOLUTION for size in load_balance_peers(_SHARE_RESOLUTION, bandwidths)]
+
+
+class Exchange(AllReduceRunner):  # type: ignore[misc]
+    """Members without work send empty parts, so that they too receive the result."""
+
+    def __init__(
+        self,
+        service: Service,
+        attempt: str,
+        group: Sequence[Member],
+        scheme: Scheme,
+        parts: Sequence[bytes] | None,
+        stall_timeout: float,
+    ) -> None:
+        super().__init__(
+            p2p=service.gate,
+            servicer_type=Service,
+            prefix=None,
+            group_id=attempt.encode(),
+            tensors=[_STAND_IN] * scheme.part_count,
+            ordered_peer_ids=[PeerID.from_base58(member.peer) for member in group],
+            peer_fractions=tuple(member.share for member in group),
+            sender_timeout=stall_timeout,
+            reducer_timeout=2 * stall_timeout,
+        )
+        self._future.add_done_callback(lambda future: future.cancelled() or future.exception())
+        self._scheme, self._shares = scheme, shares_of(group)
+        self._parts = parts or [b""] * scheme.part_count
+        self._contributors = {index: member.peer for index, member in enumerate(group) if member.work}
+        starts = [0, *accumulate(self.tensor_part_container.num_parts_by_peer)]
+        self._dealt = {peer: range(starts[i], starts[i + 1]) for i, peer in enumerate(self.ordered_peer_ids)}
+        self._arrived: dict[int, dict[int, bytes]] = {}
+        self._reductions: dict[int, asyncio.Future[bytes]] = {}
+        self._failure: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self.result = [b""] * scheme.part_count
+
+    async def complete(self) -> Outcome:
+        async def drain() -> None:
+            async for _ in self.run():
+                pass
+
+        running = asyncio.create_task(drain())
+        try:
+            await asyncio.wait([running, self._failure], return_when=asyncio.FIRST_COMPLETED)
+            if self._failure.done():
+                return self._failure.result()
+            running.result()
+            return Outcome(result=await asyncio.to_thread(result_hash, self.result))
+        finally:
+            running.cancel()
+
+    def should_delay_results(self, peer_id: PeerID) -> bool:
+        return False  # a client's download runs beside its upload
+
+    def _fail(self, failure: str, *, undialable: str | None = None, malformed: str | None = None) -> None:
+        if not self._failure.done():
+            self._failure.set_result(Outcome(failure=failure[:400], undialable=undialable, malformed=malformed))
+
+    async def _ban_sender(self, peer_id: PeerID) -> None:
+        # hivemind would average on without the sender, and give a result that matches no record.
+        reducer = self.tensor_part_reducer
+        if reducer.num_parts_received[self.sender_peer_ids.index(peer_id)] < reducer.num_parts:
+            self._fail(f"{peer_id} did not send all of its contribution")
+
+    async def _reduce(self, sender: int, index: int, part: bytes) -> bytes:
+        self._arrived.setdefault(index, {})[sender] = part
+        await self.tensor_part_reducer.accumulate_part(sender, index - self._dealt[self.peer_id].start, _STAND_IN)
+        if index not in self._reductions:
+            arrived = self._arrived.pop(index)
+            parts = [arrived[contributor] for contributor in self._contributors]
+            reduction = asyncio.to_thread(self._scheme.reduce, index, parts, self._shares)
+            self._reductions[index] = asyncio.ensure_future(reduction)
+        try:
+            return await asyncio.shield(self._reductions[index])
+        except MalformedPartError as error:
+            offender = list(self._contributors.values())[error.sender]
+            self._fail(f"the contribution of {offender} was refused: {error}", malformed=offender)
+            raise
+
+    async def _accumulate_parts_streaming(
+        self, stream: AsyncIterator[AveragingData], sender_index: int
+    ) -> AsyncIterator[AveragingData]:
+        for index in self._dealt[self.peer_id]:
+            part = (await anext(stream)).tensor_part.buffer
+            self._p2p.received_bytes += len(part)
+            reduced = await self._reduce(sender_index, index, part)
+            self._p2p.sent_bytes += len(reduced)
+            yield AveragingData(code=AVERAGED_PART, tensor_part=Tensor(buffer=reduced))
+        await anext(stream, None)  # closing with its end unread could reset the stream under the last part
+
+    async def _generate_input_for_peer(self, peer_index: int) -> AsyncIterator[AveragingData]:
+        for index in self._dealt[self.ordered_peer_ids[peer_index]]:
+            self._p2p.sent_bytes += len(self._parts[index])
+            yield AveragingData(
+                code=PART_FOR_AVERAGING, group_id=self.group_id, tensor_part=Tensor(buffer=self._parts[index])
+            )
+
+    async def _communicate_with_peer(self, peer_id: PeerID) -> None:
+        reducer = self.ordered_peer_ids.index(peer_id)
+        try:
+            parts = self._reduce_own(reducer) if peer_id == self.peer_id else self._reduce_at(peer_id, reducer)
+            async with contextlib.aclosing(parts):
+                for count, index in enumerate(self._dealt[peer_id]):
+                    self.result[index] = await anext(parts)
+                    self.tensor_part_container.register_processed_part(reducer, count, _STAND_IN)
+        except (*PEER_FAULTS, StopAsyncIteration) as error:
+            self._fail(f"no whole result came from {peer_id}: {one_line(error)}")
+
+    async def _reduce_own(self, me: int) -> AsyncGenerator[bytes, None]:
+        for index in self._dealt[self.peer_id]:
+            yield await self._reduce(me, index, self._parts[index])
+
+    async def _reduce_at(self, peer_id: PeerID, reducer: int) -> AsyncGenerator[bytes, None]:
+        try:
+            opening = self._get_peer_stub(peer_id).rpc_aggregate_part(self._generate_input_for_peer(reducer))
+            stream = await asyncio.wait_for(opening, self.sender_timeout)
+        except PEER_FAULTS as error:
+            self._fail(f"cannot dial {peer_id}: {one_line(error)}", undialable=str(peer_id))
+            raise
+        indices = iter(self._dealt[peer_id])
+        async with contextlib.aclosing(stream):
+            async for message in aiter_with_timeout(stream, self.reducer_timeout):
+                if message.code != AVERAGED_PART:
+                    raise DamagedError("it gave up")
+                part = message.tensor_part.buffer
+                self._p2p.received_bytes += len(part)
+                await asyncio.to_thread(self._scheme.check_result_part, next(indices), part, self._shares)
+                yield part

@@ -1,0 +1,199 @@
+"""hivemind's transport, closed to every peer that has not shown that it belongs to the run."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+from google.protobuf.wrappers_pb2 import BytesValue
+from hivemind.p2p import P2P, P2PContext, P2PDaemonError, P2PHandlerError, PeerID
+from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+from hivemind.utils.multiaddr import Multiaddr
+
+from potluck.peer.errors import DamagedError, one_line
+from potluck.peer.network.addresses import AddressBook
+from potluck.peer.protocol.admission import Credentials
+from potluck.peer.protocol.messages import Hello
+from potluck.peer.settings import multiaddrs
+
+_GREETING = "potluck.hello"
+_DIAL_SECONDS = 10.0
+_ABANDONED_CALL_SECONDS = 30.0
+
+
+class UnreachableError(Exception):
+    """No answer came from a peer."""
+
+
+class SilentError(UnreachableError):
+    """A peer kept us waiting, as a frozen one does. One that has died fails a call at once."""
+
+
+class RefusedError(UnreachableError):
+    """A peer answered, and one of the two does not belong to the other's run."""
+
+
+# All the ways in which another peer, or the way to it, can fail a call.
+PEER_FAULTS = (
+    UnreachableError,
+    P2PDaemonError,
+    P2PHandlerError,
+    ControlFailure,
+    OSError,
+    EOFError,
+    msgspec.DecodeError,
+    DamagedError,
+)
+
+
+class Gate(P2P):  # type: ignore[misc]
+    """Every call and stream, in or out and the DHT's too, is preceded by one mutual greeting."""
+
+    credentials: Credentials
+    book: AddressBook
+    addresses: tuple[str, ...]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sent_bytes = self.received_bytes = 0
+        self.admitted: set[str] = set()
+        self._greetings: dict[str, asyncio.Task[None]] = {}
+
+    async def open_gate(self, credentials: Credentials, book: AddressBook) -> None:
+        self.credentials, self.book = credentials, book
+        self.addresses = tuple(str(address) for address in self._visible_maddrs)[:16]
+        await super()._add_protobuf_unary_handler(_GREETING, self._on_hello, BytesValue)
+
+    async def wait_until_broken(self) -> None:
+        await asyncio.wait([self._reader_task, self._client.control._read_task], return_when=asyncio.FIRST_COMPLETED)
+
+    async def admit(self, peer: str) -> None:
+        if peer in self.admitted:
+            return
+        if peer not in self._greetings:
+            self._greetings[peer] = task = asyncio.create_task(self._greet(peer))
+            task.add_done_callback(lambda _: (self._greetings.pop(peer), _retrieve(task)))
+        await asyncio.shield(self._greetings[peer])
+
+    async def _greet(self, peer: str) -> None:
+        try:
+            async with asyncio.timeout(_DIAL_SECONDS):
+                await self._connect(peer)
+                request = BytesValue(value=msgspec.msgpack.encode(self.credentials.hello(self.addresses)))
+                reply = await self._call(PeerID.from_base58(peer), _GREETING, request, BytesValue)
+            hello = msgspec.msgpack.decode(reply.value, type=Hello)
+        except TimeoutError:
+            raise SilentError(f"no answer in {_DIAL_SECONDS:.0f} s") from None
+        except (P2PDaemonError, P2PHandlerError, ControlFailure, msgspec.DecodeError, ValueError) as error:
+            text = one_line(error)
+            if "peer id mismatch" in text.lower() or "peer ids don't match" in text.lower():
+                raise UnreachableError(
+                    "another peer answers at that address, so its id is wrong or out of date"
+                ) from None
+            raise UnreachableError(text) from None
+        if refusal := hello.refusal or self.credentials.objection_to_host(peer, hello, time.time()):
+            raise RefusedError(refusal)
+        self._let_in(peer, hello)
+
+    async def _connect(self, peer: str) -> None:
+        if any(info.peer_id == peer for info in await self.list_peers()):
+            return
+        addresses = self.book.of(peer)
+        endpoints = [multiaddrs.tcp_endpoint(address) for address in addresses]
+        # After a failed dial libp2p refuses to try again for up to five minutes, so knock first.
+        if endpoints and all(endpoints):
+            await _knock([endpoint for endpoint in endpoints if endpoint])
+        await self._client.connect(PeerID.from_base58(peer), [Multiaddr(address) for address in addresses])
+
+    async def _on_hello(self, request: BytesValue, context: P2PContext) -> BytesValue:
+        peer, hello = str(context.remote_id), msgspec.msgpack.decode(request.value, type=Hello)
+        if self.credentials.run_id is None:
+            raise UnreachableError("it has not joined a run yet")
+        if refusal := self.credentials.objection_to_guest(peer, hello, time.time()):
+            return BytesValue(value=msgspec.msgpack.encode(Hello(hello.protocol, refusal=refusal)))
+        self._let_in(peer, hello)
+        return BytesValue(value=msgspec.msgpack.encode(self.credentials.hello(self.addresses)))
+
+    def _let_in(self, peer: str, hello: Hello) -> None:
+        self.admitted.add(peer)
+        self.book.learn({peer: hello.addresses})
+
+    async def _call(self, peer_id: PeerID, name: str, request: Any, response_type: Any) -> Any:
+        # If an answer arrives just as its call is cancelled, hivemind's reader dies of InvalidStateError and every
+        # later call hangs. So an abandoned call is left to finish, and is only cancelled when long overdue.
+        call = asyncio.create_task(super()._call_unary_protobuf_handler(peer_id, name, request, response_type))
+        call.add_done_callback(_retrieve)
+        self.sent_bytes += request.ByteSize()
+        try:
+            response = await asyncio.shield(call)
+        except asyncio.CancelledError:
+            asyncio.get_running_loop().call_later(_ABANDONED_CALL_SECONDS, call.cancel)
+            raise
+        self.received_bytes += response.ByteSize()
+        return response
+
+    async def _after_greeting(self, peer_id: PeerID, call: Callable[[], Awaitable[Any]]) -> Any:
+        await self.admit(str(peer_id))
+        try:
+            return await call()
+        except (P2PDaemonError, P2PHandlerError, ControlFailure):
+            self.admitted.discard(str(peer_id))  # it may come back at another address, or in another run
+            raise
+
+    async def _call_unary_protobuf_handler(self, peer_id: PeerID, name: str, request: Any, response_type: Any) -> Any:
+        return await self._after_greeting(peer_id, lambda: self._call(peer_id, name, request, response_type))
+
+    async def call_binary_stream_handler(self, peer_id: PeerID, handler_name: str) -> Any:
+        open_stream = super().call_binary_stream_handler
+        return await self._after_greeting(peer_id, lambda: open_stream(peer_id, handler_name))
+
+    async def _add_protobuf_unary_handler(
+        self, name: str, handler: Any, request_type: Any, balanced: bool = False
+    ) -> None:
+        async def guarded(request: Any, context: P2PContext) -> Any:
+            await self.admit(str(context.remote_id))
+            self.received_bytes += request.ByteSize()
+            response = await handler(request, context)
+            self.sent_bytes += response.ByteSize()
+            return response
+
+        await super()._add_protobuf_unary_handler(name, guarded, request_type, balanced)
+
+    async def add_binary_stream_handler(self, name: str, handler: Any, balanced: bool = False) -> None:
+        async def guarded(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            try:
+                await self.admit(str(info.peer_id))
+            except PEER_FAULTS:
+                writer.close()
+            else:
+                await handler(info, reader, writer)
+
+        await super().add_binary_stream_handler(name, guarded, balanced)
+
+
+def _retrieve(task: asyncio.Task[Any]) -> None:
+    """Keeps asyncio from logging the failure of a task whose caller has stopped waiting."""
+    if not task.cancelled():
+        task.exception()
+
+
+async def _knock(endpoints: list[tuple[str, int]]) -> None:
+    async def knock(host: str, port: int) -> None:
+        (await asyncio.open_connection(host, port))[1].close()
+
+    knocks = [asyncio.create_task(knock(*endpoint)) for endpoint in endpoints]
+    try:
+        cause = ""
+        for answered in asyncio.as_completed(knocks):
+            try:
+                return await answered
+            except ConnectionRefusedError:
+                cause = "nothing listens on that port"
+            except OSError as error:
+                cause = cause or error.strerror or one_line(error)
+        raise UnreachableError(cause)
+    finally:
+        for task in knocks:
+            task.add_done_callback(_retrieve)
+            task.cancel()

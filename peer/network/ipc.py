@@ -1,0 +1,169 @@
+"""What a peer's main process and its network process say to each other. Results travel through the journal."""
+
+import msgspec
+
+from potluck.peer.protocol.history import SavedHistory
+from potluck.peer.protocol.messages import Metrics, Offer, Profile
+from potluck.peer.protocol.signing import Signed
+from potluck.peer.protocol.spans import Spans
+
+HEADER_BYTES = 8
+
+
+class Note(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Start(Note, frozen=True):
+    """Listen, and reach the initial peers."""
+
+    peer_settings: dict[str, object]
+    collab_settings: dict[str, object]
+    profile: Profile
+    heartbeat: float
+    invite: str | None
+    manifest: Signed | None
+
+
+class Begin(Note, frozen=True):
+    """The replica is built: bring it up to date, and take part in rounds."""
+
+    manifest: Signed
+    invite: str | None
+    history: SavedHistory | None
+    collab_settings: dict[str, object]  # now with those inherited from the founder
+
+
+class Progress(Note, frozen=True):
+    step: int = 0
+    head: str | None = None
+    samples: int = 0
+    rate: float = 0.0
+    need: int = 0
+
+
+class Contribution(Note, frozen=True):
+    attempt: str
+    offer: Offer
+    parts: list[bytes]
+
+
+class SnapshotSaved(Note, frozen=True):
+    pass
+
+
+class Loaded(Note, frozen=True):
+    failure: str | None = None
+
+
+class NeedState(Note, frozen=True):
+    pass
+
+
+class Publish(Note, frozen=True):
+    metrics: Metrics
+    lifetime: float
+
+
+class GatherMetrics(Note, frozen=True):
+    pass
+
+
+class Leave(Note, frozen=True):
+    linger: float
+
+
+ToNetwork = (
+    Start | Begin | Progress | Contribution | SnapshotSaved | Loaded | NeedState | Publish | GatherMetrics | Leave
+)
+
+
+class Connected(Note, frozen=True):
+    maddrs: list[str]
+    manifest: Signed | None  # the newest known; None for a peer that is founding
+
+
+class Seated(Note, frozen=True):
+    """This peer stands at the head of the run, and its leader has answered."""
+
+    trainers: int
+    lease: Spans
+
+
+class Ended(Note, frozen=True):
+    """This peer stands at the run's last step."""
+
+
+class Cut(Note, frozen=True):
+    attempt: str
+
+
+class Resume(Note, frozen=True):
+    """The last cut will not be exchanged."""
+
+
+class Apply(Note, frozen=True):
+    """The step after the replica's own is in the journal."""
+
+    sent_bytes: int
+    received_bytes: int
+
+
+class Load(Note, frozen=True):
+    """A snapshot has been downloaded."""
+
+    abandons_branch: bool
+
+
+class SaveSnapshot(Note, frozen=True):
+    pass
+
+
+class Amended(Note, frozen=True):
+    manifest: Signed
+
+
+class Notice(Note, frozen=True):
+    event: str
+    text: str | None
+    warning: bool
+    details: dict[str, object]
+
+
+class Downloading(Note, frozen=True):
+    what: str
+    done: int
+    total: int
+
+
+class Gathered(Note, frozen=True):
+    metrics: dict[str, Metrics]
+
+
+class Failed(Note, frozen=True):
+    text: str
+    usage: bool = False
+
+
+ToMain = (
+    Connected
+    | Seated
+    | Ended
+    | Cut
+    | Resume
+    | Apply
+    | Load
+    | SaveSnapshot
+    | Amended
+    | Notice
+    | Downloading
+    | Gathered
+    | Failed
+)
+
+
+def frame(note: Note) -> bytearray:
+    data = bytearray(HEADER_BYTES)
+    msgspec.msgpack.Encoder().encode_into(note, data, HEADER_BYTES)
+    data[:HEADER_BYTES] = (len(data) - HEADER_BYTES).to_bytes(HEADER_BYTES, "little")
+    return data

@@ -1,0 +1,158 @@
+"""Puts the parts of the network process together."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from hivemind.p2p import P2PDaemonError
+
+from potluck.peer.errors import PotluckError, one_line
+from potluck.peer.network import ipc
+from potluck.peer.network.addresses import AddressBook
+from potluck.peer.network.directory import Directory
+from potluck.peer.network.donor import Donor
+from potluck.peer.network.gate import Gate
+from potluck.peer.network.participant import Participant
+from potluck.peer.network.service import Service
+from potluck.peer.network.state import Signal, State, Tasks
+from potluck.peer.protocol.admission import Credentials
+from potluck.peer.protocol.history import History
+from potluck.peer.protocol.invites import Invite
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.messages import Metrics
+from potluck.peer.settings import multiaddrs
+from potluck.peer.settings.arguments import BasePeerArguments, CollaborativeArguments
+from potluck.peer.storage.folder import Folder, load_key
+
+_METRICS_SPACING = 1.0
+_DAEMON_START_SECONDS = 60
+
+
+class Node:
+    _state: State
+    _participant: Participant
+
+    def __init__(self, tell: Callable[[ipc.ToMain], None]) -> None:
+        self._tell = tell
+        self.tasks = Tasks()
+        loop = asyncio.get_running_loop()
+        self._start: asyncio.Future[ipc.Start] = loop.create_future()
+        self._begin: asyncio.Future[ipc.Begin] = loop.create_future()
+        self._leave: asyncio.Future[ipc.Leave] = loop.create_future()
+        self._gate: Gate | None = None
+        self._taking_part: asyncio.Task[None] | None = None
+        self._metrics: ipc.Publish | None = None
+        self._metrics_changed = Signal()
+
+    def handle(self, note: ipc.ToNetwork) -> None:
+        match note:
+            case ipc.Start():
+                return self._start.set_result(note)
+            case ipc.Begin():
+                return self._begin.set_result(note)
+            case ipc.Leave():
+                return None if self._leave.done() else self._leave.set_result(note)
+            case ipc.Publish():
+                self._metrics = note
+                return self._metrics_changed.fire()
+            case ipc.GatherMetrics():
+                self.tasks.spawn(self._gather_metrics())
+            case ipc.Progress():
+                self._state.progress = note
+            case ipc.Contribution():
+                self._state.contribution = note
+            case ipc.Loaded():
+                self._state.loaded = note
+            case ipc.SnapshotSaved():
+                self._state.snapshots_saved += 1
+            case ipc.NeedState():
+                self._state.needs_state, self._state.current = True, False
+        self._state.changed.fire()
+
+    async def live(self) -> None:
+        joining = self.tasks.spawn(self._join())
+        try:
+            await asyncio.wait([self._leave, self.tasks.failure], return_when=asyncio.FIRST_COMPLETED)
+            if self.tasks.failure.done():
+                self.tasks.failure.result()
+            joining.cancel()
+            if self._taking_part and self._gate:
+                self._gate.book.save()
+                await self._participant.leave(self._taking_part, self._leave.result().linger)
+        finally:
+            if self._gate:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._gate.shutdown(), 1)
+
+    async def _join(self) -> None:
+        start = await self._start
+        peer_args = BasePeerArguments.pick(start.peer_settings)
+        folder = Folder(peer_args)
+        self._state = state = State(
+            load_key(folder.identity),
+            folder,
+            CollaborativeArguments.pick(start.collab_settings),
+            start.profile,
+            start.heartbeat,
+            self._tell,
+            self.tasks,
+        )
+        if start.manifest:
+            state.adopt_run(Run.open(start.manifest))
+        gate = await self._open_gate(peer_args, Invite.parse(start.invite) if start.invite else None)
+        service = Service(gate, state.args.averaging_timeout)
+        self._participant = participant = Participant(state, service)
+        service.answer, service.serve = participant.answer, Donor(state).serve
+        await service.add_p2p_handlers(gate)
+        await participant.reach_swarm()
+        maddrs = [f"{address}/p2p/{state.me}" for address in sorted(gate.addresses, key=multiaddrs.reach, reverse=True)]
+        self._tell(ipc.Connected(maddrs, state.known_run.signed if state.known_run else None))
+
+        begin = await self._begin
+        state.adopt_run(Run.open(begin.manifest))
+        state.args = state.args.pick(begin.collab_settings)
+        state.known_history = History.restore(begin.history) if begin.history else None
+        gate.credentials.run, gate.credentials.invite = state.run, Invite.parse(begin.invite) if begin.invite else None
+        participant.scout.directory = directory = await Directory.create(
+            gate, state.key, state.run, peer_args.client_mode
+        )
+        self._taking_part = self.tasks.spawn(participant.take_part())
+        self.tasks.spawn(participant.scout.keep_watch(directory))
+        self.tasks.spawn(self._publish_metrics(directory))
+        await gate.wait_until_broken()
+        raise PotluckError("the libp2p daemon, p2pd, has ended")
+
+    async def _open_gate(self, args: BasePeerArguments, invite: Invite | None) -> Gate:
+        state = self._state
+        book = AddressBook(state.folder.addresses)
+        for address, peer in map(multiaddrs.split_peer, args.initial_peers):
+            book.initial[peer] = (*book.initial.get(peer, ()), address)
+        try:
+            gate: Gate = await Gate.create(
+                identity_path=str(state.folder.identity),
+                host_maddrs=None if args.client_mode else [book.with_port(address) for address in args.host_maddrs],
+                announce_maddrs=args.announce_maddrs,
+                no_listen=args.client_mode,
+                dht_mode="client" if args.client_mode else "server",
+                use_relay=False,
+                auto_nat=False,
+                nat_port_map=False,
+                check_if_identity_free=False,
+                startup_timeout=_DAEMON_START_SECONDS,
+            )
+        except P2PDaemonError as error:
+            raise PotluckError(f"the libp2p daemon did not start: {one_line(error)}") from None
+        self._gate = gate
+        await gate.open_gate(Credentials(state.me, invite, state.known_run), book)
+        return gate
+
+    async def _publish_metrics(self, directory: Directory) -> None:
+        while await self._metrics_changed.until(lambda: self._metrics, None):
+            note, self._metrics = self._metrics, None
+            assert note is not None
+            await directory.publish(note.metrics, note.lifetime)
+            await asyncio.sleep(_METRICS_SPACING)
+
+    async def _gather_metrics(self) -> None:
+        directory = self._participant.scout.directory
+        self._tell(ipc.Gathered(await directory.gather(Metrics) if directory else {}))

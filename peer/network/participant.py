@@ -1,0 +1,221 @@
+"""A peer's life in the swarm: reach it, catch up, and attend one round after another."""
+
+import asyncio
+import contextlib
+import time
+
+from potluck.peer.errors import DamagedError, UsageError
+from potluck.peer.network import ipc
+from potluck.peer.network.attendance import Attendance
+from potluck.peer.network.catchup import CatchUp
+from potluck.peer.network.desk import Desk
+from potluck.peer.network.gate import RefusedError, SilentError, UnreachableError
+from potluck.peer.network.scout import Scout
+from potluck.peer.network.service import Service
+from potluck.peer.network.state import State
+from potluck.peer.protocol.election import elect
+from potluck.peer.protocol.history import Step
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.messages import AskBranch, AskId, AskManifest, Committed, NoPlace, Question, Standing, Status
+from potluck.peer.protocol.signing import Signed
+
+_RETRY_SECONDS = 0.25
+_REMEMBERED_TRIED = 16
+
+
+class Participant:
+    def __init__(self, state: State, service: Service) -> None:
+        self._state, self._service = state, service
+        self.scout = Scout(state, service)
+        self._desk = Desk(state, self.scout)
+        self._catch_up = CatchUp(state, service)
+        self._attendance: Attendance | None = None
+        self._leaving = False
+
+    async def answer(self, peer: str, question: Question) -> object:
+        state = self._state
+        self.scout.heard_from(peer)
+        match question:
+            case Standing():
+                return await self._desk.hear(peer, question)
+            case Status():
+                if self.scout.is_news(question):
+                    self.scout.look_at(peer)
+                return self.scout.status()
+            case AskManifest():
+                return state.run.signed
+            case AskId(step):
+                return state.history.id_at(step)
+            case AskBranch(fork):
+                return state.history.branch_since(fork)
+
+    async def reach_swarm(self) -> None:
+        """Returns with the newest manifest and its files. A joiner waits for its peers, and never founds instead."""
+        book = self._service.gate.book
+        while book.initial:
+            peers = book.peers()[
+                : len(book.initial) + _REMEMBERED_TRIED if self._state.known_run else len(book.initial)
+            ]
+            calls = {peer: asyncio.create_task(self._ask_for_run(peer)) for peer in peers}
+            try:
+                for call in asyncio.as_completed(calls.values()):
+                    with contextlib.suppress(UnreachableError, DamagedError):
+                        return await self._enter(*await call)
+            finally:
+                for call in calls.values():
+                    call.cancel()
+            errors = {peer: calls[peer].exception() for peer in book.initial}
+            if all(isinstance(error, RefusedError) for error in errors.values()):
+                peer, error = errors.popitem()
+                raise UsageError(f"cannot join through {book.initial[peer][0]}: {error}")
+            for peer, error in errors.items():
+                cause = error or "it did not send the run's files"
+                self._state.waiting(f"Waiting for the initial peer at {book.initial[peer][0]}: {cause}")
+            await asyncio.sleep(2 * _RETRY_SECONDS)
+
+    async def _ask_for_run(self, peer: str) -> tuple[str, Run]:
+        if peer == self._state.me:
+            raise RefusedError("that is this peer's own id; two peers must not share an identity")
+        await self._service.gate.admit(peer)
+        run = Run.open(await self._service.ask(peer, AskManifest(), Signed, self._state.patience))
+        if self._service.gate.credentials.run_id not in (None, run.id):
+            raise RefusedError("it sent the manifest of another run")
+        return peer, run
+
+    async def _enter(self, peer: str, run: Run) -> None:
+        state = self._state
+        if state.known_run is None or run.manifest.revision > state.run.manifest.revision:
+            state.adopt_run(run)
+        self._service.gate.credentials.run = state.run
+        await self._catch_up.fetch_files(peer)
+
+    async def take_part(self) -> None:
+        state, leader, repair_from = self._state, None, None
+        while not self._leaving:
+            try:
+                if repair_from:
+                    await self._repair(repair_from)
+                leader = leader or await self._find_leader()
+                if state.run.ends_by(state.history.step):
+                    state.tell(ipc.Ended())
+                    await state.changed.until(
+                        lambda: self.scout.lead or not state.run.ends_by(state.history.step), None
+                    )
+                    leader = None
+                    continue
+                attendance = await self._attend(leader)
+                leader, repair_from = await self._conclude(attendance), attendance.repair_from
+            except (UnreachableError, DamagedError) as error:
+                state.waiting(f"Catching up failed, and is tried again: {error}")
+                leader = repair_from = None
+                await asyncio.sleep(_RETRY_SECONDS)
+            if repair_from or state.needs_state:
+                leader = None
+
+    async def _repair(self, donor: str) -> None:
+        self._state.leader = None
+        text = f"This peer's weights have drifted from the swarm's; fetching them from {donor}"
+        self._state.notice("repair", text, warning=True, step=self._state.history.step, donor=donor)
+        await self._catch_up.load_snapshot(donor, abandons_branch=False)
+
+    async def _find_leader(self) -> str:
+        """Brings our history up to the best that any peer has, and returns who leads the next round."""
+        state, scout = self._state, self.scout
+        state.leader, began = None, time.monotonic()
+        while True:
+            scout.lead, scout.outranked = None, False
+            statuses = await scout.survey()
+            if lead := scout.lead:
+                await self._catch_up.follow(lead)
+                if not state.run.ends_by(state.history.step) and (named := statuses.get(lead.peer)) and named.leader:
+                    # Surveying again could take longer than a round, and we would never arrive.
+                    state.current, scout.lead = True, None
+                    if named.leader != state.me:
+                        return named.leader
+                continue
+            if state.known_history is None or state.needs_state:
+                donors = [peer for peer, status in statuses.items() if status.current and peer != state.me]
+                if donors:
+                    await self._catch_up.load_snapshot(donors[0], abandons_branch=False)
+                    continue
+                reason = "Waiting for a peer that holds the run's weights"
+            else:
+                state.current = True
+                statuses[state.me] = scout.status()
+                if leader := elect(state.history.head, state.me, statuses):
+                    return leader
+                if state.run.ends_by(state.history.step):
+                    return state.me
+                reason = "Waiting for a peer that this one can dial, to lead the round"
+            if time.monotonic() - began > 2:
+                state.waiting(reason)
+            await asyncio.sleep(
+                min(_RETRY_SECONDS + (time.monotonic() - began) / 10, state.args.default_refresh_period)
+            )
+
+    async def _attend(self, leader: str) -> Attendance:
+        state, scout = self._state, self.scout
+        state.leader = leader
+        self._attendance = attendance = Attendance(state, self._service, leader)
+        tasks = [state.tasks.spawn(self._desk.lead())] if leader == state.me else []
+        tasks.append(state.tasks.spawn(attendance.attend()))
+        try:
+            await state.changed.until(
+                lambda: (
+                    attendance.ending
+                    or scout.lead
+                    or state.needs_state
+                    or (scout.outranked and not attendance.exchanging)
+                ),
+                None,
+            )
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        return attendance
+
+    async def _conclude(self, attendance: Attendance) -> str | None:
+        """Acts on how a round ended. Returns the next round's leader, if that is clear."""
+        state, ending = self._state, attendance.ending
+        if isinstance(ending, Committed):
+            step = Step.open(ending.record)
+            await self._catch_up.adopt(step, attendance.leader)
+            if self.scout.lead and self.scout.lead.fork:
+                return None
+            self.scout.lead = None
+            # A leader that cannot be dialled led only because it was alone.
+            return attendance.leader if attendance.leader != state.me or state.profile.dialable else None
+        if isinstance(ending, SilentError):
+            self.scout.found_silent(attendance.leader)
+        if isinstance(ending, UnreachableError):
+            state.notice("leader_lost", None, leader=attendance.leader, cause=str(ending))
+        elif isinstance(ending, NoPlace):
+            state.waiting(
+                f"Waiting for a place: the run has its target_group_size of {state.run.rules.target_group_size}"
+            )
+            await asyncio.sleep(state.args.default_refresh_period)
+        return None
+
+    async def leave(self, taking_part: asyncio.Task[None], linger: float) -> None:
+        """Stays for up to `linger` seconds, for an exchange that is under way and for peers that still need us."""
+        state, attendance = self._state, self._attendance
+        self._leaving = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(linger):
+                if attendance and attendance.exchanging:
+                    await asyncio.wait([taking_part])
+                taking_part.cancel()
+                state.leader = None
+                while state.current and state.run.ends_by(state.history.step) and await self._others_lag():
+                    await asyncio.sleep(_RETRY_SECONDS)
+        taking_part.cancel()
+        state.current, state.leader = False, None
+        if attendance and attendance.leader != state.me and not state.run.ends_by(state.history.step):
+            await Attendance(state, self._service, attendance.leader).say_goodbye()
+        await asyncio.sleep(_RETRY_SECONDS)  # for our last answers to leave p2pd
+
+    async def _others_lag(self) -> bool:
+        peers = self._service.gate.admitted - set(self.scout.silent_peers())
+        statuses = await asyncio.gather(*map(self.scout.visit, peers))
+        return any(status and status.step < self._state.history.step for status in statuses)

@@ -1,0 +1,70 @@
+"""The network process: starts p2pd, and takes the main process's notes until it is told to leave or is orphaned."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+import msgspec
+
+from potluck.peer.errors import PotluckError, UsageError, one_line
+from potluck.peer.network import ipc
+
+_ORPHAN_GRACE_SECONDS = 3
+
+
+def _end_with(parent: int) -> None:
+    """A closed socket says so sooner, but the parent's forked workers may hold it open, and our loop may hang."""
+    while os.getppid() == parent:
+        time.sleep(0.25)
+    time.sleep(_ORPHAN_GRACE_SECONDS)
+    os.killpg(0, signal.SIGKILL)  # our own session, which holds p2pd too
+
+
+async def _serve(connection: socket.socket) -> None:
+    from potluck.peer.network.node import Node  # takes seconds, so it comes after the watch on the parent
+
+    reader, writer = await asyncio.open_unix_connection(sock=connection)
+    decoder = msgspec.msgpack.Decoder(ipc.ToNetwork)
+
+    def tell(note: ipc.ToMain) -> None:
+        if not writer.is_closing():
+            writer.write(ipc.frame(note))
+
+    async def listen(handle: Callable[[ipc.ToNetwork], None]) -> None:
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                size = int.from_bytes(await reader.readexactly(ipc.HEADER_BYTES), "little")
+                handle(decoder.decode(await reader.readexactly(size)))
+        handle(ipc.Leave(linger=0))
+
+    node = Node(tell)
+    node.tasks.spawn(listen(node.handle))
+    try:
+        await node.live()
+    except PotluckError as error:
+        tell(ipc.Failed(str(error), usage=isinstance(error, UsageError)))
+    except Exception as error:  # noqa: BLE001 - a bug, of which the main process must hear
+        traceback.print_exc()
+        tell(ipc.Failed(f"the network process failed ({one_line(error)}); network.log has the details"))
+    with contextlib.suppress(ConnectionError):
+        await writer.drain()
+    os._exit(0)  # tearing down torch would take longer than all the rest of leaving
+
+
+def main() -> None:
+    descriptor, parent = map(int, sys.argv[1:])
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    # A service manager signals every process at once; the main process needs us until it has left.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    asyncio.run(_serve(socket.socket(fileno=descriptor)))
+
+
+if __name__ == "__main__":
+    main()

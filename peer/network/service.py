@@ -1,0 +1,85 @@
+"""The three calls that a peer answers, and how to make them on another."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, AsyncIterator  # noqa: UP035 - hivemind recognises a stream only by typing's alias
+
+import msgspec
+from google.protobuf.wrappers_pb2 import BytesValue
+from hivemind.p2p import P2PContext, PeerID, ServicerBase
+from hivemind.proto.averaging_pb2 import AveragingData
+from hivemind.utils.asyncio import achain, as_aiter
+
+from potluck.peer.errors import one_line
+from potluck.peer.network.gate import PEER_FAULTS, Gate, SilentError, UnreachableError
+from potluck.peer.network.state import Signal
+from potluck.peer.protocol.messages import Question, Want
+
+_QUESTIONS, _WANTS = msgspec.msgpack.Decoder(Question), msgspec.msgpack.Decoder(Want)
+
+
+class Service(ServicerBase):  # type: ignore[misc]
+    answer: Callable[[str, Question], Awaitable[object]]
+    serve: Callable[[Want], AsyncGenerator[bytes, None]]
+
+    def __init__(self, gate: Gate, exchange_wait: float) -> None:
+        self.gate = gate
+        self._exchange_wait = exchange_wait
+        self._exchange: Any = None
+        self._exchange_begun = Signal()
+
+    def route_parts_to(self, exchange: Any) -> None:
+        self._exchange = exchange
+        self._exchange_begun.fire()
+
+    async def rpc_ask(self, request: BytesValue, context: P2PContext) -> BytesValue:
+        answer = await self.answer(str(context.remote_id), _QUESTIONS.decode(request.value))
+        return BytesValue(value=msgspec.msgpack.encode(answer))
+
+    async def rpc_download(self, request: BytesValue, context: P2PContext) -> AsyncIterator[BytesValue]:
+        async with contextlib.aclosing(self.serve(_WANTS.decode(request.value))) as chunks:
+            async for chunk in chunks:
+                self.gate.sent_bytes += len(chunk)
+                yield BytesValue(value=chunk)
+
+    async def rpc_aggregate_part(
+        self, stream: AsyncIterator[AveragingData], context: P2PContext
+    ) -> AsyncIterator[AveragingData]:
+        first = await asyncio.wait_for(anext(stream), self._exchange_wait)
+        # The sender may have heard of the group before we have.
+        if await self._exchange_begun.until(
+            lambda: self._exchange and self._exchange.group_id == first.group_id, self._exchange_wait
+        ):
+            async for part in self._exchange.rpc_aggregate_part(achain(as_aiter(first), stream), context):
+                yield part
+
+    async def ask(self, peer: str, question: Question, answer_type: Any, timeout: float) -> Any:
+        if peer == str(self.gate.peer_id):
+            return await self.answer(peer, question)
+        try:
+            reply = await self._stub(peer).rpc_ask(BytesValue(value=msgspec.msgpack.encode(question)), timeout=timeout)
+            return msgspec.msgpack.decode(reply.value, type=answer_type)
+        except TimeoutError:
+            raise SilentError(f"no answer in {timeout:.0f} s") from None
+        except UnreachableError:
+            raise
+        except PEER_FAULTS as error:
+            raise UnreachableError(one_line(error)) from None
+
+    async def download(self, peer: str, want: Want, stall_timeout: float) -> AsyncGenerator[bytes, None]:
+        """Yields chunks for as long as they keep coming."""
+        try:
+            request = BytesValue(value=msgspec.msgpack.encode(want))
+            stream = await asyncio.wait_for(self._stub(peer).rpc_download(request), stall_timeout)
+            async with contextlib.aclosing(stream):
+                while chunk := await asyncio.wait_for(anext(stream, None), stall_timeout):
+                    self.gate.received_bytes += len(chunk.value)
+                    yield chunk.value
+        except TimeoutError:
+            raise SilentError(f"no data for {stall_timeout:.0f} s") from None
+        except PEER_FAULTS as error:
+            raise UnreachableError(one_line(error)) from None
+
+    def _stub(self, peer: str) -> Any:
+        return self.get_stub(self.gate, PeerID.from_base58(peer))

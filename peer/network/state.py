@@ -1,0 +1,124 @@
+"""What the parts of the network process share."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from potluck.peer.codecs.scheme import Scheme
+from potluck.peer.network import ipc
+from potluck.peer.protocol.history import History
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.messages import Profile
+from potluck.peer.protocol.round import patience
+from potluck.peer.protocol.signing import Key
+from potluck.peer.protocol.spans import Spans
+from potluck.peer.settings.arguments import CollaborativeArguments
+from potluck.peer.storage.folder import Folder
+
+_REMINDER_SECONDS = 60
+
+
+class Signal:
+    """Wakes those that wait for something to change."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def fire(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def wait(self, timeout: float | None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._event.wait()
+
+    async def until(self, condition: Callable[[], object], timeout: float | None) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    await self._event.wait()
+        return bool(condition())
+
+
+class Tasks:
+    """Background tasks, whose failure ends the process instead of passing unseen."""
+
+    def __init__(self) -> None:
+        self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not self.failure.done():
+            self.failure.set_exception(error)
+
+
+@dataclass
+class State:
+    key: Key
+    folder: Folder
+    args: CollaborativeArguments
+    profile: Profile
+    heartbeat: float
+    tell: Callable[[ipc.ToMain], None]
+    tasks: Tasks
+    changed: Signal = field(default_factory=Signal)
+
+    known_run: Run | None = None
+    known_history: History | None = None
+    scheme: Scheme = field(init=False)
+    current: bool = False  # at the head of the run as far as it knows: only then does it lead, or serve weights
+    leader: str | None = None
+    lease: Spans = ()
+    due: float | None = None  # when the step is expected, on the monotonic clock
+    held: tuple[str, list[bytes]] | None = None  # a result, under its hash, that no record names yet
+
+    progress: ipc.Progress = field(default_factory=ipc.Progress)
+    contribution: ipc.Contribution | None = None
+    loaded: ipc.Loaded | None = None
+    snapshots_saved: int = 0
+    needs_state: bool = False
+
+    _reminded: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def me(self) -> str:
+        return self.key.peer_id
+
+    @property
+    def run(self) -> Run:
+        assert self.known_run is not None
+        return self.known_run
+
+    @property
+    def history(self) -> History:
+        assert self.known_history is not None
+        return self.known_history
+
+    @property
+    def patience(self) -> float:
+        return patience(self.args.averaging_expiration)
+
+    def adopt_run(self, run: Run) -> None:
+        self.known_run, self.scheme = run, Scheme(run)
+
+    def notice(self, event: str, text: str | None, *, warning: bool = False, **details: object) -> None:
+        self.tell(ipc.Notice(event, text, warning, details))
+
+    def waiting(self, text: str) -> None:
+        """Says why nothing is happening, and again once a minute while it lasts."""
+        now = time.monotonic()
+        self._reminded = {said: at for said, at in self._reminded.items() if now - at < _REMINDER_SECONDS}
+        if text not in self._reminded:
+            self._reminded[text] = now
+            self.notice("waiting", text, warning=True)

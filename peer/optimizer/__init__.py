@@ -1,0 +1,1 @@
+"""CollaborativeOptimizer, and the replica of the run that it keeps."""

@@ -1,0 +1,79 @@
+"""The optimizers that a config can name, and rebuilding one from a manifest without running a stranger's code."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from potluck.peer.errors import UsageError, one_line
+from potluck.peer.optimizer.inner import OptimizerFactory
+from potluck.peer.protocol.manifest import OptimizerSpec
+from potluck.peer.settings.arguments import HFTrainerArguments
+
+Groups = list[dict[str, Any]]
+
+
+class MuonWithAdamW(torch.optim.Optimizer):
+    """torch's Muon for the groups marked `muon`, and its AdamW for the rest."""
+
+    def __init__(self, groups: Groups) -> None:
+        self._parts: dict[bool, torch.optim.Optimizer] = {}
+        for muon, kind in ((True, torch.optim.Muon), (False, torch.optim.AdamW)):
+            if mine := [group for group in groups if group["muon"] is muon]:
+                self._parts[muon] = kind(mine)  # fills its defaults into the groups
+        super().__init__(groups, {})
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for muon, part in self._parts.items():
+            part.param_groups = [group for group in self.param_groups if group["muon"] is muon]
+            part.state = self.state
+            part.step()
+
+
+def _lamb(groups: Groups) -> torch.optim.Optimizer:
+    from pytorch_optimizer import Lamb  # slow to import, and few runs need it
+
+    # As in the paper, weight decay is part of the update that the trust ratio scales. That ratio sets the step's
+    # length, so a bias correction on top of it would only inflate the first steps.
+    optimizer: torch.optim.Optimizer = Lamb(groups, weight_decouple=False, adam_debias=True)
+    optimizer.clamp = groups[0]["clamp_value"]  # type: ignore[attr-defined]
+    return optimizer
+
+
+def from_settings(args: HFTrainerArguments, model: nn.Module) -> OptimizerFactory:
+    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    outer = {id(weight) for weight in [*tables, *([head.weight] if head is not None else [])]}
+
+    def build(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        def group(members: list[nn.Parameter], weight_decay: float, **more: Any) -> Groups:
+            return (
+                [{"params": members, "lr": args.learning_rate, "weight_decay": weight_decay, **more}] if members else []
+            )
+
+        hidden = [p for p in parameters if args.optim == "muon" and p.ndim == 2 and id(p) not in outer]
+        taken = {id(p) for p in hidden}
+        own = {"adamw": {}, "lamb": {"clamp_value": args.clamp_value}, "muon": {"muon": False}}[args.optim]
+        adam: dict[str, Any] = {"eps": args.adam_epsilon, **own}  # type: ignore[dict-item]
+        groups = group([p for p in parameters if p.ndim >= 2 and id(p) not in taken], args.weight_decay, **adam)
+        groups += group([p for p in parameters if p.ndim < 2], 0.0, **adam)
+        if args.optim == "muon":  # scaled to AdamW's size of update, so that one learning rate serves both
+            return MuonWithAdamW(group(hidden, args.weight_decay, muon=True, adjust_lr_fn="match_rms_adamw") + groups)
+        return _lamb(groups) if args.optim == "lamb" else torch.optim.AdamW(groups)
+
+    return build
+
+
+def from_spec(spec: OptimizerSpec) -> OptimizerFactory:
+    kind = getattr(torch.optim, spec.name, None)
+    if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+        raise UsageError(f"this run uses the optimizer {spec.name}, and an auxiliary peer can only follow torch's own")
+
+    def build(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        try:
+            groups = [{**g.settings, "params": [parameters[index] for index in g.parameters]} for g in spec.groups]
+            return kind(groups)  # type: ignore[call-arg]
+        except (IndexError, TypeError, ValueError) as error:
+            raise UsageError(f"cannot rebuild this run's {spec.name}: {one_line(error)}") from None
+
+    return build

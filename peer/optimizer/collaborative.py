@@ -1,0 +1,237 @@
+"""The optimizer that a training loop sees."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from potluck.peer.errors import PotluckError, UsageError
+from potluck.peer.optimizer.inner import OptimizerFactory
+from potluck.peer.optimizer.membership import Membership
+from potluck.peer.optimizer.participation import Participation
+from potluck.peer.optimizer.reports import StepReport
+from potluck.peer.optimizer.tensors import ModelTensors, all_finite
+from potluck.peer.optimizer.work import Tally
+from potluck.peer.protocol import spans
+from potluck.peer.settings.arguments import CollaborativeArguments, TrainingPeerArguments, UpdateArguments
+
+MOST_BAD_BATCHES = 100  # in a row; float16's loss scale settles well within this
+_RESERVE_SECONDS = 2.0
+
+
+class CollaborativeOptimizer(torch.optim.Optimizer):
+    """Trains `model` together with the other peers of a run.
+
+    Without `initial_peers` it founds the run. Otherwise it returns once the model holds the run's current weights.
+    `optimizer` builds the wrapped optimizer from the trainable parameters. `on_step` is called, on another thread,
+    after every step of the run. `membership` is for a caller that had to read the run before it could build the model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: OptimizerFactory,
+        collab_args: CollaborativeArguments | None = None,
+        peer_args: TrainingPeerArguments | None = None,
+        update_args: UpdateArguments | None = None,
+        *,
+        on_step: Callable[[StepReport], None] | None = None,
+        membership: Membership | None = None,
+    ) -> None:
+        with contextlib.ExitStack() as cleanup:
+            self._membership = membership or cleanup.enter_context(
+                Membership(peer_args or TrainingPeerArguments(), collab_args or CollaborativeArguments(), trains=True)
+            )
+            _exit_on_sigterm(cleanup)
+            self.participation = Participation(
+                ModelTensors.of(model), optimizer, self._membership, update_args or UpdateArguments(), on_step
+            )
+            self._engine, self._replica = self.participation.engine, self.participation.replica
+            inner = self._replica.mode.inner.optimizer
+            super().__init__(inner.param_groups, inner.defaults)
+            self.state = inner.state
+            cleanup.enter_context(self.participation)
+            self._cleanup = cleanup.pop_all()
+        self._bad_batches, self._stale_batch = 0, False
+        self._seconds_per_sample, self._waited = 0.0, 0.0
+        self._take_stock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Leaves the run and writes a backup. The model is left holding the shared weights."""
+        self._cleanup.close()
+        if self._replica.known_history:
+            self.global_step = self._replica.history.step
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has reached its `total_steps`."""
+        return self._replica.run.ends_by(self.global_step)
+
+    @property
+    def maddrs(self) -> list[str]:
+        """What others pass as `initial_peers`."""
+        return self._membership.maddrs
+
+    @property
+    def invite(self) -> str | None:
+        """What others pass as `invite`, if the run is private."""
+        return self._membership.invite.token if self._membership.invite else None
+
+    def shared_weights(self) -> contextlib.AbstractContextManager[int]:
+        """For evaluation and export: inside this block the model holds the weights that all peers share."""
+        return self.participation.shared_weights()
+
+    def take_samples(self, count: int) -> list[int]:
+        """The positions of `count` samples that no other peer reads, in an endless order; take them modulo the data's size."""
+        engine, replica = self._engine, self._replica
+        self._check_count("count", count)
+        with engine.turn:
+
+            def available() -> spans.Spans:
+                unread = replica.history.head.record.unread
+                return spans.first(unread if engine.ended else replica.work.available(unread), count)
+
+            expected = min(int(engine.rate * _RESERVE_SECONDS), replica.run.rules.target_batch_size)
+            engine.reserve = max(4 * count, expected)
+            if not engine.begun or spans.size(available()) < count:
+                began, head = time.perf_counter(), replica.history.head
+                midway = any(parameter.grad is not None for parameter in replica.mode.tensors.parameters)
+                engine.report_progress()
+                engine.park_until(lambda: engine.begun and spans.size(available()) == count)
+                self._stale_batch |= midway and replica.mode.changes_model and replica.history.head is not head
+                self._waited += time.perf_counter() - began
+            return replica.work.hand_out(available())
+
+    def step(  # type: ignore[override]
+        self,
+        closure: Callable[[], Tensor | float] | None = None,
+        *,
+        batch_size: int,
+        weight: float | None = None,
+        loss: Tensor | float | None = None,
+    ) -> Tensor | float | None:
+        """Takes and clears the gradients of one batch's mean loss, and makes a step of the run when one is due.
+
+        `weight` is what that mean is over, such as scored tokens, and defaults to `batch_size`. `loss` is only reported.
+        """
+        self._check_count("batch_size", batch_size)
+        weight = float(batch_size if weight is None else weight)
+        if not 0 <= weight <= 1e15:
+            raise UsageError(f"weight must be between 0 and 1e15, got {weight}")
+        if closure:
+            with torch.enable_grad():
+                loss = closure()
+        engine, replica = self._engine, self._replica
+        with engine.turn, torch.no_grad():
+            replica.mode.inner.check_rates_untouched()
+            if not engine.ended:
+                self._take_batch(int(batch_size), weight, None if loss is None else float(loss))
+            for parameter in replica.mode.tensors.parameters:
+                parameter.grad = None
+            engine.report_progress()
+            engine.park_until(self._may_compute)
+            self._take_stock()
+        return loss
+
+    def _check_count(self, name: str, count: int) -> None:
+        if self.participation.closed:
+            raise UsageError("this optimizer has been closed")
+        if count != int(count) or not 1 <= count <= 2**32:
+            raise UsageError(f"{name} must be a whole number from 1 to 2**32, got {count}")
+
+    def _take_batch(self, batch_size: int, weight: float, loss: float | None) -> None:
+        engine, replica = self._engine, self._replica
+        mode, work = replica.mode, replica.work
+        gradients = [parameter.grad for parameter in mode.tensors.parameters if parameter.grad is not None]
+        positions, stale, self._stale_batch = work.hand_back(batch_size), self._stale_batch, False
+        if stale or mode.spoilt:
+            return
+        if not gradients and weight:
+            raise UsageError("step() found no gradients: call backward() first, and zero_grad() not at all")
+        engine.batches_this_step += 1
+        if not weight or not (all_finite(gradients) and math.isfinite(loss or 0.0)):
+            work.unsent = work.unsent.plus(Tally(positions=positions))
+            return self._drop_batch(batch_size) if weight else None
+        with contextlib.ExitStack() as if_interrupted:
+            if_interrupted.callback(replica.drop_work, "a batch was only half taken")
+            mode.take_gradients(weight, replica.run.lr_factor(replica.history.step + 1))
+            scored = 0.0 if loss is None else weight
+            work.unsent = work.unsent.plus(Tally(batch_size, weight, (loss or 0.0) * scored, scored, positions))
+            if_interrupted.pop_all()
+        self._bad_batches = 0
+        seconds = max(time.perf_counter() - self._batch_began - self._waited, 1e-9) / batch_size
+        alpha = self._membership.collab_args.performance_ema_alpha if self._seconds_per_sample else 1.0
+        self._seconds_per_sample += alpha * (seconds - self._seconds_per_sample)
+        engine.rate = 1 / self._seconds_per_sample
+
+    def _drop_batch(self, batch_size: int) -> None:
+        replica, events, tensors = self._replica, self._membership.events, self._replica.mode.tensors
+        self._bad_batches += 1
+        if self._bad_batches >= MOST_BAD_BATCHES:
+            raise PotluckError(
+                f"{MOST_BAD_BATCHES} batches in a row were not finite: check the data, precision and learning_rate"
+            )
+        text = "Dropped a batch whose loss or gradients are not finite" if self._bad_batches == 1 else None
+        events.emit("batch_dropped", text, warning=True, step=replica.history.step, samples=batch_size)
+        tensors.reset_buffers()  # the forward pass may have spoilt running statistics
+        if all_finite(tensors.parameters):
+            return
+        if replica.mode.changes_model:
+            self._engine.want_restore()
+        else:
+            replica.drop_work("this peer's weights were not finite")
+            text = "This peer's weights were not finite; restored them from the shared ones"
+            events.emit("restored", text, warning=True, step=replica.history.step)
+
+    def _may_compute(self) -> bool:
+        engine, work, rules = self._engine, self._replica.work, self._replica.run.rules
+        if engine.ended or (engine.offered and not rules.overlap):
+            return engine.ended
+        if not engine.begun:
+            return False
+        # With a whole step's samples of its own in hand, a peer has nothing to gain by running further ahead.
+        on_their_way = work.cuts[-1].tally.samples if engine.offered and work.cuts else 0
+        return work.unsent.samples - on_their_way < rules.target_batch_size
+
+    def _take_stock(self) -> None:
+        with self._engine.turn, torch.no_grad():
+            replica = self._replica
+            replica.mode.refresh_model()
+            self.global_step: int = replica.history.step  # the steps that the model has taken in
+            replica.mode.inner.set_rates(replica.run.lr_factor(self.global_step + 1))
+            self._batch_began, self._waited = time.perf_counter(), 0.0
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
+        raise UsageError("the optimizer's state is the run's: it is resumed from state_path, or fetched from a peer")
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "global_step"):
+            raise UsageError("the parameters of a run are fixed when it is founded")
+        super().add_param_group(param_group)
+
+
+def _exit_on_sigterm(cleanup: contextlib.ExitStack) -> None:
+    """By default SIGTERM ends Python without unwinding, so no backup would be written."""
+
+    def unwind(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    def restore() -> None:
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is unwind:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, unwind)
+        cleanup.callback(restore)

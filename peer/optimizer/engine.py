@@ -1,0 +1,285 @@
+"""The thread that keeps a replica in step with the swarm, and how a training loop takes turns with it.
+
+All changes to the shared state happen on this thread, which signals never interrupt, so a Ctrl-C cannot leave a step
+half applied. Whatever touches the model waits until the training loop is parked between two batches.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from potluck.peer.errors import DamagedError, PotluckError
+from potluck.peer.network import ipc
+from potluck.peer.optimizer.membership import Membership
+from potluck.peer.optimizer.replica import Replica, SpoiltError
+from potluck.peer.optimizer.reports import StepLog, StepReport
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.messages import Metrics, Offer
+from potluck.peer.settings.arguments import AuxiliaryPeerArguments, BasePeerArguments, TrainingPeerArguments
+
+_LINGER_SECONDS = 3.0  # on leaving early; well inside the ten that Docker allows before it kills
+_IN_TURN = (ipc.Apply, ipc.Load, ipc.Cut, ipc.Resume, ipc.SaveSnapshot, ipc.Amended, ipc.Ended)
+
+
+def _backup_interval(args: BasePeerArguments) -> int | None:
+    if isinstance(args, AuxiliaryPeerArguments):
+        return args.save_checkpoint_step_interval if args.store_checkpoints else None
+    return args.backup_every_steps if isinstance(args, TrainingPeerArguments) else None
+
+
+class Engine:
+    def __init__(self, membership: Membership, replica: Replica, on_step: Callable[[StepReport], None] | None) -> None:
+        self.membership, self.replica, self._on_step = membership, replica, on_step
+        self._link, self._events, self._args = membership.link, membership.events, membership.peer_args
+        self._log = StepLog(
+            self._events, membership.key.peer_id, replica.run.manifest.optimizer.groups[0].settings["lr"]
+        )
+        self.turn = threading.Condition()
+        self._thread = threading.Thread(target=self._serve, name="potluck-engine", daemon=True)
+        self._backlog: deque[ipc.ToMain] = deque()
+        self._failure: Exception | None = None
+        self._parked, self._closing = True, False
+        self._cut_wanted: str | None = None
+        self._restore_wanted = False
+        self._logged_through = 0
+        self._seated = False
+        self._trainer_args = (
+            self._args if membership.profile.trains and isinstance(self._args, TrainingPeerArguments) else None
+        )
+        self._trainers_wanted = self._trainer_args.wait_for_trainers if self._trainer_args else 0
+
+        self.begun = False  # wait_for_trainers is met
+        self.offered = False  # a cut is on its way into a step
+        self.batches_this_step = 0
+        self.rate = 0.0  # samples a second
+        self.reserve = 0  # positions to keep leased beyond those held
+        self.on_metrics: Callable[[dict[str, Metrics]], None] | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.replica.run.ends_by(self.replica.history.step)
+
+    def start(self) -> None:
+        """Returns once the replica stands at the head of the run."""
+        membership, replica = self.membership, self.replica
+        with torch.no_grad():
+            if stored := membership.stored:
+                replica.resume(stored)
+                if stored.run.id != replica.run.id:
+                    replica.back_up(self._args.save_total_limit)
+                self._report_state("resumed", f"Resumed at step {replica.history.step} from {stored.path}")
+            elif not membership.joining:
+                replica.found(membership.profile)
+        membership.keep_invite()
+        invite = membership.invite.token if membership.invite else None
+        history = replica.history.save() if replica.known_history else None
+        self._link.send(ipc.Begin(replica.run.signed, invite, history, membership.collab_args.stated()))
+        self.report_progress()
+        self._thread.start()
+        with self.turn:
+            self.park_until(lambda: self._seated)
+            self._report_state(
+                "ready", None, maddrs=membership.maddrs, peer_id=membership.key.peer_id, ended=self.ended
+            )
+            if not self.begun:
+                self._events.emit("waiting", f"Waiting until {self._trainers_wanted} trainers are present")
+
+    def park_until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+        """Lets the engine use the model until it is idle and `condition` holds. The caller holds `turn`."""
+
+        def may_go_on() -> bool:
+            idle = not (self._backlog or self._restore_wanted or self._may_cut())
+            return bool(self._failure or (idle and self.replica.weights and condition()))
+
+        self._parked = True
+        try:
+            if self._backlog or self._cut_wanted or self._restore_wanted:
+                self._link.inbox.put(None)
+            self.turn.wait_for(may_go_on, timeout)
+        finally:
+            self._parked = not self.membership.profile.trains
+        if self._failure:
+            raise self._failure
+
+    @contextmanager
+    def holding_model(self) -> Iterator[None]:
+        parked, self._parked = self._parked, False
+        try:
+            yield
+        finally:
+            self._parked = parked
+            self._link.inbox.put(None)
+
+    def want_restore(self) -> None:
+        self._restore_wanted = True
+
+    def report_progress(self) -> None:
+        history, work = self.replica.known_history, self.replica.work
+        if history and self.replica.weights:
+            need = work.positions_held + self.reserve
+            self._link.send(ipc.Progress(history.step, history.head.id, work.unsent.samples, self.rate, need))
+
+    def close(self) -> None:
+        """Leaves the swarm and writes a backup."""
+        replica = self.replica
+        with self.turn:
+            self._closing = self._parked = True
+            ended = replica.known_history is not None and self.ended
+        self._link.inbox.put(None)
+        try:
+            self._link.close(self.membership.collab_args.averaging_timeout if ended else _LINGER_SECONDS)
+        finally:
+            if self._thread.is_alive():
+                self._thread.join()
+            if replica.weights:
+                with torch.no_grad(), suppress(SpoiltError):  # the journal still leads to the last good step
+                    replica.back_up(self._args.save_total_limit)
+                    replica.mode.drop_unsent()
+                    replica.mode.refresh_model()
+
+    def _serve(self) -> None:
+        torch.set_grad_enabled(False)
+        try:
+            while True:
+                note = self._link.inbox.get()
+                with self.turn:
+                    if isinstance(note, ipc.Failed) and self._closing:
+                        return
+                    if isinstance(note, _IN_TURN):
+                        self._backlog.append(note)
+                    elif note:
+                        self._handle(note)
+                    self._work_off()
+                    self.turn.notify_all()
+        except Exception as error:  # noqa: BLE001 - raised again in the training loop
+            with self.turn:
+                self._failure = error
+                self.turn.notify_all()
+
+    def _work_off(self) -> None:
+        free = self._parked or not self.replica.mode.changes_model
+        while True:
+            try:
+                if self._restore_wanted and self._parked:
+                    self._restore()
+                elif self._backlog and (self._parked if isinstance(self._backlog[0], ipc.Load) else free):
+                    self._handle(self._backlog.popleft())
+                elif free and self._may_cut():
+                    self._cut()
+                else:
+                    return
+            except SpoiltError:
+                self._restore_wanted = True
+            if self._restore_wanted and not self._parked:
+                return
+
+    def _handle(self, note: ipc.ToMain) -> None:
+        replica = self.replica
+        match note:
+            case ipc.Cut():
+                self._cut_wanted = note.attempt
+            case ipc.Resume():
+                self._cut_wanted, self.offered = None, False
+            case ipc.Apply() if replica.weights:
+                self._apply(note)
+            case ipc.Load():
+                self._load(note)
+            case ipc.SaveSnapshot() if replica.weights:
+                replica.save_snapshot()
+                self._link.send(ipc.SnapshotSaved())
+            case ipc.Amended():
+                replica.mode.run = self.membership.run = run = Run.open(note.manifest)
+                end = run.update.total_steps
+                self._events.emit("amended", f"The founder has moved the run's end to step {end}", total_steps=end)
+            case ipc.Seated():
+                replica.work.lease, self._seated = note.lease, True
+                if not self.begun and note.trainers >= self._trainers_wanted:
+                    self.begun = True
+                    self._log.restart_clock()
+            case ipc.Ended():
+                self._seated = self.begun = True
+            case ipc.Gathered() if self.on_metrics:
+                self.on_metrics(note.metrics)
+            case _:
+                self.membership.report(note)
+
+    def _may_cut(self) -> bool:
+        if not self._cut_wanted or self._closing or not self.replica.weights:
+            return False
+        # Gradients cannot be carried over, so a trainer that cut before its first batch might never contribute.
+        training = self.membership.profile.trains and self.begun
+        return not (training and self.replica.mode.changes_model and not self.batches_this_step)
+
+    def _cut(self) -> None:
+        replica = self.replica
+        weights = replica.measure() if replica.mode.changes_model else replica.weights  # the loop can reach the model
+        if not weights:
+            raise SpoiltError
+        assert self._cut_wanted is not None
+        attempt, cut = self._cut_wanted, replica.cut()
+        self._cut_wanted, self.offered = None, True
+        self._link.send(
+            ipc.Contribution(attempt, Offer(weights, cut.work if cut else None), cut.encoded.parts if cut else [])
+        )
+        self.report_progress()
+
+    def _apply(self, note: ipc.Apply) -> None:
+        replica = self.replica
+        entry = self.membership.folder.journal.read_after(replica.history.head)
+        if entry is None:
+            raise PotluckError(
+                f"step {replica.history.step + 1} has gone from {self.membership.folder.root / 'journal'}"
+            )
+        self._cut_wanted, self.offered, self.batches_this_step = None, False, 0
+        if not replica.apply(*entry):
+            self._restore()
+        if not replica.weights:
+            return
+        self.report_progress()
+        step = replica.history.step
+        if step > self._logged_through:  # a repair can go over steps again
+            self._logged_through = step
+            self._report_step(self._log.write(entry[0], replica.weights.digest, note, replica.run.update.total_steps))
+            if (interval := _backup_interval(self._args)) and step % interval == 0:
+                replica.back_up(self._args.save_total_limit)
+        replica.tidy_journal()
+
+    def _report_step(self, report: StepReport) -> None:
+        if self._trainer_args:
+            work = self.replica.history.head.record.works.get(self.membership.key.peer_id)
+            device = self.replica.mode.tensors.parameters[0].device.type
+            metrics = Metrics(report.step, work.loss if work else None, self.rate, self._log.own_samples, device)
+            self._link.send(ipc.Publish(metrics, self._trainer_args.statistics_expiration))
+        if self._on_step:
+            self._on_step(report)
+
+    def _load(self, note: ipc.Load) -> None:
+        try:
+            self.replica.load_download(abandons_branch=note.abandons_branch)
+        except DamagedError as error:
+            return self._link.send(ipc.Loaded(failure=str(error)))
+        self._cut_wanted, self.offered, self.batches_this_step = None, False, 0
+        if note.abandons_branch:
+            self._logged_through = 0
+        self._report_state("downloaded", f"Fetched the model at step {self.replica.history.step}")
+        self.report_progress()
+        self._link.send(ipc.Loaded())
+
+    def _restore(self) -> None:
+        self._restore_wanted, self.batches_this_step = False, 0
+        if source := self.replica.restore():
+            self._report_state(
+                "restored", f"This peer's weights were not finite; restored them from {source}", warning=True
+            )
+            self.report_progress()
+        else:
+            self._events.emit("spoilt", "This peer's weights are not finite; fetching them from a peer", warning=True)
+            self._link.send(ipc.NeedState())
+
+    def _report_state(self, event: str, text: str | None, **more: Any) -> None:
+        assert self.replica.weights is not None
+        self._events.emit(event, text, step=self.replica.history.step, digest=self.replica.weights.digest, **more)

@@ -1,0 +1,89 @@
+"""The user's optimizer, as the run drives, describes and stores it."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from potluck.peer.errors import DamagedError, UsageError, one_line
+from potluck.peer.protocol.manifest import GroupSpec, OptimizerSpec
+from potluck.peer.settings.fields import contradiction
+
+OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+_MACHINE_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+class Inner:
+    def __init__(self, factory: OptimizerFactory, parameters: Sequence[nn.Parameter]) -> None:
+        if not callable(factory):
+            raise UsageError("optimizer must be a function, such as lambda params: torch.optim.AdamW(params, lr=1e-3)")
+        self.optimizer = factory(list(parameters))
+        index = {id(parameter): number for number, parameter in enumerate(parameters)}
+        groups = []
+        for group in self.optimizer.param_groups:
+            trainable = [parameter for parameter in group["params"] if parameter.requires_grad]
+            if any(id(parameter) not in index for parameter in trainable):
+                raise UsageError("the optimizer has a parameter that is not the model's, so it could not be shared")
+            settings = {key: value for key, value in group.items() if key not in _MACHINE_KEYS}
+            plain = json.loads(json.dumps(settings, default=_plain), parse_constant=str)
+            groups.append(GroupSpec(tuple(index[id(parameter)] for parameter in trainable), plain))
+        self.spec = OptimizerSpec(type(self.optimizer).__name__, tuple(groups))
+        self.full_rates = self._rates()
+        self._expected_rates = self._rates()
+
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def check_same(self, runs: OptimizerSpec) -> None:
+        if self.spec.name != runs.name:
+            raise contradiction("optimizer", self.spec.name, runs.name)
+        if [group.parameters for group in self.spec.groups] != [group.parameters for group in runs.groups]:
+            raise UsageError("the optimizer's parameter groups differ from the run's")
+        for here, there in zip(self.spec.groups, runs.groups, strict=True):
+            for key in sorted(here.settings.keys() & there.settings.keys()):  # versions of torch differ in the rest
+                if here.settings[key] != there.settings[key]:
+                    raise UsageError(
+                        f"the optimizer's {key} is {here.settings[key]} here but {there.settings[key]} in this run"
+                    )
+
+    def check_rates_untouched(self) -> None:
+        if self._rates() != self._expected_rates:
+            raise UsageError(
+                "the learning rate was changed from outside, which would set this peer apart from the others: "
+                "pass update_args=UpdateArguments(lr_scheduler_type=...) instead of using a scheduler"
+            )
+
+    def set_rates(self, factor: float) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self.full_rates, strict=True):
+            group["lr"] = rate * factor
+        self._expected_rates = self._rates()
+
+    def step(self, factor: float) -> None:
+        self.set_rates(factor)
+        self.optimizer.step()
+        self._expected_rates = self._rates()
+
+    def state(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load(self, saved: Any) -> None:
+        optimizer = self.optimizer
+        groups, state = optimizer.param_groups, optimizer.state
+        try:
+            optimizer.load_state_dict(saved)
+        except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
+            optimizer.param_groups, optimizer.state = groups, state
+            raise DamagedError(f"its optimizer state does not fit: {one_line(error)}") from None
+        # Loading makes new containers, and CollaborativeOptimizer shows the user the old ones.
+        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+            group.update({key: value for key, value in loaded.items() if key not in _MACHINE_KEYS})
+        state.clear()
+        state.update(optimizer.state)
+        optimizer.param_groups, optimizer.state = groups, state
+        self._expected_rates = self._rates()
+
+
+def _plain(value: object) -> object:
+    return value.tolist() if isinstance(value, torch.Tensor) else type(value).__name__

@@ -1,0 +1,93 @@
+"""A model's place in a run, whether it is trained here or only kept up to date."""
+
+import atexit
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Self
+
+import torch
+
+from potluck.peer.optimizer.engine import Engine
+from potluck.peer.optimizer.gradients import GradientMode
+from potluck.peer.optimizer.inner import Inner, OptimizerFactory
+from potluck.peer.optimizer.local import LocalMode
+from potluck.peer.optimizer.membership import Membership
+from potluck.peer.optimizer.modes import Mode
+from potluck.peer.optimizer.replica import Replica
+from potluck.peer.optimizer.reports import StepReport
+from potluck.peer.optimizer.tensors import ModelTensors, check_same_model
+from potluck.peer.settings.arguments import UpdateArguments
+
+
+class Participation:
+    """Founds or joins the run, and returns once the model stands at its head."""
+
+    def __init__(
+        self,
+        tensors: ModelTensors,
+        optimizer: OptimizerFactory | None,
+        membership: Membership,
+        update_args: UpdateArguments,
+        on_step: Callable[[StepReport], None] | None = None,
+    ) -> None:
+        self.membership = membership
+        inner = Inner(optimizer, tensors.parameters) if optimizer else None
+        if run := membership.connect(update_args.total_steps):
+            update_args.within(run.manifest.settings)
+            check_same_model(tensors.spec, run.manifest.model)
+            if inner:
+                inner.check_same(run.manifest.optimizer)
+        else:
+            assert inner is not None
+            run = membership.found(update_args.shared(), tensors.spec, inner.spec)
+
+        trains, sum_on_host = membership.profile.trains, membership.collab_args.reuse_grad_buffers
+        local = run.rules.sync == "local"
+        mode: Mode = (
+            LocalMode(run, tensors, inner, trains) if local else GradientMode(run, tensors, inner, trains, sum_on_host)
+        )
+        self.replica = Replica(mode, membership.key, membership.folder, membership.events)
+        self.engine = Engine(membership, self.replica, on_step)
+        self.closed = False
+        atexit.register(self.close)
+
+    def start(self) -> Self:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self.engine.start()
+            with self.engine.turn, torch.no_grad():
+                self.replica.mode.refresh_model()
+            on_failure.pop_all()
+        return self
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            atexit.unregister(self.close)
+            self.engine.close()
+
+    def wait_for_step(self, step: int, timeout: float) -> None:
+        with self.engine.turn:
+            self.engine.park_until(lambda: self.replica.history.step >= step or self.engine.ended, timeout)
+
+    @contextlib.contextmanager
+    def shared_weights(self) -> Iterator[int]:
+        """Has the model hold the weights that all peers share, and gives their step."""
+        tensors, stack = self.replica.mode.tensors, contextlib.ExitStack()
+        try:
+            with self.engine.turn, torch.no_grad():
+                stack.enter_context(self.engine.holding_model())
+                stack.enter_context(self.replica.mode.showing_shared())
+                stack.callback(tensors.reset_buffers, [buffer.clone() for buffer in tensors.live_buffers()])
+                tensors.reset_buffers()
+                step = self.replica.history.step
+            yield step
+        finally:
+            with self.engine.turn, torch.no_grad():
+                stack.close()

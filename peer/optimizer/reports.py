@@ -1,0 +1,87 @@
+"""What a peer says about each step."""
+
+import time
+from collections import deque
+from dataclasses import asdict, dataclass
+
+from potluck.peer.network import ipc
+from potluck.peer.protocol.history import Step
+from potluck.peer.protocol.spans import Spans
+from potluck.peer.storage.events import Events
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """The fields of a `step` event."""
+
+    step: int
+    id: str
+    digest: str
+    loss: float | None
+    samples: int
+    own_samples: int
+    own_positions: Spans
+    trainers: int
+    learning_rate: float
+    share: float
+    sent_bytes: int
+    received_bytes: int
+
+
+def duration(seconds: float) -> str:
+    minutes, hours, days = int(seconds // 60), int(seconds // 3600), int(seconds // 86400)
+    if days:
+        return f"{days}d {hours % 24}h"
+    return f"{hours}h {minutes % 60:02d}m" if hours else f"{minutes}m {int(seconds % 60):02d}s"
+
+
+class StepLog:
+    def __init__(self, events: Events, me: str, full_rate: float) -> None:
+        self._events, self._me, self._full_rate = events, me, full_rate
+        self._times: deque[float] = deque([time.monotonic()], maxlen=32)
+        self._alone = False
+        self.own_samples = 0
+
+    def restart_clock(self) -> None:
+        self._times.clear()
+        self._times.append(time.monotonic())
+
+    def write(self, step: Step, digest: str, traffic: ipc.Apply, total_steps: int | None) -> StepReport:
+        record, member = step.record, step.record.member(self._me)
+        work = member.work if member else None
+        report = StepReport(
+            step=record.step,
+            id=step.id,
+            digest=digest,
+            loss=record.loss,
+            samples=record.samples,
+            own_samples=work.samples if work else 0,
+            own_positions=work.positions if work else (),
+            trainers=len(record.works),
+            learning_rate=self._full_rate * record.lr_factor,
+            share=member.share if member else 0.0,
+            sent_bytes=traffic.sent_bytes,
+            received_bytes=traffic.received_bytes,
+        )
+        self.own_samples += report.own_samples
+        alone = bool(work) and sum(other.trains for other in record.members) == 1
+        if alone and not self._alone:
+            self._events.emit("alone", "No other trainer is present, so this one trains alone", step=record.step)
+        self._alone = alone
+        self._events.emit("step", **asdict(report))
+        self._events.say(self._line(report, total_steps))
+        return report
+
+    def _line(self, report: StepReport, total_steps: int | None) -> str:
+        self._times.append(time.monotonic())
+        pace = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
+        own = f" ({report.own_samples} here)" if report.own_samples and report.trainers > 1 else ""
+        parts = [
+            f"step {report.step}" + (f"/{total_steps} ({100 * report.step // total_steps}%)" if total_steps else ""),
+            f"loss {report.loss:.4f}" if report.loss is not None else "",
+            f"lr {report.learning_rate:.2e}",
+            f"{report.samples} samples{own} from {report.trainers} trainer{'s' * (report.trainers > 1)}",
+            f"{pace:.2f} s/step",
+            f"{duration(pace * max(total_steps - report.step, 0))} left" if total_steps else "",
+        ]
+        return " | ".join(filter(None, parts))

@@ -1,0 +1,1 @@
+"""The round protocol as data and decisions. Nothing here does I/O or reads a clock."""

@@ -1,0 +1,180 @@
+"""What peers say to each other. Decoding into these types is the first check on all that is received."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from potluck.peer.protocol.history import Amount, Count, Finite, Hash, Member, PeerId, Work
+from potluck.peer.protocol.invites import Pass
+from potluck.peer.protocol.manifest import FileName
+from potluck.peer.protocol.signing import Signed
+from potluck.peer.protocol.spans import Spans
+
+SKETCH_SIZE = 16
+
+Phase = Literal["collecting", "cutting", "exchanging"]
+Text = Annotated[str, Meta(max_length=400)]
+Addresses = Annotated[tuple[Text, ...], Meta(max_length=16)]
+AddressBook = Annotated[dict[PeerId, Addresses], Meta(max_length=1024)]
+
+
+class Message(Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Hello(Struct, frozen=True):
+    """The greeting that each side sends before anything else, and the answer to it."""
+
+    protocol: int
+    run: Hash | None = None
+    ticket: Pass | None = None
+    addresses: Addresses = ()
+    refusal: Text | None = None
+
+
+class Profile(Struct, frozen=True, array_like=True):
+    trains: bool
+    dialable: bool
+    assists: bool
+    bandwidth: Annotated[float, Meta(ge=0, le=1e7)]
+
+
+class Fingerprint(Struct, frozen=True):
+    """Enough about a replica's weights to tell whether, and roughly how far, it differs from another."""
+
+    digest: Hash
+    sketch: Annotated[tuple[Finite, ...], Meta(min_length=SKETCH_SIZE, max_length=SKETCH_SIZE)]
+    norm: Finite
+
+
+class Offer(Struct, frozen=True):
+    weights: Fingerprint
+    work: Work | None
+
+
+class Outcome(Struct, frozen=True):
+    """How an exchange ended for one member: with a result's hash, or with a failure."""
+
+    result: Hash | None = None
+    failure: Text | None = None
+    undialable: PeerId | None = None
+    malformed: PeerId | None = None
+
+
+class Standing(Message, frozen=True):
+    """All that the leader needs to know of a member. Each one replaces the last, so none has to arrive."""
+
+    serial: Count
+    step: Count
+    parent: Hash
+    profile: Profile
+    hold: Annotated[float, Meta(ge=0, le=60)]  # how long the leader may keep the answer back, if it has no news
+    ready: bool = False  # its replica has applied `parent`
+    samples: Count = 0
+    rate: Amount = 0.0
+    need: Annotated[int, Meta(ge=0, le=2**41)] = 0  # the least lease that keeps it busy
+    lease: Spans = ()
+    trainers: Count = 0
+    attempt: Text = ""
+    phase: Phase | None = None
+    offer: Offer | None = None
+    outcome: Outcome | None = None
+    leaving: bool = False
+
+
+class Directive(Message, frozen=True):
+    """The state of the round, as its leader tells it to one member."""
+
+    serial: Count
+    attempt: Text
+    phase: Phase
+    lease: Spans
+    seconds_left: Amount | None
+    trainers: Count
+    group: tuple[Member, ...] = ()
+    addresses: AddressBook = {}
+    repair_from: PeerId | None = None
+    last_failure: Text | None = None
+
+
+class Committed(Message, frozen=True):
+    record: Signed
+
+
+class NotLeading(Message, frozen=True):
+    pass
+
+
+class NoPlace(Message, frozen=True):
+    pass
+
+
+Verdict = Directive | Committed | NotLeading | NoPlace
+
+
+class Status(Message, frozen=True):
+    """Where a peer stands. It asks for another's by sending its own."""
+
+    profile: Profile
+    step: Count = 0
+    head: Hash | None = None
+    current: bool = False  # not busy catching up, nor leaving
+    leader: PeerId | None = None
+    revision: Count = 0
+    addresses: AddressBook = {}
+
+
+class AskManifest(Message, frozen=True):
+    pass
+
+
+class AskId(Message, frozen=True):
+    step: Count
+
+
+class AskBranch(Message, frozen=True):
+    fork: Count
+
+
+Question = Standing | Status | AskManifest | AskId | AskBranch
+
+
+class WantFile(Message, frozen=True):
+    name: FileName
+
+
+class WantSnapshot(Message, frozen=True):
+    pass
+
+
+class WantStep(Message, frozen=True):
+    step: Count
+    parent: Hash
+
+
+Want = WantFile | WantSnapshot | WantStep
+
+
+class Parcel(Struct, frozen=True):
+    """The first message of a download. For a snapshot, it names the step that it is pinned to."""
+
+    size: Count
+    step: Count = 0
+    id: Hash | None = None
+
+
+class Presence(Struct, frozen=True):
+    """A peer's entry in the DHT."""
+
+    addresses: Addresses
+    revision: Count
+
+
+class Metrics(Struct, frozen=True):
+    """What a trainer publishes about itself in the DHT."""
+
+    step: Count
+    loss: Finite | None
+    samples_per_second: Amount
+    samples: Count  # that have entered steps since it started
+    device: Text

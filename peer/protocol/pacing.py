@@ -1,0 +1,18 @@
+"""How often a peer speaks."""
+
+from potluck.peer.settings.arguments import CollaborativeArguments
+
+HEARTBEAT = 1.0  # most seconds between a member's calls to its leader
+
+
+def report_delay(seconds_left: float | None) -> float:
+    """Progress is reported rarely while the step is far off, and after every batch once it is due."""
+    return 0.0 if seconds_left is None else min(max(seconds_left, 0.0) / 3, HEARTBEAT)
+
+
+def refresh_delay(args: CollaborativeArguments, seconds_left: float | None, peers: int) -> float:
+    """When to look for other peers again: as late as the step could come if the expected number joined."""
+    if seconds_left is None:
+        return args.default_refresh_period
+    grown = max(peers + args.expected_drift_peers, peers * (1 + args.expected_drift_rate))
+    return min(max(seconds_left * peers / grown, args.min_refresh_period), args.max_refresh_period)

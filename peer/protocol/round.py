@@ -1,0 +1,295 @@
+"""One round, as its leader decides it. All its transitions are here.
+
+    collecting --enough samples--> cutting --all offers in, or time up--> exchanging --one result--> committed
+         ^-------- too little was offered --------'                           |
+         '------------------------ a member failed or was lost ---------------'
+
+Invariants: a round commits at most once; it commits at least target_batch_size samples from at least min_trainers
+trainers; every member of the group has reported the same result; no position is leased to two members.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from potluck.peer.protocol import spans
+from potluck.peer.protocol.history import Member, Record, Step
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.messages import Directive, Fingerprint, Outcome, Phase, Standing
+from potluck.peer.protocol.spans import Spans
+
+# Unlike processors round a gradient step differently. This is a quarter of bfloat16's own rounding of a weight.
+DRIFT_TOLERANCE = 1e-3
+PARDON_EVERY = 50  # steps after which a member that could not be dialled is tried again
+_MIN_PATIENCE = 5.0
+
+
+def patience(averaging_expiration: float) -> float:
+    """Seconds of silence after which a peer is given up. Being late is cheap, but being given up can fork a run."""
+    return max(averaging_expiration, _MIN_PATIENCE)
+
+
+def drift(first: Fingerprint, second: Fingerprint) -> float:
+    """An estimate of the distance between two replicas, relative to their size."""
+    if first.digest == second.digest:
+        return 0.0
+    return max(math.dist(first.sketch, second.sketch) / max(min(first.norm, second.norm), 1e-30), 1e-30)
+
+
+@dataclass
+class _Seat:
+    heard: float
+    standing: Standing | None = None  # None for a member of the last step that has not called yet
+    late: bool = False
+    excused: bool = False  # neither counted nor waited for, until it shows progress
+    repair_from: str | None = None
+
+
+class Round:
+    def __init__(
+        self,
+        run: Run,
+        parent: Step,
+        leader: str,
+        *,
+        name: str,
+        averaging_expiration: float,
+        share_out: Callable[[tuple[float, ...]], Sequence[float]],
+        now: float,
+    ) -> None:
+        self.run, self.parent, self.leader = run, parent, leader
+        self.phase: Phase = "collecting"
+        self.record: Record | None = None
+        self._name, self._attempts, self._directives = name, 0, 0
+        self._expiration, self._share_out = averaging_expiration, share_out
+        self._deadline = math.inf
+        self._group: tuple[Member, ...] = ()
+        self._last_failure: str | None = None
+        members = parent.record.members
+        self._seats = {member.peer: _Seat(now, late=member.late) for member in members}
+        self._seats.setdefault(leader, _Seat(now))
+        self._leases = {member.peer: member.lease for member in members}
+        self._rates = {member.peer: member.rate for member in members}
+        self._demoted = {member.peer for member in members if member.demoted and parent.record.step % PARDON_EVERY}
+        self._barred: set[str] = set()
+
+    @property
+    def attempt(self) -> str:
+        return f"{self._name}-{self._attempts}"
+
+    @property
+    def trainers(self) -> int:
+        """Those that have called, or were in the last step and are still expected."""
+        expected = {member.peer for member in self.parent.record.members if member.trains}
+        return sum(
+            seat.standing.profile.trains if seat.standing else peer in expected for peer, seat in self._seats.items()
+        )
+
+    def has_place_for(self, peer: str) -> bool:
+        return peer in self._seats or len(self._seats) < self.run.rules.target_group_size
+
+    def silent(self, seconds: float, now: float) -> list[str]:
+        return [peer for peer, seat in self._seats.items() if now - seat.heard > seconds and peer != self.leader]
+
+    def hear(self, peer: str, standing: Standing, now: float) -> None:
+        if standing.leaving:
+            return self.lose(peer, now)
+        seat = self._seats.setdefault(peer, _Seat(now, late=True))
+        before = seat.standing
+        if before and before.serial >= standing.serial:
+            return
+        seat.heard, seat.standing = now, standing
+        if not before or standing.offer or (standing.samples, standing.ready) != (before.samples, before.ready):
+            seat.excused = False
+        self._rates[peer] = standing.rate
+        self._renew_lease(peer, standing)
+        self.advance(now)
+
+    def lose(self, peer: str, now: float) -> None:
+        """The member has left, or cannot be reached. Its unread samples go back to be dealt again."""
+        if peer == self.leader or self.record or peer not in self._seats:
+            return
+        del self._seats[peer]
+        self._leases.pop(peer, None)
+        self._rates.pop(peer, None)
+        if self.phase == "exchanging" and any(member.peer == peer for member in self._group):
+            self._start_over(f"{peer} was lost during the exchange")
+        self.advance(now)
+
+    def advance(self, now: float) -> None:
+        if self.record:
+            return
+        if self.phase == "exchanging":
+            self._judge_exchange()
+        if self.phase == "collecting" and self._enough([standing.samples for standing in self._counted().values()]):
+            self.phase, self._deadline = "cutting", now + self._expiration
+        if self.phase == "cutting" and (now >= self._deadline or not self._awaited()):
+            self._close_group()
+
+    def directive_for(self, peer: str) -> Directive:
+        seat = self._seats[peer]
+        missing = self.run.rules.target_batch_size - sum(standing.samples for standing in self._counted().values())
+        rate = sum(self._rates.values())
+        knows_group = seat.standing and (seat.standing.attempt, seat.standing.phase) == (self.attempt, self.phase)
+        self._directives += 1
+        return Directive(
+            serial=self._directives,
+            attempt=self.attempt,
+            phase=self.phase,
+            lease=self._leases.get(peer, ()),
+            seconds_left=min(max(missing, 0) / rate, 1e9) if rate else None,
+            trainers=self.trainers,
+            group=() if knows_group else self._group,
+            repair_from=seat.repair_from,
+            last_failure=self._last_failure,
+        )
+
+    def has_news_for(self, peer: str, standing: Standing) -> bool:
+        known = (standing.attempt, standing.phase, standing.lease, standing.trainers)
+        return self.record is not None or known != (self.attempt, self.phase, self._leases.get(peer, ()), self.trainers)
+
+    def is_latest(self, peer: str, standing: Standing) -> bool:
+        return peer in self._seats and self._seats[peer].standing is standing
+
+    def is_seated(self, peer: str) -> bool:
+        return peer in self._seats
+
+    def _standings(self) -> dict[str, Standing]:
+        return {peer: seat.standing for peer, seat in self._seats.items() if seat.standing}
+
+    def _counted(self) -> dict[str, Standing]:
+        return {
+            peer: standing
+            for peer, standing in self._standings().items()
+            if standing.ready
+            and not (self._seats[peer].excused or self._seats[peer].repair_from or peer in self._barred)
+        }
+
+    def _enough(self, samples: Sequence[int]) -> bool:
+        rules = self.run.rules
+        return sum(samples) >= rules.target_batch_size and sum(count > 0 for count in samples) >= rules.min_trainers
+
+    def _awaited(self) -> list[str]:
+        return [
+            peer
+            for peer, seat in self._seats.items()
+            if not (seat.excused or seat.repair_from or peer in self._barred)
+            and (not seat.late or (seat.standing and seat.standing.ready))
+            and not (seat.standing and seat.standing.offer and seat.standing.attempt == self.attempt)
+        ]
+
+    def _renew_lease(self, peer: str, standing: Standing) -> None:
+        lease = self._leases.get(peer, ())
+        if standing.lease == lease and spans.size(lease) >= standing.need:
+            return
+        free = spans.without(self.parent.record.unread, spans.union(*self._leases.values()))
+        # An earlier leader of this round may have dealt it more than the last record shows.
+        claimed = spans.common(free, standing.lease)
+        lease = spans.union(lease, claimed)
+        if spans.size(lease) < standing.need:
+            lease = spans.union(lease, spans.first(spans.without(free, claimed), standing.need))
+        self._leases[peer] = lease
+
+    def _close_group(self) -> None:
+        for peer in self._awaited():
+            self._seats[peer].late = self._seats[peer].excused = True
+        # Only those that answered the call for offers are known to be there for the exchange.
+        present = {
+            peer: standing
+            for peer, standing in sorted(self._standings().items())
+            if peer not in self._barred
+            and ((standing.attempt, standing.phase) == (self.attempt, "cutting") or peer == self.leader)
+        }
+        offers = {peer: s.offer for peer, s in present.items() if s.offer and s.attempt == self.attempt}
+        self._find_drifted({peer: offer.weights for peer, offer in offers.items()})
+        works = {peer: offer.work for peer, offer in offers.items() if offer.work and not self._seats[peer].repair_from}
+        if not self._enough([work.samples for work in works.values()]):
+            for peer, standing in self._counted().items():
+                if standing.samples > (works[peer].samples if peer in works else 0):
+                    self._seats[peer].excused = True  # or its stale count would call for offers again at once
+            return self._start_over(None)
+        shares = self._shares(present)
+        self._group = tuple(
+            Member(
+                peer,
+                standing.profile.trains,
+                standing.profile.dialable,
+                works.get(peer),
+                rate=standing.rate,
+                share=shares[peer],
+                late=self._seats[peer].late and peer not in offers,
+                demoted=peer in self._demoted,
+            )
+            for peer, standing in present.items()
+        )
+        self.phase = "exchanging"
+
+    def _find_drifted(self, weights: dict[str, Fingerprint]) -> None:
+        tolerance = DRIFT_TOLERANCE if self.run.rules.sync == "gradients" else 0.0
+        distinct = Counter(weights.values())
+        if len(distinct) < 2:
+            return
+        support = {a: sum(count for b, count in distinct.items() if drift(a, b) <= tolerance) for a in distinct}
+        reference = max(weights, key=lambda peer: (support[weights[peer]], peer == self.leader))
+        for peer, fingerprint in weights.items():
+            if drift(weights[reference], fingerprint) > tolerance:
+                self._seats[peer].repair_from = reference
+
+    def _shares(self, present: dict[str, Standing]) -> dict[str, float]:
+        def link(peer: str, *, as_last_resort: bool) -> float:
+            profile = present[peer].profile
+            willing = profile.trains or profile.assists or as_last_resort
+            return profile.bandwidth if willing and profile.dialable and peer not in self._demoted else 0.0
+
+        for as_last_resort in (False, True):
+            links = tuple(link(peer, as_last_resort=as_last_resort) for peer in present)
+            if any(links):
+                return dict(zip(present, self._share_out(links), strict=True))
+        return {peer: float(peer == self.leader) for peer in present}  # every member has reached the leader
+
+    def _judge_exchange(self) -> None:
+        outcomes: dict[str, Outcome | None] = {}
+        for member in self._group:
+            standing = self._seats[member.peer].standing
+            assert standing is not None
+            if standing.phase is None:
+                return self._start_over(f"{member.peer} began again during the exchange")
+            outcomes[member.peer] = standing.outcome if standing.attempt == self.attempt else None
+        for peer, outcome in outcomes.items():
+            if outcome and not outcome.result:
+                if outcome.undialable and outcome.undialable != self.leader:
+                    self._demoted.add(outcome.undialable)
+                if outcome.malformed and outcome.malformed != self.leader:
+                    self._barred.add(outcome.malformed)
+                return self._start_over(f"{peer} reports: {outcome.failure}")
+        if None in outcomes.values():
+            return
+        results = {outcome.result for outcome in outcomes.values() if outcome and outcome.result}
+        if len(results) > 1:
+            return self._start_over("the members received different results")
+        self._commit(results.pop())
+
+    def _commit(self, result: str) -> None:
+        works = [member.work for member in self._group if member.work]
+        parent = self.parent.record
+        unread = spans.without(parent.unread, spans.union(*(work.positions for work in works)))
+        self.record = Record(
+            step=parent.step + 1,
+            parent=self.parent.id,
+            leader=self.leader,
+            members=tuple(replace(m, lease=self._unread_lease(m.peer, unread)) for m in self._group),
+            result=result,
+            lr_factor=self.run.lr_factor(parent.step + 1),
+            total_samples=parent.total_samples + sum(work.samples for work in works),
+            unread=unread,
+        )
+
+    def _unread_lease(self, peer: str, unread: Spans) -> Spans:
+        return spans.common(self._leases.get(peer, ()), unread)
+
+    def _start_over(self, failure: str | None) -> None:
+        self._attempts += 1
+        self.phase, self._group, self._last_failure = "collecting", (), failure and failure[:400]

@@ -1,0 +1,204 @@
+"""Every setting, with its default and its help."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from potluck.peer.errors import UsageError
+from potluck.peer.settings import multiaddrs
+from potluck.peer.settings.fields import Scope, Settings, setting
+
+RUN, INHERITED = Scope.RUN, Scope.INHERITED
+NEVER = 10**20
+MAX_COUNT = 10**12
+
+Decay = Literal["linear", "cosine", "constant"]
+
+
+@dataclass(kw_only=True)
+class HFTrainerArguments(Settings):
+    """Model, data and optimizer"""
+
+    model_name_or_path: str | None = setting(
+        None, "Pretrained weights to start from: a Hub id or a folder. Supplies the model config and the tokenizer too"
+    )
+    dataset: list[str] = setting([], "Text to train on: files, folders or globs, or builtin:python-stdlib")
+    encoding: str = setting("utf-8", "Encoding of the text files")
+    share_data: bool = setting(False, "Send the founder's text to every member, instead of each bringing its own", RUN)
+    eval_fraction: float = setting(0.05, "Share of each file, at its end, that is held out", RUN, above=0, below=1)
+    seq_length: int = setting(512, "Tokens in one sample", RUN, least=2, most=2**24)
+    pad_to_multiple_of: int = setting(8, "Pad a batch of short samples to a multiple of this length", least=1)
+    dataloader_num_workers: int = setting(1, "Threads that tokenize the text; 0 uses the main thread", least=0)
+    seed: int = setting(42, "Seeds the initial weights and the order of the samples", RUN, least=0, below=2**32)
+
+    device: str = setting("auto", "Where to compute: cpu, cuda, cuda:1, mps; auto takes the fastest present")
+    fp16: bool = setting(False, "Compute in float16 with loss scaling; the weights stay float32")
+    bf16: bool = setting(False, "Compute in bfloat16; the weights stay float32")
+    per_device_train_batch_size: int = setting(1, "Samples in one forward pass", INHERITED, least=1, most=2**20)
+    per_device_eval_batch_size: int = setting(1, "Samples in one evaluation pass", INHERITED, least=1, most=2**20)
+    gradient_accumulation_steps: int = setting(1, "Forward passes in one batch", INHERITED, least=1, most=2**20)
+    max_eval_samples: int = setting(
+        512, "Evaluate on at most this many held-out samples", INHERITED, least=1, most=MAX_COUNT
+    )
+
+    optim: Literal["adamw", "lamb", "muon"] = setting(
+        "adamw", "The optimizer; muon leaves embeddings, biases and norms to AdamW", RUN
+    )
+    learning_rate: float = setting(0.0025, "Learning rate at the end of the warm-up", RUN, above=0)
+    lr_scheduler_type: Decay = setting("linear", "How the learning rate falls after the warm-up", RUN)
+    total_steps: int = setting(31250, "The step at which the run and its schedule end", RUN, least=1, most=MAX_COUNT)
+    warmup_steps: int = setting(3125, "Steps over which the learning rate rises", RUN, least=0, most=MAX_COUNT)
+    adam_epsilon: float = setting(1e-6, "Added to the denominator of AdamW and LAMB", RUN, above=0)
+    weight_decay: float = setting(0.01, "Weight decay, applied to matrices only", RUN, least=0)
+    max_grad_norm: float = setting(1.0, "Clip gradients to this norm; 0 turns clipping off", RUN, least=0)
+    clamp_value: float = setting(10000.0, "LAMB: the largest weight norm used in the trust ratio", RUN, above=0)
+
+    do_train: bool = setting(True, "With false, only fetch the run's current model into output_dir/model")
+    logging_steps: int = setting(100, "Sum up loss and speed every this many steps", least=1)
+    max_steps: int = setting(NEVER, "Leave once the run reaches this step; the others go on", least=1)
+    save_steps: int = setting(NEVER, "Write output_dir/model every this many steps, as well as on leaving", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fp16 and self.bf16:
+            raise UsageError("fp16 and bf16 are both true: choose one")
+
+
+@dataclass(kw_only=True)
+class CollaborativeArguments(Settings):
+    """Rounds"""
+
+    target_batch_size: int = setting(16384, "Samples that the swarm processes in a step", RUN, least=1, most=MAX_COUNT)
+    sync: Literal["gradients", "local"] = setting(
+        "gradients", "gradients: one large-batch optimizer step. local: merge the changes of each peer's own steps", RUN
+    )
+    compression: Literal["none", "fp16", "int8", "sparse"] | None = setting(
+        None, "How contributions are encoded; unset means fp16 for gradients and sparse for local", RUN
+    )
+    overlap: bool | None = setting(None, "Keep computing during the exchange; unset means only for local", RUN)
+    sparse_top_k: int = setting(128, "sparse: values sent of each 4096", RUN, least=1, most=4096)
+    outer_learning_rate: float = setting(1.0, "local: factor on the merged weight change", RUN, above=0)
+    outer_momentum: float = setting(0.0, "local: Nesterov momentum over merged changes", RUN, least=0, below=1)
+    min_trainers: int = setting(1, "Make no step with the work of fewer trainers", RUN, least=1, most=1024)
+    target_group_size: int = setting(256, "Most peers in a round; others wait for a place", RUN, least=1, most=1024)
+    bandwidth: float = setting(
+        100.0, "This peer's link in Mbit/s, which sets its share of the all-reduce", least=0, most=1e7
+    )
+    averaging_expiration: float = setting(15.0, "Seconds that a round waits for a straggler", INHERITED, above=0)
+    averaging_timeout: float = setting(120.0, "Seconds without progress that fail a transfer", INHERITED, above=0)
+    min_refresh_period: float = setting(0.5, "Fewest seconds between looks at the DHT for other peers", above=0)
+    max_refresh_period: float = setting(30.0, "Most seconds between those looks", above=0)
+    default_refresh_period: float = setting(3.0, "Seconds between them while the swarm's pace is unknown", above=0)
+    expected_drift_peers: float = setting(3.0, "Peers expected to join in a step; more means earlier looks", least=0)
+    expected_drift_rate: float = setting(0.2, "The same, as a share of the swarm; the larger one counts", least=0)
+    performance_ema_alpha: float = setting(0.1, "Weight of the newest batch in this peer's speed", above=0, most=1)
+    metadata_expiration: float = setting(120.0, "Seconds that a silent peer stays listed in the DHT", least=1)
+    reuse_grad_buffers: bool = setting(
+        True, "Keep no gradients on the device but the model's own, by summing in host memory. Same result either way"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_refresh_period > self.max_refresh_period:
+            raise UsageError("min_refresh_period is above max_refresh_period")
+        if self.min_trainers > self.target_group_size:
+            raise UsageError("min_trainers is above target_group_size, so no step could be made")
+
+    def settled(self) -> "CollaborativeArguments":
+        """A founder's settings, with the defaults that depend on `sync` filled in."""
+        local = self.sync == "local"
+        if self.compression == "sparse" and not local:
+            raise UsageError("compression: sparse needs sync: local; gradients take none, fp16 or int8")
+        compression = self.compression or ("sparse" if local else "fp16")
+        overlap = local if self.overlap is None else self.overlap
+        return self.pick(self.stated() | {"compression": compression, "overlap": overlap})
+
+
+@dataclass(kw_only=True)
+class BasePeerArguments(Settings):
+    """Joining and files"""
+
+    initial_peers: list[str] = setting(
+        [], "Multiaddrs of peers in the run to join; without any, this peer founds a run", check=multiaddrs.check_peer
+    )
+    invite: str | None = setting(
+        None, "The token that admits this peer to a private run; also read from POTLUCK_INVITE"
+    )
+    public: bool = setting(False, "Let anyone who knows an address join, with no invite", RUN)
+    experiment_prefix: str = setting("my-model", "The run's name, which starts its DHT keys", RUN)
+    model_config_path: str | None = setting(
+        "./model.json", "Config of a model to train from scratch: a file or a Hub id"
+    )
+    tokenizer_path: str | None = setting("./tokenizer", "The tokenizer: a folder, a Hub id, or builtin:bytes")
+
+    output_dir: str = setting("outputs", "The folder for all that this peer writes")
+    cache_dir: str | None = setting("./cache", "Downloads and tokenized text; a relative path lies in output_dir")
+    state_path: str = setting("state.zip", "The backup to resume from and write; a relative path lies in output_dir")
+    save_total_limit: int = setting(2, "Backups to keep, the newest included", least=1)
+    identity_path: str | None = setting(
+        None, "The libp2p key that fixes this peer's id, made if missing; unset means output_dir/identity.key"
+    )
+
+    client_mode: bool = setting(False, "Accept no incoming connections, as behind a firewall")
+    host_maddrs: list[str] = setting(
+        ["/ip4/0.0.0.0/tcp/0"],
+        "Where to listen; port 0 takes a free port, and the same one next time",
+        check=multiaddrs.check_listening,
+    )
+    announce_maddrs: list[str] = setting(
+        [], "Where others should dial this peer, if not where it listens", check=multiaddrs.check_announced
+    )
+    use_ipfs: bool = setting(False, "Find the initial peers through the public IPFS network", available=False)
+    authorize: bool = setting(False, "Admit peers by their Hugging Face account", available=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.client_mode and self.announce_maddrs:
+            raise UsageError("announce_maddrs is set, but a peer in client_mode cannot be dialled")
+        if not self.client_mode and not self.host_maddrs:
+            raise UsageError("host_maddrs is empty: give an address to listen on, or use client_mode")
+
+
+@dataclass(kw_only=True)
+class TrainingPeerArguments(BasePeerArguments):
+    """Training peer"""
+
+    statistics_expiration: float = setting(600.0, "Seconds that this peer's metrics stay in the DHT", above=0)
+    backup_every_steps: int | None = setting(None, "Back up every this many steps, as well as on leaving", least=1)
+    wait_for_trainers: int = setting(1, "Begin once this many trainers are present, this one included", least=1)
+
+
+@dataclass(kw_only=True)
+class AuxiliaryPeerArguments(BasePeerArguments):
+    """Auxiliary peer"""
+
+    refresh_period: float = setting(10.0, "Seconds between gatherings of the trainers' metrics", above=0)
+    assist_in_averaging: bool = setting(False, "Take a share of every all-reduce, by bandwidth")
+    assist_refresh: float = setting(1.0, "Most seconds between this peer's offers to take part in a round", least=0.01)
+    store_checkpoints: bool = setting(False, "Back up at intervals, as well as on leaving")
+    save_checkpoint_step_interval: int = setting(5, "Steps between those backups", least=1)
+    wandb_project: str | None = setting(None, "The Weights & Biases project to report to", available=False)
+    repo_url: str | None = setting(None, "The Hub repository to upload checkpoints to", available=False)
+    local_path: str | None = setting("Repo", "The folder in which uploads are prepared", available=False)
+    upload_interval: float | None = setting(None, "Seconds between uploads", available=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.client_mode and self.assist_in_averaging:
+            raise UsageError("assist_in_averaging needs incoming connections, which client_mode refuses")
+
+
+@dataclass(kw_only=True)
+class LocalArguments(Settings):
+    """Local swarm"""
+
+    peers: int = setting(3, "Trainers to start", least=1, most=64)
+
+
+@dataclass(kw_only=True)
+class UpdateArguments(Settings):
+    """The schedule and the clipping of a run. The defaults leave a library user's optimizer as it is."""
+
+    lr_scheduler_type: Decay = setting("constant", "How the learning rate falls after the warm-up", RUN)
+    warmup_steps: int = setting(0, "Steps over which the learning rate rises", RUN, least=0, most=MAX_COUNT)
+    total_steps: int | None = setting(None, "The step at which the run ends", RUN, least=1, most=MAX_COUNT)
+    max_grad_norm: float = setting(0.0, "Clip gradients to this norm; 0 turns clipping off", RUN, least=0)

@@ -1,0 +1,36 @@
+"""Which settings each command takes. A flag that would do nothing for a command is refused by it."""
+
+import dataclasses
+
+from potluck.peer.settings.arguments import (
+    AuxiliaryPeerArguments,
+    CollaborativeArguments,
+    HFTrainerArguments,
+    LocalArguments,
+    TrainingPeerArguments,
+)
+from potluck.peer.settings.fields import Settings
+
+
+def _names(*kinds: type[Settings]) -> set[str]:
+    return {field.name for kind in kinds for field in dataclasses.fields(kind)}
+
+
+_ONLY_TRAINERS = {"do_train", "logging_steps", "performance_ema_alpha", "reuse_grad_buffers"}
+_SET_BY_LOCAL = {
+    "initial_peers",
+    "invite",
+    "host_maddrs",
+    "announce_maddrs",
+    "identity_path",
+    "wait_for_trainers",
+    "do_train",
+}
+
+PEER_FLAGS = _names(HFTrainerArguments, CollaborativeArguments, TrainingPeerArguments)
+AUX_FLAGS = _names(HFTrainerArguments, CollaborativeArguments, AuxiliaryPeerArguments) - _ONLY_TRAINERS
+LOCAL_FLAGS = (PEER_FLAGS | AUX_FLAGS | _names(LocalArguments)) - _SET_BY_LOCAL
+EVAL_FLAGS = {
+    *("dataset", "encoding", "eval_fraction", "seq_length", "max_eval_samples", "pad_to_multiple_of"),
+    *("dataloader_num_workers", "device", "fp16", "bf16", "per_device_eval_batch_size"),
+}

@@ -1,0 +1,95 @@
+"""The zip file that backups and snapshots are. docs/state.md describes the format; nothing in it is pickled."""
+
+import hashlib
+import shutil
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Self
+
+import msgspec
+
+from potluck.peer.errors import DamagedError, UsageError, one_line
+from potluck.peer.protocol.history import Hash, History, SavedHistory
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.signing import Signed, digest
+from potluck.peer.storage import files
+
+FORMAT_VERSION = 1
+_INDEX = "state.json"
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+class Index(msgspec.Struct):
+    format_version: int
+    step: int
+    digest: Hash
+    manifest: Signed
+    history: SavedHistory
+    owner: str | None  # the peer whose own state is in here; None in a snapshot
+    state: dict[str, Any]  # by section; a tensor in it is a reference into that section's safetensors files
+    entries: dict[str, Hash]
+
+
+def write_archive(path: Path, index: Index, entries: Iterable[tuple[str, bytes | Path]]) -> None:
+    """Writes the entries one at a time, and then the index with their hashes."""
+    with files.atomically(path, mode=0o600) as file, zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+        for name, source in entries:
+            if isinstance(source, Path):
+                archive.write(source, name)
+                index.entries[name] = files.hash_of(source)
+            else:
+                archive.writestr(name, source)
+                index.entries[name] = digest(source)
+        archive.writestr(_INDEX, msgspec.json.encode(index))
+
+
+@contextmanager
+def _opened(path: Path, file: IO[bytes] | None = None) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(file or path) as archive:
+            if any(entry.compress_type != zipfile.ZIP_STORED or entry.flag_bits & 1 for entry in archive.infolist()):
+                raise DamagedError("it has been compressed or encrypted")  # so nothing unpacks larger than the file
+            yield archive
+    except (zipfile.BadZipFile, EOFError, KeyError, msgspec.DecodeError, DamagedError) as error:
+        raise DamagedError(f"{path} is damaged, or is not a Potluck backup ({one_line(error)})") from None
+
+
+@dataclass(frozen=True)
+class Archive:
+    path: Path
+    index: Index
+    run: Run
+    history: History
+
+    @classmethod
+    def open(cls, path: Path, file: IO[bytes] | None = None) -> Self:
+        """Reads and checks the index, from `file` if `path` is already open."""
+        with _opened(path, file) as archive:
+            text = archive.read(_INDEX)
+            version = msgspec.json.decode(text, type=_Version).format_version
+            if version != FORMAT_VERSION:
+                raise UsageError(f"{path} has format version {version}, which needs a newer Potluck")
+            index = msgspec.json.decode(text, type=Index)
+            return cls(path, index, Run.open(index.manifest), History.restore(index.history))
+
+    def verified(self) -> Self:
+        with _opened(self.path) as archive:
+            for name, expected in self.index.entries.items():
+                with archive.open(name) as entry:
+                    if hashlib.file_digest(entry, "sha256").hexdigest() != expected:  # type: ignore[arg-type]
+                        raise DamagedError(f"{name} does not match its hash")
+        return self
+
+    def read_all(self, prefix: str) -> Iterator[bytes]:
+        with _opened(self.path) as archive:
+            yield from (archive.read(name) for name in self.index.entries if name.startswith(prefix))
+
+    def extract(self, name: str, target: Path) -> None:
+        with _opened(self.path) as archive, archive.open(name) as source, files.atomically(target) as copy:
+            shutil.copyfileobj(source, copy)

@@ -1,0 +1,76 @@
+"""Which stored state a peer resumes from, and how older backups make way."""
+
+import contextlib
+import glob
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from potluck.peer.errors import DamagedError, PotluckError, UsageError
+from potluck.peer.storage.archive import Archive
+from potluck.peer.storage.events import Events
+from potluck.peer.storage.folder import Folder
+
+
+def older_than(backup: Path) -> list[Path]:
+    """The kept backups, newest first."""
+    pattern = re.compile(rf"{re.escape(backup.stem)}\.step-(\d+){re.escape(backup.suffix)}")
+    found = ((pattern.fullmatch(path.name), path) for path in backup.parent.glob(f"{glob.escape(backup.stem)}.step-*"))
+    return [path for _, path in sorted(((int(match[1]), path) for match, path in found if match), reverse=True)]
+
+
+@contextlib.contextmanager
+def rotating(backup: Path, new_head: str, limit: int) -> Iterator[None]:
+    """Keeps the backup that the block replaces under its step's name. `backup` itself is never missing."""
+    if limit > 1 and backup.exists():
+        with contextlib.suppress(DamagedError):
+            old = Archive.open(backup).history
+            if old.head.id != new_head:
+                _second_name(backup, backup.with_name(f"{backup.stem}.step-{old.step}{backup.suffix}"))
+    yield
+    for path in older_than(backup)[limit - 1 :]:
+        path.unlink()
+
+
+def _second_name(path: Path, name: Path) -> None:
+    name.unlink(missing_ok=True)
+    try:
+        os.link(path, name)
+    except OSError:  # network drives and FAT have no hard links
+        try:
+            shutil.copyfile(path, name)
+        except OSError as error:
+            name.unlink(missing_ok=True)
+            raise PotluckError(f"cannot write {name}: {error.strerror}") from error
+
+
+def newest_state(folder: Folder, events: Events) -> Archive | None:
+    """The backup, or the journal's snapshot if that is further on."""
+    found: dict[Path, Archive] = {}
+    damage: dict[Path, DamagedError] = {}
+    for path in (folder.backup, folder.journal.snapshot):
+        try:
+            found[path] = Archive.open(path).verified()
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        except DamagedError as error:
+            damage[path] = error
+    for path, fault in damage.items():
+        if not found:
+            older = older_than(folder.backup)
+            remedy = f"copy {older[0]} over {folder.backup}" if older else "restore it, or move it away to start afresh"
+            raise UsageError(f"{fault}: {remedy}")
+        aside = path.replace(path.with_name(path.name + ".damaged"))
+        events.emit("damaged", f"{fault}; moved to {aside.name}", warning=True, path=str(aside))
+    backup, snapshot = found.get(folder.backup), found.get(folder.journal.snapshot)
+    if not backup or not snapshot:
+        return backup or snapshot
+    if backup.history.id_at(0) != snapshot.history.id_at(0):
+        raise UsageError(
+            f"{folder.backup} is of another run than the rest of {folder.root}: use a new output_dir for it"
+        )
+    return backup if backup.history.holds(snapshot.history.step, snapshot.history.head.id) else snapshot

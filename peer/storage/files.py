@@ -1,0 +1,40 @@
+"""Writing files so that a kill or a full disk leaves the old ones whole."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from potluck.peer.errors import PotluckError
+
+
+@contextmanager
+def atomically(path: Path, *, mode: int = 0o644, durable: bool = True) -> Iterator[BinaryIO]:
+    """A file that replaces `path` once it is complete. One that is not `durable` may be lost in a power cut."""
+    partial = path.with_name(path.name + ".partial")  # a fixed name, so that kills do not pile these up
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise PotluckError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = True) -> None:
+    with atomically(path, mode=mode, durable=durable) as file:
+        file.write(data)
+
+
+def hash_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

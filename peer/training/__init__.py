@@ -1,0 +1,1 @@
+"""The training peer: a causal language model, its text and its loop."""

@@ -1,0 +1,145 @@
+"""Building a causal language model and its tokenizer: from a founder's settings, or from a run's files."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
+
+from potluck.peer.errors import PotluckError, UsageError, one_line
+from potluck.peer.training.sources import BYTES, Sources
+
+_END_OF_TEXT = "<|endoftext|>"
+# Through these a config could have transformers fetch and run code, or tell others of the founder's folders.
+_UNSAFE_KEYS = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "name_or_path")
+
+
+def quiet_transformers() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+@contextlib.contextmanager
+def reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except PotluckError:
+        raise
+    except Exception as error:  # transformers and the libraries under it raise every kind
+        raise UsageError(f"cannot load {what}: {one_line(error)}") from error
+
+
+def _without_unsafe(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_unsafe(item) for key, item in value.items() if not any(word in key for word in _UNSAFE_KEYS)}
+
+
+def _config_in(path: Path) -> Any:
+    settings = _without_unsafe(json.loads(path.read_text("utf-8-sig")))
+    if not isinstance(settings, dict) or "model_type" not in settings:
+        raise UsageError(f"{path} is not a transformers model config: it has no model_type")
+    return AutoConfig.for_model(**settings)
+
+
+def load_config(source: str, cache: Path) -> Any:
+    with reading(f"the model config {source}"):
+        path = Path(source) / "config.json" if Path(source).is_dir() else Path(source)
+        if path.is_file():
+            return _config_in(path)
+        return AutoConfig.from_pretrained(source, cache_dir=cache, trust_remote_code=False)
+
+
+def config_settings(config: Any) -> dict[str, Any]:
+    """What decides how a model computes."""
+    settings: dict[str, Any] = _without_unsafe(json.loads(config.to_json_string(use_diff=False)))
+    return {
+        key: value for key, value in settings.items() if key not in ("transformers_version", "architectures", "dtype")
+    }
+
+
+def _byte_tokenizer() -> Any:
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: id for id, symbol in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END_OF_TEXT)
+
+
+def load_tokenizer(source: str, cache: Path) -> Any:
+    with reading(f"the tokenizer {source}"):
+        if source == BYTES:
+            return _byte_tokenizer()
+        tokenizer = AutoTokenizer.from_pretrained(source, cache_dir=cache, trust_remote_code=False)
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UsageError(
+            f"{source} holds no tokenizer that can be saved as a tokenizer.json, the form that peers share"
+        )
+    return tokenizer
+
+
+def run_tokenizer(folder: Path) -> Any:
+    """Reads only tokenizer.json and the end-of-text token: the other settings can name files and classes."""
+    with reading("the run's tokenizer"):
+        end = json.loads((folder / "tokenizer_config.json").read_bytes()).get("eos_token")
+        return PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token=end)
+
+
+def new_model(config: Any, seed: int) -> Any:
+    torch.manual_seed(seed)
+    with reading(f"a causal language model of type {config.model_type}"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+def pretrained_model(source: str, cache: Path | None) -> Any:
+    with reading(f"the model {source}"):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.float32, cache_dir=cache, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(f"{source} is not a whole causal language model: it lacks {missing[0]}")
+    return model
+
+
+def founding_model(sources: Sources, seed: int, cache: Path) -> tuple[Any, Any]:
+    assert sources.config and sources.tokenizer
+    tokenizer = load_tokenizer(sources.tokenizer, cache)
+    if sources.weights:
+        return pretrained_model(sources.weights, cache), tokenizer
+    return new_model(load_config(sources.config, cache), seed), tokenizer
+
+
+def run_model(folder: Path, seed: int) -> Any:
+    with reading("the run's model config"):
+        model = new_model(_config_in(folder / "config.json"), seed)
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model
+
+
+def write_run_files(model: Any, tokenizer: Any, folder: Path) -> list[str]:
+    """Writes what a joiner needs to build both, and returns the files' names."""
+    shutil.rmtree(folder, ignore_errors=True)
+    tokenizer.save_pretrained(folder)
+    for name, settings in (
+        ("config.json", config_settings(model.config)),
+        ("generation_config.json", json.loads(model.generation_config.to_json_string())),
+        ("tokenizer_config.json", json.loads((folder / "tokenizer_config.json").read_bytes())),
+    ):
+        kept = {key: value for key, value in _without_unsafe(settings).items() if not key.endswith("_file")}
+        (folder / name).write_text(json.dumps(kept, indent=2), "utf-8")
+    return sorted(path.name for path in folder.iterdir() if path.is_file())
+
+
+def check_fit(model: Any, tokenizer: Any, seq_length: int) -> None:
+    rows = model.get_input_embeddings().weight.shape[0]
+    if len(tokenizer) > rows:
+        raise UsageError(f"the tokenizer has {len(tokenizer)} tokens, but the model's vocab_size is {rows}")
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if isinstance(positions, int) and 0 < positions < seq_length:
+        raise UsageError(f"seq_length is {seq_length}, but the model has only {positions} positions")

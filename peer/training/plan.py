@@ -1,0 +1,36 @@
+"""What a peer of a language model run has been asked to do, as far as can be checked without torch."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from potluck.peer.errors import UsageError
+from potluck.peer.settings.arguments import BasePeerArguments, CollaborativeArguments, HFTrainerArguments
+from potluck.peer.storage.folder import Folder
+from potluck.peer.training.corpus import STDLIB, Corpus
+from potluck.peer.training.sources import Sources
+
+
+@dataclass(frozen=True)
+class Plan:
+    trainer_args: HFTrainerArguments
+    collab_args: CollaborativeArguments
+    peer_args: BasePeerArguments
+    sources: Sources
+    corpus: Corpus | None
+
+    @classmethod
+    def of(cls, values: dict[str, Any], role: type[BasePeerArguments]) -> Self:
+        trainer_args, peer_args = HFTrainerArguments.pick(values), role.pick(values)
+        folder = Folder(peer_args)
+        founding = not (peer_args.initial_peers or folder.backup.exists() or folder.journal.snapshot.exists())
+        if (
+            founding
+            and "state_path" in peer_args.stated()
+            and not (trainer_args.dataset or values.get("model_config_path"))
+        ):
+            raise UsageError(f"state_path: {folder.backup} does not exist")
+        sources = Sources.of(trainer_args, peer_args, founding=founding)
+        corpus = Corpus.find(trainer_args.dataset, trainer_args.encoding) if trainer_args.dataset else None
+        if founding and not corpus:
+            raise UsageError(f"dataset is not set: name the text to train on, or {STDLIB}")
+        return cls(trainer_args, CollaborativeArguments.pick(values), peer_args, sources, corpus)

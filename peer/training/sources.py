@@ -1,0 +1,53 @@
+"""Where the settings say that the model and the tokenizer are. Checked before the slow imports begin."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from potluck.peer.errors import UsageError
+from potluck.peer.settings.arguments import BasePeerArguments, HFTrainerArguments
+from potluck.peer.settings.bundled import BUILTIN, CONFIGS
+
+BYTES = f"{BUILTIN}bytes"
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class Sources:
+    weights: str | None
+    config: str | None
+    tokenizer: str | None
+
+    @classmethod
+    def of(cls, trainer_args: HFTrainerArguments, peer_args: BasePeerArguments, *, founding: bool) -> Self:
+        """A joiner has only those that it stated, to be compared with the run's."""
+        stated, weights = peer_args.stated(), _located("model_name_or_path", trainer_args.model_name_or_path)
+        if weights and stated.get("model_config_path"):
+            raise UsageError("model_name_or_path brings its own config: leave out model_config_path")
+
+        def source(name: str) -> str | None:
+            if not stated.get(name) and (weights or not founding):
+                return weights
+            if located := _located(name, getattr(peer_args, name)):
+                return located
+            raise UsageError(f"{name} is not set, and neither is model_name_or_path")
+
+        return cls(weights, source("model_config_path"), source("tokenizer_path"))
+
+
+def _located(name: str, value: str | None) -> str | None:
+    if value is None or (name, value) == ("tokenizer_path", BYTES):
+        return value
+    if value.startswith(BUILTIN):
+        bundled = {f"{BUILTIN}{path.stem}": path for path in CONFIGS.glob("*.json") if name == "model_config_path"}
+        if value not in bundled:
+            known = BYTES if name == "tokenizer_path" else ", ".join(bundled) or "none"
+            raise UsageError(f"{name}: there is no {value}; built in: {known}")
+        return str(bundled[value])
+    path = Path(value).expanduser()
+    if path.exists():
+        return str(path)
+    if _HUB_ID.fullmatch(value) and not value.endswith(".json") and not ("/" in value and path.parent.is_dir()):
+        return value
+    raise UsageError(f"{name}: {value} does not exist")

@@ -1,0 +1,36 @@
+"""Ctrl-C and SIGTERM, for the commands."""
+
+import os
+import signal
+import threading
+import time
+
+PARENT_VARIABLE = "POTLUCK_PARENT_PID"  # set by `potluck local`, whose peers must not outlive it
+
+
+class Stop:
+    """Turns both signals into KeyboardInterrupt, which ends any wait, until the peer is already leaving."""
+
+    def __init__(self) -> None:
+        self.requested = False  # Python swallows an interrupt that lands in a finalizer, so loops check this too
+        self._leaving = False
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+        if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # under nohup it is ignored, and stays so
+            signal.signal(signal.SIGHUP, self._on_signal)
+        if parent := os.environ.pop(PARENT_VARIABLE, None):
+            threading.Thread(target=_stop_after, args=(int(parent),), daemon=True).start()
+
+    def hold_off(self) -> None:
+        self._leaving = True
+
+    def _on_signal(self, *_: object) -> None:
+        self.requested = True
+        if not self._leaving:
+            raise KeyboardInterrupt
+
+
+def _stop_after(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.25)
+    os.kill(os.getpid(), signal.SIGTERM)

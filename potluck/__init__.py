@@ -1,0 +1,40 @@
+"""Train one Hugging Face model together, over ordinary internet links."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from potluck.peer.errors import PotluckError, UsageError
+from potluck.peer.settings.arguments import (
+    AuxiliaryPeerArguments,
+    BasePeerArguments,
+    CollaborativeArguments,
+    HFTrainerArguments,
+    TrainingPeerArguments,
+    UpdateArguments,
+)
+
+if TYPE_CHECKING:
+    from potluck.peer.optimizer.collaborative import CollaborativeOptimizer
+    from potluck.peer.optimizer.reports import StepReport
+
+__all__ = [
+    "AuxiliaryPeerArguments",
+    "BasePeerArguments",
+    "CollaborativeArguments",
+    "CollaborativeOptimizer",
+    "HFTrainerArguments",
+    "PotluckError",
+    "StepReport",
+    "TrainingPeerArguments",
+    "UpdateArguments",
+    "UsageError",
+]
+
+# Imported on first use, so that --help does not wait for torch.
+_LAZY = {"CollaborativeOptimizer": "collaborative", "StepReport": "reports"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'potluck' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"potluck.peer.optimizer.{_LAZY[name]}"), name)

@@ -1,0 +1,153 @@
+"""The `potluck` command. Nothing here imports torch until the settings have been read and found good."""
+
+import difflib
+import importlib.metadata
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from potluck.peer.errors import PotluckError, UsageError
+from potluck.peer.settings.arguments import (
+    AuxiliaryPeerArguments,
+    BasePeerArguments,
+    CollaborativeArguments,
+    HFTrainerArguments,
+    LocalArguments,
+    TrainingPeerArguments,
+)
+from potluck.peer.settings.fields import Settings
+from potluck.peer.settings.parsing import Parser, find_config
+from potluck.peer.settings.roles import AUX_FLAGS, EVAL_FLAGS, LOCAL_FLAGS, PEER_FLAGS
+from potluck.peer.training.stopping import Stop
+
+_CONFIG = ("[CONFIG]", "A YAML file whose keys are the flags below, or the name of a bundled one, such as tiny-lm")
+_SHARED_GROUPS = (BasePeerArguments, HFTrainerArguments, CollaborativeArguments)
+
+
+def _peer(values: dict[str, Any], stop: Stop) -> None:
+    from potluck.peer.optimizer.membership import Membership
+    from potluck.peer.training.plan import Plan
+
+    plan = Plan.of(values, TrainingPeerArguments)
+    with Membership(plan.peer_args, plan.collab_args, trains=plan.trainer_args.do_train) as membership:
+        from potluck.peer.training.loop import train
+
+        train(plan, membership, stop)
+
+
+def _aux(values: dict[str, Any], stop: Stop) -> None:
+    from potluck.peer.optimizer.membership import Membership
+    from potluck.peer.training.plan import Plan
+
+    plan = Plan.of(values, AuxiliaryPeerArguments)
+    with Membership(plan.peer_args, plan.collab_args, trains=False) as membership:
+        from potluck.aux.service import serve
+
+        serve(plan, membership, stop)
+
+
+def _local(values: dict[str, Any], stop: Stop) -> None:
+    from potluck.local import run_swarm
+
+    run_swarm(values, stop)
+
+
+def _eval(values: dict[str, Any], stop: Stop) -> None:
+    from potluck.peer.training.notes import evaluation_of
+
+    if not values["operand"]:
+        raise UsageError("name the model's folder, as in: potluck eval outputs/model")
+    folder = Path(values["operand"]).expanduser()
+    args, corpus = evaluation_of(folder, values)
+    from potluck.peer.training.evaluation import evaluate_folder
+
+    print(evaluate_folder(folder, args, corpus)[0])
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    run: Callable[[dict[str, Any], Stop], None]
+    groups: Sequence[type[Settings]]
+    flags: set[str]
+    operand: tuple[str, str] = _CONFIG
+
+
+COMMANDS = {
+    "peer": Command("Train: found a run, or join one", _peer, (*_SHARED_GROUPS, TrainingPeerArguments), PEER_FLAGS),
+    "aux": Command(
+        "Found or join a run as an auxiliary peer, which holds, averages and backs up, but does not train",
+        _aux,
+        (*_SHARED_GROUPS, AuxiliaryPeerArguments),
+        AUX_FLAGS,
+    ),
+    "local": Command(
+        "Run one auxiliary peer and some trainers on this machine",
+        _local,
+        (LocalArguments, *_SHARED_GROUPS, TrainingPeerArguments, AuxiliaryPeerArguments),
+        LOCAL_FLAGS,
+    ),
+    "eval": Command(
+        "Print a model's held-out loss and perplexity",
+        _eval,
+        (HFTrainerArguments,),
+        EVAL_FLAGS,
+        ("MODEL_DIR", "An exported model, such as outputs/model. Its run's settings replace the defaults below"),
+    ),
+}
+
+
+def read_command(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
+    name = argv[0]
+    if name not in COMMANDS:
+        nearest = difflib.get_close_matches(name, COMMANDS, n=1, cutoff=0)[0]
+        raise UsageError(f"unknown command {name!r}; the nearest is {nearest}")
+    command = COMMANDS[name]
+    parser = Parser(name, command.summary, command.operand, command.groups, command.flags)
+    values = parser.stated(argv[1:])
+    if command.operand is _CONFIG and values["operand"]:
+        values = parser.stated(argv[1:], find_config(values["operand"]))
+    return command, values
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<6} {command.summary}" for name, command in COMMANDS.items())
+    return f"usage: potluck COMMAND [--help]\n\nTrain one model together, over the internet.\n\ncommands:\n{commands}"
+
+
+def _log_to_console() -> None:
+    logger, handler = logging.getLogger("potluck"), logging.StreamHandler(sys.stdout)
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = logging.raiseExceptions = False  # a closed terminal is no reason to stop training
+
+
+def _run(argv: Sequence[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help", "--version"):
+        print(f"potluck {importlib.metadata.version('potluck')}" if "--version" in argv else _overview())
+        return 0 if argv else UsageError.exit_status
+    stop = Stop()
+    try:
+        command, values = read_command(argv)
+        _log_to_console()
+        command.run(values, stop)
+    except KeyboardInterrupt:
+        return 0
+    except (PotluckError, OSError) as error:
+        from potluck.peer.storage.events import printable
+
+        print(f"potluck: {printable(str(error))}", file=sys.stderr)
+        return error.exit_status if isinstance(error, PotluckError) else 1
+    except Exception:
+        if not stop.requested:  # a library that is interrupted while it is being imported can raise anything
+            raise
+    return 0
+
+
+def main() -> NoReturn:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    sys.exit(_run(sys.argv[1:]))

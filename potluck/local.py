@@ -1,0 +1,154 @@
+"""`potluck local`: a whole swarm on one machine, each peer a process of its own."""
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from potluck.peer.errors import PotluckError, UsageError
+from potluck.peer.settings.arguments import AuxiliaryPeerArguments, BasePeerArguments, LocalArguments
+from potluck.peer.settings.parsing import as_words
+from potluck.peer.settings.roles import AUX_FLAGS, PEER_FLAGS
+from potluck.peer.storage.events import printable
+from potluck.peer.storage.folder import Folder
+from potluck.peer.training.notes import evaluation_of
+from potluck.peer.training.plan import Plan
+from potluck.peer.training.stopping import PARENT_VARIABLE, Stop
+
+_LEAVING_SECONDS = 60
+_ERROR_PREFIX = "potluck: "
+
+
+class _Child:
+    def __init__(
+        self, name: str, command: str, values: dict[str, Any], env: dict[str, str], ended: "queue.Queue[_Child]"
+    ) -> None:
+        self.name, self.error = name, ""
+        words = [f"--{key}={word}" for key, value in values.items() for word in as_words(value)]
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "potluck", command, *words],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # Ctrl-C comes to us, and we stop the peers in order
+        )
+        threading.Thread(target=self._relay, args=(ended,), daemon=True).start()
+
+    def _relay(self, ended: "queue.Queue[_Child]") -> None:
+        assert self.process.stdout is not None
+        for line in self.process.stdout:
+            if line.startswith(_ERROR_PREFIX):
+                self.error = line.removeprefix(_ERROR_PREFIX).strip()
+            elif line.strip() and (self.name == "aux" or not line.startswith(("step ", "At step "))):  # same for all
+                with contextlib.suppress(OSError):
+                    sys.stdout.write(f"{self.name:>9} | {line}")
+                    sys.stdout.flush()
+        self.process.wait()
+        ended.put(self)
+
+    def failure(self) -> PotluckError:
+        kind = UsageError if self.process.returncode == UsageError.exit_status else PotluckError
+        return kind(f"{self.name}: {self.error or f'ended with status {self.process.returncode}'}")
+
+
+def run_swarm(values: dict[str, Any], stop: Stop) -> None:
+    count, root = LocalArguments.pick(values).peers, Folder(BasePeerArguments.pick(values)).root
+    if not values["operand"] and len(values) == 1:
+        raise UsageError("name a config, as in: potluck local tiny-lm")
+    if Path(values.get("state_path", "")).expanduser().is_absolute():
+        raise UsageError("state_path must be relative here, since every peer has a backup of its own")
+    values |= {
+        "host_maddrs": ["/ip4/127.0.0.1/tcp/0"],
+        "cache_dir": str(root / Path(values.get("cache_dir") or "cache").expanduser()),
+    }
+    aux_values = {key: value for key, value in values.items() if key in AUX_FLAGS and key != "client_mode"}
+    aux_values["output_dir"] = str(root / "aux")
+    plan = Plan.of(aux_values, AuxiliaryPeerArguments)
+    if not plan.collab_args.min_trainers <= count < plan.collab_args.target_group_size:
+        raise UsageError(f"peers is {count}, but must be at least min_trainers and below target_group_size")
+    folder = Folder(plan.peer_args)
+    threads = max(1, (os.cpu_count() or 1) // count)
+    env = {"OMP_NUM_THREADS": str(threads), **os.environ, PARENT_VARIABLE: str(os.getpid())}
+    ended: queue.Queue[_Child] = queue.Queue()
+    skip = len(_events(folder))
+    children = [_Child("aux", "aux", aux_values, env, ended)]
+    try:
+        if maddrs := _when_ready(children[0], folder, skip):
+            trainer_values = {key: value for key, value in values.items() if key in PEER_FLAGS}
+            trainer_values |= {"initial_peers": maddrs, "wait_for_trainers": count}
+            if folder.invite.exists():  # in the environment, since every user of a machine can read command lines
+                env["POTLUCK_INVITE"] = folder.invite.read_text("ascii").strip()
+            for number in range(1, count + 1):
+                trainer_values["output_dir"] = str(root / f"trainer-{number}")
+                children.append(_Child(f"trainer-{number}", "peer", trainer_values, env, ended))
+        _supervise(children, ended)
+    finally:
+        stop.hold_off()
+        for group in (children[1:], children[:1]):  # the auxiliary peer last, so that its backup has the last step
+            _stop(group)
+    _print_results(folder)
+
+
+def _events(folder: Folder) -> list[dict[str, Any]]:
+    events = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        for line in folder.events.read_bytes().splitlines():
+            with contextlib.suppress(ValueError):  # the last may be half written
+                events.append(json.loads(line))
+    return events
+
+
+def _when_ready(aux: _Child, folder: Folder, skip: int) -> list[str] | None:
+    """The auxiliary peer's addresses, or None if it has no run to offer."""
+    while aux.process.poll() is None:
+        for event in _events(folder)[skip:]:
+            if event["event"] == "ready":
+                return None if event["ended"] else list(event["maddrs"])
+        time.sleep(0.1)
+    return None
+
+
+def _supervise(children: list[_Child], ended: "queue.Queue[_Child]") -> None:
+    """Returns once the auxiliary peer is done. Like any run, this one goes on without a trainer that is killed."""
+    aux, trainers = children[0], set(children[1:])
+    while True:
+        child = ended.get()
+        trainers.discard(child)
+        status = child.process.returncode
+        if status > 0 or (status and (child is aux or not trainers)):
+            raise child.failure()
+        if status:
+            print(f"{child.failure()}; the others go on", flush=True)
+        if child is aux:
+            return
+
+
+def _stop(children: list[_Child]) -> None:
+    for child in children:
+        child.process.terminate()
+    for child in children:
+        try:
+            child.process.wait(_LEAVING_SECONDS)
+        except subprocess.TimeoutExpired:
+            child.process.kill()
+
+
+def _print_results(folder: Folder) -> None:
+    from potluck.peer.training.evaluation import evaluate_folder
+
+    score, sample = evaluate_folder(folder.model, *evaluation_of(folder.model, {}), with_sample=True)
+    before = [event["loss"] for event in _events(folder) if event["event"] == "eval" and event["step"] == 0]
+    print("\nA sample of what the model writes:\n")
+    print("\n".join(f"    {printable(line)}" for line in sample.splitlines()))
+    change = f"{before[-1]:.4f} before, " if before else ""
+    print(f"\nHeld-out loss: {change}{score.loss:.4f} after (perplexity {score.perplexity:.2f})")
+    print(f"The model is in {folder.model}")
