@@ -10,6 +10,7 @@ from potluck.peer.optimizer.participation import Participation
 from potluck.peer.optimizer.tensors import ModelTensors
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.settings.arguments import AuxiliaryPeerArguments, UpdateArguments
+from potluck.peer.startup import slow_imports
 from potluck.peer.training.plan import Plan
 from potluck.peer.training.stopping import Stop
 
@@ -31,9 +32,10 @@ def _serve_script_run(run: Run, plan: Plan, membership: Membership, stop: Stop) 
 
 def _serve_language_model_run(plan: Plan, membership: Membership, stop: Stop) -> None:
     # transformers takes seconds to import, and a script's run does without it.
-    from potluck.peer.training.hardware import Hardware
-    from potluck.peer.training.lifecycle import Lifecycle
-    from potluck.peer.training.task import Task
+    with slow_imports():
+        from potluck.peer.training.hardware import Hardware
+        from potluck.peer.training.lifecycle import Lifecycle
+        from potluck.peer.training.task import Task
 
     hardware = Hardware(plan.trainer_args)
     task = Task.prepare(plan, membership)
@@ -52,10 +54,10 @@ def _serve_language_model_run(plan: Plan, membership: Membership, stop: Stop) ->
 
 def _watch(participation: Participation, plan: Plan, stop: Stop, after_step: Callable[[], None]) -> None:
     assert isinstance(plan.peer_args, AuxiliaryPeerArguments)
-    monitor, history = Monitor(participation, plan.peer_args.refresh_period), lambda: participation.replica.history
+    monitor, replica = Monitor(participation, plan.peer_args.refresh_period), participation.replica
     try:
-        while not (participation.engine.ended or stop.requested or history().step >= plan.trainer_args.max_steps):
-            participation.wait_for_step(history().step + 1, timeout=monitor.gather_if_due())
+        while not (participation.engine.ended or stop.requested or replica.history.step >= plan.trainer_args.max_steps):
+            participation.wait_for_step(replica.history.step + 1, timeout=monitor.gather_if_due())
             after_step()
     finally:
         stop.hold_off()

@@ -9,9 +9,9 @@ optim: muon
 learning_rate: 6e-3
 lr_scheduler_type: linear
 warmup_steps: 10
-total_steps: 250
+total_steps: 200
 
-target_batch_size: 64
+target_batch_size: 72
 per_device_train_batch_size: 12
 per_device_eval_batch_size: 64
 

@@ -22,6 +22,7 @@ from potluck.peer.settings.arguments import (
 from potluck.peer.settings.fields import Settings
 from potluck.peer.settings.parsing import Parser, find_config
 from potluck.peer.settings.roles import AUX_FLAGS, EVAL_FLAGS, LOCAL_FLAGS, PEER_FLAGS
+from potluck.peer.startup import slow_imports
 from potluck.peer.training.stopping import Stop
 
 _CONFIG = ("[CONFIG]", "A YAML file whose keys are the flags below, or the name of a bundled one, such as tiny-lm")
@@ -34,7 +35,8 @@ def _peer(values: dict[str, Any], stop: Stop) -> None:
 
     plan = Plan.of(values, TrainingPeerArguments)
     with Membership(plan.peer_args, plan.collab_args, trains=plan.trainer_args.do_train) as membership:
-        from potluck.peer.training.loop import train
+        with slow_imports():
+            from potluck.peer.training.loop import train
 
         train(plan, membership, stop)
 
@@ -45,7 +47,8 @@ def _aux(values: dict[str, Any], stop: Stop) -> None:
 
     plan = Plan.of(values, AuxiliaryPeerArguments)
     with Membership(plan.peer_args, plan.collab_args, trains=False) as membership:
-        from potluck.aux.service import serve
+        with slow_imports():
+            from potluck.aux.service import serve
 
         serve(plan, membership, stop)
 
@@ -63,7 +66,8 @@ def _eval(values: dict[str, Any], stop: Stop) -> None:
         raise UsageError("name the model's folder, as in: potluck eval outputs/model")
     folder = Path(values["operand"]).expanduser()
     args, corpus = evaluation_of(folder, values)
-    from potluck.peer.training.evaluation import evaluate_folder
+    with slow_imports():
+        from potluck.peer.training.evaluation import evaluate_folder
 
     print(evaluate_folder(folder, args, corpus)[0])
 

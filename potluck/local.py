@@ -15,6 +15,7 @@ from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.settings.arguments import AuxiliaryPeerArguments, BasePeerArguments, LocalArguments
 from potluck.peer.settings.parsing import as_words
 from potluck.peer.settings.roles import AUX_FLAGS, PEER_FLAGS
+from potluck.peer.startup import slow_imports
 from potluck.peer.storage.events import printable
 from potluck.peer.storage.folder import Folder
 from potluck.peer.training.notes import evaluation_of
@@ -143,7 +144,8 @@ def _stop(children: list[_Child]) -> None:
 
 
 def _print_results(folder: Folder) -> None:
-    from potluck.peer.training.evaluation import evaluate_folder
+    with slow_imports():
+        from potluck.peer.training.evaluation import evaluate_folder
 
     score, sample = evaluate_folder(folder.model, *evaluation_of(folder.model, {}), with_sample=True)
     before = [event["loss"] for event in _events(folder) if event["event"] == "eval" and event["step"] == 0]

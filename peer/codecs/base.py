@@ -54,7 +54,7 @@ class Codec(ABC):
 def to_bfloat16(values: Vector, *, round_up: bool = False) -> NDArray[np.uint16]:
     """The upper halves of non-negative floats: float32's range in two bytes."""
     halves = (values.view(np.uint32) + np.uint32(0xFFFF if round_up else 0x8000)) >> 16
-    return np.minimum(halves, 0x7F7F).astype("<u2")
+    return np.asarray(np.minimum(halves, 0x7F7F), "<u2")
 
 
 def from_bfloat16(halves: NDArray[np.uint16]) -> Vector:

@@ -112,7 +112,7 @@ class Attendance:
         except UnreachableError as error:
             self.ending = self.ending or error
         finally:
-            self._calls.discard(asyncio.current_task())  # type: ignore[arg-type]
+            self._calls.discard(asyncio.current_task())
             if standing is self._sent:
                 self._sent = None
             self._state.changed.fire()
@@ -138,7 +138,7 @@ class Attendance:
             not before or (before.attempt, before.phase) != (directive.attempt, "cutting")
         ):
             self._cut_asked = True
-            state.tell(ipc.Cut(directive.attempt))
+            state.tell(ipc.Cut(directive.attempt, directive.counted))
         elif self._exchange is None and any(member.peer == state.me for member in directive.group):
             self._service.gate.book.learn(directive.addresses)
             self._exchange = state.tasks.spawn(self._take_part(directive))

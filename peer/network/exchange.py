@@ -6,6 +6,7 @@ import functools
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from hivemind.averaging.allreduce import AllReduceRunner
@@ -19,7 +20,7 @@ from potluck.peer.codecs.base import MalformedPartError
 from potluck.peer.codecs.scheme import Scheme, result_hash, shares_of
 from potluck.peer.errors import DamagedError, one_line
 from potluck.peer.network.gate import PEER_FAULTS
-from potluck.peer.network.service import Service
+from potluck.peer.network.service import Service, let_caller_close
 from potluck.peer.protocol.history import Member
 from potluck.peer.protocol.messages import Outcome
 
@@ -77,7 +78,8 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
 
         running = asyncio.create_task(drain())
         try:
-            await asyncio.wait([running, self._failure], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [running, self._failure]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if self._failure.done():
                 return self._failure.result()
             running.result()
@@ -122,7 +124,7 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
             reduced = await self._reduce(sender_index, index, part)
             self._p2p.sent_bytes += len(reduced)
             yield AveragingData(code=AVERAGED_PART, tensor_part=Tensor(buffer=reduced))
-        await anext(stream, None)  # closing with its end unread could reset the stream under the last part
+        await let_caller_close(self.reducer_timeout)
 
     async def _generate_input_for_peer(self, peer_index: int) -> AsyncIterator[AveragingData]:
         for index in self._dealt[self.ordered_peer_ids[peer_index]]:

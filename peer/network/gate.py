@@ -73,7 +73,8 @@ class Gate(P2P):  # type: ignore[misc]
             return
         if peer not in self._greetings:
             self._greetings[peer] = task = asyncio.create_task(self._greet(peer))
-            task.add_done_callback(lambda _: (self._greetings.pop(peer), _retrieve(task)))
+            task.add_done_callback(_retrieve)
+            task.add_done_callback(lambda _: self._greetings.pop(peer))
         await asyncio.shield(self._greetings[peer])
 
     async def _greet(self, peer: str) -> None:

@@ -96,6 +96,7 @@ class Ended(Note, frozen=True):
 
 class Cut(Note, frozen=True):
     attempt: str
+    samples: int  # that the leader counts on
 
 
 class Resume(Note, frozen=True):

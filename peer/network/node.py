@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 from hivemind.p2p import P2PDaemonError
 
@@ -72,7 +73,8 @@ class Node:
     async def live(self) -> None:
         joining = self.tasks.spawn(self._join())
         try:
-            await asyncio.wait([self._leave, self.tasks.failure], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [self._leave, self.tasks.failure]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if self.tasks.failure.done():
                 self.tasks.failure.result()
             joining.cancel()

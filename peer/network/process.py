@@ -15,6 +15,7 @@ import msgspec
 
 from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.network import ipc
+from potluck.peer.startup import slow_imports
 
 _ORPHAN_GRACE_SECONDS = 3
 
@@ -28,7 +29,8 @@ def _end_with(parent: int) -> None:
 
 
 async def _serve(connection: socket.socket) -> None:
-    from potluck.peer.network.node import Node  # takes seconds, so it comes after the watch on the parent
+    with slow_imports():  # and so they come after the watch on the parent
+        from potluck.peer.network.node import Node
 
     reader, writer = await asyncio.open_unix_connection(sock=connection)
     decoder = msgspec.msgpack.Decoder(ipc.ToNetwork)

@@ -19,13 +19,21 @@ from potluck.peer.protocol.messages import Question, Want
 _QUESTIONS, _WANTS = msgspec.msgpack.Decoder(Question), msgspec.msgpack.Decoder(Want)
 
 
+async def let_caller_close(timeout: float) -> None:
+    """When a handler ends first, p2pd now and then resets the stream, and the caller loses what it has not read.
+
+    So a handler that has sent everything waits here, to be cancelled by the caller's closing.
+    """
+    await asyncio.sleep(timeout)
+
+
 class Service(ServicerBase):  # type: ignore[misc]
     answer: Callable[[str, Question], Awaitable[object]]
     serve: Callable[[Want], AsyncGenerator[bytes, None]]
 
-    def __init__(self, gate: Gate, exchange_wait: float) -> None:
+    def __init__(self, gate: Gate, stall_timeout: float) -> None:
         self.gate = gate
-        self._exchange_wait = exchange_wait
+        self._stall_timeout = stall_timeout
         self._exchange: Any = None
         self._exchange_begun = Signal()
 
@@ -42,14 +50,15 @@ class Service(ServicerBase):  # type: ignore[misc]
             async for chunk in chunks:
                 self.gate.sent_bytes += len(chunk)
                 yield BytesValue(value=chunk)
+        await let_caller_close(self._stall_timeout)
 
     async def rpc_aggregate_part(
         self, stream: AsyncIterator[AveragingData], context: P2PContext
     ) -> AsyncIterator[AveragingData]:
-        first = await asyncio.wait_for(anext(stream), self._exchange_wait)
+        first = await asyncio.wait_for(anext(stream), self._stall_timeout)
         # The sender may have heard of the group before we have.
         if await self._exchange_begun.until(
-            lambda: self._exchange and self._exchange.group_id == first.group_id, self._exchange_wait
+            lambda: self._exchange and self._exchange.group_id == first.group_id, self._stall_timeout
         ):
             async for part in self._exchange.rpc_aggregate_part(achain(as_aiter(first), stream), context):
                 yield part

@@ -33,6 +33,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     after every step of the run. `membership` is for a caller that had to read the run before it could build the model.
     """
 
+    global_step: int  # the steps of the run that the model has taken in
+
     def __init__(
         self,
         model: nn.Module,
@@ -94,7 +96,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         return self.participation.shared_weights()
 
     def take_samples(self, count: int) -> list[int]:
-        """The positions of `count` samples that no other peer reads, in an endless order; take them modulo the data's size."""
+        """The positions of `count` samples that no other peer reads. Take them modulo the data's size."""
         engine, replica = self._engine, self._replica
         self._check_count("count", count)
         with engine.turn:
@@ -124,7 +126,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     ) -> Tensor | float | None:
         """Takes and clears the gradients of one batch's mean loss, and makes a step of the run when one is due.
 
-        `weight` is what that mean is over, such as scored tokens, and defaults to `batch_size`. `loss` is only reported.
+        `weight` is what that mean is over, such as scored tokens, and defaults to `batch_size`. `loss` is reported.
         """
         self._check_count("batch_size", batch_size)
         weight = float(batch_size if weight is None else weight)
@@ -160,12 +162,13 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             return
         if not gradients and weight:
             raise UsageError("step() found no gradients: call backward() first, and zero_grad() not at all")
-        engine.batches_this_step += 1
+        engine.batch_size = batch_size
         if not weight or not (all_finite(gradients) and math.isfinite(loss or 0.0)):
             work.unsent = work.unsent.plus(Tally(positions=positions))
             return self._drop_batch(batch_size) if weight else None
         with contextlib.ExitStack() as if_interrupted:
-            if_interrupted.callback(replica.drop_work, "a batch was only half taken")
+            if mode.changes_model:  # half a batch spoils a sum of gradients; half a local step is still progress
+                if_interrupted.callback(replica.drop_work, "a batch was only half taken")
             mode.take_gradients(weight, replica.run.lr_factor(replica.history.step + 1))
             scored = 0.0 if loss is None else weight
             work.unsent = work.unsent.plus(Tally(batch_size, weight, (loss or 0.0) * scored, scored, positions))
@@ -209,7 +212,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         with self._engine.turn, torch.no_grad():
             replica = self._replica
             replica.mode.refresh_model()
-            self.global_step: int = replica.history.step  # the steps that the model has taken in
+            self.global_step = replica.history.step
             replica.mode.inner.set_rates(replica.run.lr_factor(self.global_step + 1))
             self._batch_began, self._waited = time.perf_counter(), 0.0
 

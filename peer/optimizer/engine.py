@@ -43,7 +43,7 @@ class Engine:
         self._backlog: deque[ipc.ToMain] = deque()
         self._failure: Exception | None = None
         self._parked, self._closing = True, False
-        self._cut_wanted: str | None = None
+        self._cut_wanted: ipc.Cut | None = None
         self._restore_wanted = False
         self._logged_through = 0
         self._seated = False
@@ -54,7 +54,7 @@ class Engine:
 
         self.begun = False  # wait_for_trainers is met
         self.offered = False  # a cut is on its way into a step
-        self.batches_this_step = 0
+        self.batch_size = 0  # of the last batch
         self.rate = 0.0  # samples a second
         self.reserve = 0  # positions to keep leased beyond those held
         self.on_metrics: Callable[[dict[str, Metrics]], None] | None = None
@@ -120,8 +120,10 @@ class Engine:
     def report_progress(self) -> None:
         history, work = self.replica.known_history, self.replica.work
         if history and self.replica.weights:
-            need = work.positions_held + self.reserve
-            self._link.send(ipc.Progress(history.step, history.head.id, work.unsent.samples, self.rate, need))
+            samples, need = work.unsent.samples, work.positions_held + self.reserve
+            if self.replica.mode.changes_model and samples < self.replica.run.rules.target_batch_size:
+                samples += self.batch_size  # a cut waits for the batch under way, so that counts already
+            self._link.send(ipc.Progress(history.step, history.head.id, samples, self.rate, need))
 
     def close(self) -> None:
         """Leaves the swarm and writes a backup."""
@@ -181,7 +183,7 @@ class Engine:
         replica = self.replica
         match note:
             case ipc.Cut():
-                self._cut_wanted = note.attempt
+                self._cut_wanted = note
             case ipc.Resume():
                 self._cut_wanted, self.offered = None, False
             case ipc.Apply() if replica.weights:
@@ -197,9 +199,7 @@ class Engine:
                 self._events.emit("amended", f"The founder has moved the run's end to step {end}", total_steps=end)
             case ipc.Seated():
                 replica.work.lease, self._seated = note.lease, True
-                if not self.begun and note.trainers >= self._trainers_wanted:
-                    self.begun = True
-                    self._log.restart_clock()
+                self.begun |= note.trainers >= self._trainers_wanted
             case ipc.Ended():
                 self._seated = self.begun = True
             case ipc.Gathered() if self.on_metrics:
@@ -210,9 +210,11 @@ class Engine:
     def _may_cut(self) -> bool:
         if not self._cut_wanted or self._closing or not self.replica.weights:
             return False
-        # Gradients cannot be carried over, so a trainer that cut before its first batch might never contribute.
-        training = self.membership.profile.trains and self.begun
-        return not (training and self.replica.mode.changes_model and not self.batches_this_step)
+        if not (self.membership.profile.trains and self.begun and self.replica.mode.changes_model):
+            return True
+        # At least one batch: gradients cannot be carried over, so a trainer that cut sooner might never contribute.
+        promised = min(self._cut_wanted.samples, self.replica.run.rules.target_batch_size)
+        return self.replica.work.unsent.samples >= max(promised, 1)
 
     def _cut(self) -> None:
         replica = self.replica
@@ -220,7 +222,7 @@ class Engine:
         if not weights:
             raise SpoiltError
         assert self._cut_wanted is not None
-        attempt, cut = self._cut_wanted, replica.cut()
+        attempt, cut = self._cut_wanted.attempt, replica.cut()
         self._cut_wanted, self.offered = None, True
         self._link.send(
             ipc.Contribution(attempt, Offer(weights, cut.work if cut else None), cut.encoded.parts if cut else [])
@@ -234,7 +236,7 @@ class Engine:
             raise PotluckError(
                 f"step {replica.history.step + 1} has gone from {self.membership.folder.root / 'journal'}"
             )
-        self._cut_wanted, self.offered, self.batches_this_step = None, False, 0
+        self._cut_wanted, self.offered = None, False
         if not replica.apply(*entry):
             self._restore()
         if not replica.weights:
@@ -262,7 +264,7 @@ class Engine:
             self.replica.load_download(abandons_branch=note.abandons_branch)
         except DamagedError as error:
             return self._link.send(ipc.Loaded(failure=str(error)))
-        self._cut_wanted, self.offered, self.batches_this_step = None, False, 0
+        self._cut_wanted, self.offered = None, False
         if note.abandons_branch:
             self._logged_through = 0
         self._report_state("downloaded", f"Fetched the model at step {self.replica.history.step}")
@@ -270,7 +272,7 @@ class Engine:
         self._link.send(ipc.Loaded())
 
     def _restore(self) -> None:
-        self._restore_wanted, self.batches_this_step = False, 0
+        self._restore_wanted = False
         if source := self.replica.restore():
             self._report_state(
                 "restored", f"This peer's weights were not finite; restored them from {source}", warning=True

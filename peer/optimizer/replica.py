@@ -196,7 +196,7 @@ class Replica:
             if all_finite(own.values()):
                 state |= {"own": described, "unsent": msgspec.to_builtins(self.work.unsent)}
         run_files = self.run.manifest.files if backup else ()
-        entries = itertools.chain(
+        entries = itertools.chain[tuple[str, bytes | Path]](
             packing.shards("weights", self.mode.tensors.named(self.mode.shared_parameters())),
             packing.shards("shared", shared),
             packing.shards("own", own if "own" in state else {}),

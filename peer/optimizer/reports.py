@@ -38,13 +38,9 @@ def duration(seconds: float) -> str:
 class StepLog:
     def __init__(self, events: Events, me: str, full_rate: float) -> None:
         self._events, self._me, self._full_rate = events, me, full_rate
-        self._times: deque[float] = deque([time.monotonic()], maxlen=32)
+        self._times: deque[float] = deque(maxlen=32)
         self._alone = False
         self.own_samples = 0
-
-    def restart_clock(self) -> None:
-        self._times.clear()
-        self._times.append(time.monotonic())
 
     def write(self, step: Step, digest: str, traffic: ipc.Apply, total_steps: int | None) -> StepReport:
         record, member = step.record, step.record.member(self._me)
@@ -74,14 +70,14 @@ class StepLog:
 
     def _line(self, report: StepReport, total_steps: int | None) -> str:
         self._times.append(time.monotonic())
-        pace = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
+        pace = (self._times[-1] - self._times[0]) / max(len(self._times) - 1, 1)
         own = f" ({report.own_samples} here)" if report.own_samples and report.trainers > 1 else ""
         parts = [
             f"step {report.step}" + (f"/{total_steps} ({100 * report.step // total_steps}%)" if total_steps else ""),
             f"loss {report.loss:.4f}" if report.loss is not None else "",
             f"lr {report.learning_rate:.2e}",
             f"{report.samples} samples{own} from {report.trainers} trainer{'s' * (report.trainers > 1)}",
-            f"{pace:.2f} s/step",
-            f"{duration(pace * max(total_steps - report.step, 0))} left" if total_steps else "",
+            f"{pace:.2f} s/step" if pace else "",
+            f"{duration(pace * max(total_steps - report.step, 0))} left" if total_steps and pace else "",
         ]
         return " | ".join(filter(None, parts))

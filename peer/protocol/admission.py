@@ -28,7 +28,7 @@ class Credentials:
                 "install the version of Potluck that its founder has"
             )
         if hello.run not in (None, self.run_id):
-            return "it is in another run than this peer's invite or output_dir: use that run's invite, and a new output_dir"
+            return "it is in another run than this peer's invite or output_dir is for: use its invite and a new folder"
         if self.run and self.run.public:
             return None
         if hello.ticket is None or self.invite is None:

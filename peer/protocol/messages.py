@@ -70,7 +70,7 @@ class Standing(Message, frozen=True):
     profile: Profile
     hold: Annotated[float, Meta(ge=0, le=60)]  # how long the leader may keep the answer back, if it has no news
     ready: bool = False  # its replica has applied `parent`
-    samples: Count = 0
+    samples: Count = 0  # that it would offer if asked now
     rate: Amount = 0.0
     need: Annotated[int, Meta(ge=0, le=2**41)] = 0  # the least lease that keeps it busy
     lease: Spans = ()
@@ -91,6 +91,7 @@ class Directive(Message, frozen=True):
     lease: Spans
     seconds_left: Amount | None
     trainers: Count
+    counted: Count = 0  # the samples of this member's that the call for offers rests on
     group: tuple[Member, ...] = ()
     addresses: AddressBook = {}
     repair_from: PeerId | None = None

@@ -66,6 +66,7 @@ class Round:
         self._name, self._attempts, self._directives = name, 0, 0
         self._expiration, self._share_out = averaging_expiration, share_out
         self._deadline = math.inf
+        self._counted_on: dict[str, int] = {}
         self._group: tuple[Member, ...] = ()
         self._last_failure: str | None = None
         members = parent.record.members
@@ -126,6 +127,7 @@ class Round:
             self._judge_exchange()
         if self.phase == "collecting" and self._enough([standing.samples for standing in self._counted().values()]):
             self.phase, self._deadline = "cutting", now + self._expiration
+            self._counted_on = {peer: standing.samples for peer, standing in self._counted().items()}
         if self.phase == "cutting" and (now >= self._deadline or not self._awaited()):
             self._close_group()
 
@@ -142,6 +144,7 @@ class Round:
             lease=self._leases.get(peer, ()),
             seconds_left=min(max(missing, 0) / rate, 1e9) if rate else None,
             trainers=self.trainers,
+            counted=self._counted_on.get(peer, 0),
             group=() if knows_group else self._group,
             repair_from=seat.repair_from,
             last_failure=self._last_failure,
@@ -207,9 +210,6 @@ class Round:
         self._find_drifted({peer: offer.weights for peer, offer in offers.items()})
         works = {peer: offer.work for peer, offer in offers.items() if offer.work and not self._seats[peer].repair_from}
         if not self._enough([work.samples for work in works.values()]):
-            for peer, standing in self._counted().items():
-                if standing.samples > (works[peer].samples if peer in works else 0):
-                    self._seats[peer].excused = True  # or its stale count would call for offers again at once
             return self._start_over(None)
         shares = self._shares(present)
         self._group = tuple(

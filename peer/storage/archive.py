@@ -82,7 +82,7 @@ class Archive:
         with _opened(self.path) as archive:
             for name, expected in self.index.entries.items():
                 with archive.open(name) as entry:
-                    if hashlib.file_digest(entry, "sha256").hexdigest() != expected:  # type: ignore[arg-type]
+                    if hashlib.file_digest(entry, "sha256").hexdigest() != expected:  # type: ignore[call-overload]
                         raise DamagedError(f"{name} does not match its hash")
         return self
 

@@ -7,21 +7,14 @@ from safetensors import SafetensorError
 from potluck.peer.errors import PotluckError, one_line
 from potluck.peer.optimizer.participation import Participation
 from potluck.peer.settings import multiaddrs
+from potluck.peer.settings.arguments import AuxiliaryPeerArguments
 from potluck.peer.training import notes
 from potluck.peer.training.evaluation import evaluate
 from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.samples import Samples
 from potluck.peer.training.task import Task
 
-
-def print_join_line(participation: Participation, line: str) -> None:
-    membership = participation.membership
-    if membership.maddrs and not participation.engine.ended:
-        where = ("On this machine only, others", "On this network, others", "Others")[
-            multiaddrs.reach(membership.maddrs[0])
-        ]
-        # Printed, and never logged as an event, because it holds the invite.
-        print(f"{where} can join with:\n\n  {line}\n", flush=True)
+_WHO_CAN_JOIN = ("On this machine only, others", "On this network, others", "Others")
 
 
 class Lifecycle:
@@ -35,7 +28,11 @@ class Lifecycle:
             self._evaluate(0)
 
     def arrive(self, participation: Participation) -> None:
-        print_join_line(participation, self._task.join_line())
+        membership = participation.membership
+        hosts = not membership.joining or isinstance(membership.peer_args, AuxiliaryPeerArguments)
+        if hosts and membership.maddrs and not participation.engine.ended:
+            who = _WHO_CAN_JOIN[multiaddrs.reach(membership.maddrs[0])]
+            print(f"{who} can join with:\n\n  {self._task.join_line()}\n", flush=True)  # no event: it holds the invite
         self._exported = participation.replica.history.step
 
     def export_if_due(self, participation: Participation) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 import torch
 import transformers
+import transformers.modeling_layers  # here, not at the first model, to be among the slow imports
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from potluck.peer.errors import PotluckError, UsageError, one_line
@@ -99,9 +100,10 @@ def new_model(config: Any, seed: int) -> Any:
 
 def pretrained_model(source: str, cache: Path | None) -> Any:
     with reading(f"the model {source}"):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source, dtype=torch.float32, cache_dir=cache, trust_remote_code=False, output_loading_info=True
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UsageError(f"{source} is not a whole causal language model: it lacks {missing[0]}")
     return model

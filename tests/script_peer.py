@@ -1,0 +1,43 @@
+"""A user's own training loop, with a model that has every awkward kind of tensor. It has no main guard on purpose."""
+
+import gc
+import itertools
+import json
+import logging
+import sys
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from toy import Toy, loss_at
+
+from potluck import CollaborativeArguments, CollaborativeOptimizer, TrainingPeerArguments, UpdateArguments
+
+gc.disable()  # starts and ends a second sooner
+options = json.loads(sys.argv[1])
+logging.basicConfig(level=logging.INFO)
+torch.set_num_threads(options.get("threads", 1))
+model = Toy(batch_norm=options.get("batch_norm", True))
+
+with CollaborativeOptimizer(
+    model,
+    optimizer=lambda params: torch.optim.AdamW(params, lr=1e-2, weight_decay=0.1),
+    collab_args=CollaborativeArguments(**options["rounds"]),
+    peer_args=TrainingPeerArguments(**options["peer"]),
+    update_args=UpdateArguments(**options["update"]),
+) as optimizer:
+    folder = Path(options["peer"]["output_dir"])
+    for size in itertools.islice(itertools.cycle(options.get("batch_sizes", [4])), 100_000):
+        if optimizer.finished or (folder / "leave").exists():
+            break
+        if (folder / "nudge").exists():
+            (folder / "nudge").unlink()
+            model.head.bias.data += 1
+        loss, weight = loss_at(model, optimizer.take_samples(size))
+        loss.backward()
+        time.sleep(options.get("seconds", 0.01))
+        optimizer.step(batch_size=size, weight=weight, loss=loss)
+
+save_file({name: tensor.clone() for name, tensor in model.state_dict().items()}, folder / "final.safetensors")
+gc.freeze()

@@ -1,0 +1,165 @@
+"""Real peers on loopback, as separate processes, for tests."""
+
+import contextlib
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+POTLUCK = [sys.executable, "-m", "potluck"]
+SCRIPT = Path(__file__).with_name("script_peer.py")
+LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
+PATIENCE = 120
+
+
+def flags(settings):
+    words = []
+    for key, value in settings.items():
+        words += [f"--{key}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+def wait_until(condition, what, timeout=PATIENCE):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+class Peer:
+    def __init__(self, command, folder, env):
+        self.command, self.folder, self.env = command, folder, env
+        self.log = folder.with_suffix(".log")
+        self._first, self._last = len(self._all_events()), None
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                command,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                stdin=subprocess.DEVNULL,
+                cwd=folder.parent,
+                env={**os.environ, "OMP_NUM_THREADS": "1", **env},
+            )
+
+    def _all_events(self):
+        path = self.folder / "events.jsonl"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def events(self, name):
+        """Those of this process, and not of others before or after it in the same folder."""
+        return [event for event in self._all_events()[self._first : self._last] if event["event"] == name]
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    @property
+    def steps(self):
+        return {event["step"]: event for event in self.events("step")}
+
+    def wait_for(self, name, where=lambda event: True):
+        def found():
+            ended = self.process.poll() is not None
+            matches = [event for event in self.events(name) if where(event)]
+            assert matches or not ended, f"{self.folder.name} ended before its {name} event:\n{self.output}"
+            return matches
+
+        return wait_until(found, f"a {name} event from {self.folder.name}")[0]
+
+    def wait_for_step(self, step):
+        return self.wait_for("step", lambda event: event["step"] >= step)
+
+    @property
+    def address(self):
+        """The settings with which another peer joins through this one."""
+        maddrs, invite = self.wait_for("ready")["maddrs"], self.folder / "invite"
+        return {"initial_peers": maddrs} | ({"invite": invite.read_text().strip()} if invite.exists() else {})
+
+    @property
+    def printed_line(self):
+        lines = wait_until(
+            lambda: [line for line in self.output.split("\n")[:-1] if "potluck peer" in line], "the line"
+        )
+        return shlex.split(lines[0])
+
+    def tree(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            root = psutil.Process(self.process.pid)
+            return [root, *root.children(recursive=True)]
+        return []
+
+    def signal_tree(self, number):
+        for process in self.tree():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def finish(self, status=0):
+        assert self.process.wait(PATIENCE) == status, self.output
+        assert "Traceback" not in self.output, self.output
+        return self
+
+    def stop(self):
+        self.process.send_signal(signal.SIGTERM)
+        return self.finish()
+
+
+class Swarm:
+    def __init__(self, root):
+        self.root, self.peers = root, []
+
+    def start(self, name, command, env=None):
+        self.peers.append(Peer(command, self.root / name, env or {}))
+        return self.peers[-1]
+
+    def command(self, name, *words, env=None, **settings):
+        """A peer that the `potluck` command runs."""
+        own = {"output_dir": self.root / name} | ({} if words[0] == "local" else {"host_maddrs": LOOPBACK})
+        return self.start(name, [*POTLUCK, *words, *flags(own | settings)], env)
+
+    def script(self, name, *, env=None, rounds=None, update=None, peer=None, **options):
+        """A peer that a user's own training loop runs: see script_peer.py."""
+        peer = {"output_dir": str(self.root / name), "host_maddrs": LOOPBACK} | (peer or {})
+        options |= {"rounds": rounds or {}, "update": update or {}, "peer": peer}
+        return self.start(name, [sys.executable, str(SCRIPT), json.dumps(options)], env)
+
+    def again(self, peer):
+        peer.process.wait(PATIENCE)
+        peer._last = len(peer._all_events())
+        return self.start(peer.folder.name, peer.command, peer.env)
+
+    def close(self):
+        for peer in self.peers:
+            if peer.process.poll() is None:
+                peer.signal_tree(signal.SIGKILL)
+                peer.process.wait()
+            print(f"--- {peer.folder.name}\n{peer.output[-1500:]}")  # pytest shows this for a failed test
+
+
+def assert_one_history(*peers):
+    """Every peer logged its steps without a gap, and all logged the same for each."""
+    seen = {}
+    for peer in peers:
+        numbers = [event["step"] for event in peer.events("step")]
+        assert numbers, f"{peer.folder.name} made no step"
+        assert numbers == list(range(numbers[0], numbers[-1] + 1)), f"{peer.folder.name} logged {numbers}"
+        for number, event in peer.steps.items():
+            shared = [event[key] for key in ("id", "digest", "loss", "samples", "trainers", "learning_rate")]
+            assert seen.setdefault(number, shared) == shared, f"{peer.folder.name} disagrees on step {number}"
+
+
+def positions(peer, step):
+    return [position for start, stop in peer.steps[step]["own_positions"] for position in range(start, stop)]
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
