@@ -142,6 +142,7 @@ class Engine:
                     replica.back_up(self._args.save_total_limit)
                     replica.mode.drop_unsent()
                     replica.mode.refresh_model()
+                    replica.mode.tensors.reset_buffers()
 
     def _serve(self) -> None:
         torch.set_grad_enabled(False)

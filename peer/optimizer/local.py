@@ -3,8 +3,8 @@
 Three vectors in host memory keep the books:
 
     shared   the run's weights, the same to the bit at every peer
-    anchor   what the model's weights would be without their progress since the last cut
-    unsent   progress that has been cut but not merged: what failed rounds and the codec have left over
+    anchor   what the model's weights would be without the progress that is in no step yet
+    error    what the codec has held back of the progress that is
 
 A cut and a merge touch only these, so both can happen while the model is in the middle of a batch.
 """
@@ -39,7 +39,7 @@ class LocalMode(Mode):
             view.copy_(parameter.detach())
         self._momentum = tensors.new_vector() if run.rules.outer_momentum else torch.zeros(0)
         self._anchor = self._shared.clone() if trains else torch.zeros(0)
-        self._unsent = torch.zeros_like(self._anchor)
+        self._error = torch.zeros_like(self._anchor)
         self._anchor_buffers = tensors.shared_buffers
         self._set_aside: Tensor | None = None  # the model's progress, while it shows the shared weights
         self._behind = self.spoilt = False
@@ -52,34 +52,32 @@ class LocalMode(Mode):
             torch.nn.utils.clip_grad_norm_(self.tensors.parameters, limit)
         self.inner.step(lr_factor)
 
-    def _add_progress_to(self, vector: Tensor, *, move_anchor: bool) -> None:
-        if self.spoilt:
-            return
-        views = zip(self.tensors.parameters, self.tensors.views(self._anchor), self.tensors.views(vector), strict=True)
-        for parameter, anchor, total in views:
-            weights = parameter.detach().cpu()
-            total += weights - anchor
-            if move_anchor:
-                anchor.copy_(weights)
-        if self._set_aside is not None:
-            vector += self._set_aside
-            self._set_aside = None if move_anchor else self._set_aside
+    def _plus_progress(self, vector: Tensor) -> Tensor:
+        if not self.spoilt:
+            views = zip(self.tensors.parameters, *map(self.tensors.views, (self._anchor, vector)), strict=True)
+            for parameter, anchor, total in views:
+                total += parameter.detach().cpu() - anchor
+            if self._set_aside is not None:
+                vector += self._set_aside
+        return vector
 
     def cut(self, weight: float) -> Encoded | None:
-        self._add_progress_to(self._unsent, move_anchor=True)
-        if not all_finite([self._unsent]):
+        unsent = self._plus_progress(self._error.clone())
+        if not all_finite([unsent]):
             return None
         everything = np.packbits(np.ones(len(self.tensors.parameters), np.uint8)).tobytes()
         extras = Extras(everything, self.tensors.changed_buffers(since=self._anchor_buffers))
-        return Encoded(self._scheme.encode(self._unsent.numpy(), 1.0, extras), weight)
+        return Encoded(self._scheme.encode(unsent.numpy(), 1.0, extras), weight, vector=unsent)
 
     def settle(self, sent: Encoded) -> None:
-        unsent = self._unsent.numpy()
+        assert sent.vector is not None
+        vector, error, anchor = sent.vector.numpy(), self._error.numpy(), self._anchor.numpy()
         for piece, values in self._scheme.decode(sent.parts):
-            unsent[piece] = (unsent[piece] - values) * np.float32(ERROR_DECAY)
+            anchor[piece] += vector[piece] - error[piece]
+            error[piece] = (vector[piece] - values) * np.float32(ERROR_DECAY)
 
     def drop_unsent(self) -> None:
-        self._unsent.zero_()
+        self._error.zero_()
         self._set_aside, self._behind, self.spoilt = None, True, True
 
     def apply(self, record: Record, result: Sequence[bytes]) -> None:
@@ -119,8 +117,7 @@ class LocalMode(Mode):
     def showing_shared(self) -> Iterator[None]:
         self.refresh_model()
         if self.trains:
-            progress = self.tensors.new_vector()
-            self._add_progress_to(progress, move_anchor=False)
+            progress = self._plus_progress(self.tensors.new_vector())
             self._behind = self.spoilt = True
             self.refresh_model()
             self._set_aside = progress
@@ -144,14 +141,12 @@ class LocalMode(Mode):
     def own_state(self) -> Any:
         if not self.trains:
             return None
-        unsent = self._unsent.clone()
-        self._add_progress_to(unsent, move_anchor=False)
-        return {"error_feedback": unsent, "optimizer": self.inner.state()}
+        return {"error_feedback": self._plus_progress(self._error.clone()), "optimizer": self.inner.state()}
 
     def load_own(self, state: Any) -> None:
-        unsent = _vector_like(self._unsent, state, "error_feedback")
+        error = _vector_like(self._error, state, "error_feedback")
         self.inner.load(state.get("optimizer"))
-        self._unsent.copy_(unsent)
+        self._error.copy_(error)
 
 
 def _vector_like(template: Tensor, state: Any, key: str) -> Tensor:

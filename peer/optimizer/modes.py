@@ -21,7 +21,8 @@ class Encoded:
 
     parts: list[bytes]
     weight: float
-    batches: int = 0
+    batches: int = 0  # gradients: how many had been taken
+    vector: Tensor | None = None  # local: what was encoded
 
 
 class Mode(ABC):

@@ -1,0 +1,71 @@
+"""Imports go one way, and what we rely on inside hivemind is still there."""
+
+import ast
+import asyncio
+import inspect
+from pathlib import Path
+
+import pytest
+from hivemind.averaging.allreduce import AllReduceRunner
+from hivemind.p2p import P2P, PeerID
+
+from potluck.peer.network.exchange import Exchange
+from potluck.peer.network.gate import Gate
+from potluck.peer.storage.folder import load_key
+
+PEER = Path(__file__).parent.parent / "peer"
+LAYERS = ["errors", "startup", "settings", "protocol", "codecs", "storage", "network", "optimizer", "training"]
+
+
+def test_imports_go_one_way():
+    for path in PEER.glob("*/*.py"):
+        layer = path.parent.name
+        for node in ast.walk(ast.parse(path.read_text())):
+            modules = [node.module] if isinstance(node, ast.ImportFrom) else []
+            modules += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            for parts in (module.split(".") for module in modules):
+                assert parts[0] != "hivemind" or layer == "network", path
+                if parts[0] == "potluck":
+                    assert parts[1] == "peer", path
+                    assert LAYERS.index(parts[2]) <= LAYERS.index(layer), path
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "name"),
+    [
+        (Exchange, AllReduceRunner, "_ban_sender"),
+        (Exchange, AllReduceRunner, "_accumulate_parts_streaming"),
+        (Exchange, AllReduceRunner, "_generate_input_for_peer"),
+        (Exchange, AllReduceRunner, "_communicate_with_peer"),
+        (Gate, P2P, "_call_unary_protobuf_handler"),
+        (Gate, P2P, "_add_protobuf_unary_handler"),
+    ],
+)
+def test_hivemind_still_calls_what_we_override(ours, theirs, name):
+    assert len(inspect.signature(vars(ours)[name]).parameters) == len(inspect.signature(vars(theirs)[name]).parameters)
+    assert f"self.{name}(" in inspect.getsource(theirs)
+
+
+def test_hivemind_still_has_the_private_names_that_we_read(tmp_path):
+    assert "self._future = " in inspect.getsource(AllReduceRunner.__init__)
+    assert "self._p2p = " in inspect.getsource(AllReduceRunner.__init__)
+    assert callable(AllReduceRunner._get_peer_stub)
+    key = load_key(tmp_path / "key")
+
+    async def start_and_kill():
+        gate = await Gate.create(identity_path=str(tmp_path / "key"), nat_port_map=False, auto_nat=False)
+        try:
+            assert str(gate.peer_id) == key.peer_id
+            assert str(gate._visible_maddrs[0]).startswith("/ip4/127.0.0.1/")
+            assert callable(gate._client.connect)
+            gate._child.kill()
+            await asyncio.wait_for(gate.wait_until_broken(), 30)
+        finally:
+            await gate.shutdown()
+
+    asyncio.run(start_and_kill())
+
+
+def test_an_identity_made_by_hivemind_is_read(tmp_path):
+    P2P.generate_identity(str(tmp_path / "key"))
+    assert load_key(tmp_path / "key").peer_id == str(PeerID.from_identity((tmp_path / "key").read_bytes()))

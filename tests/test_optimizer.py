@@ -1,0 +1,147 @@
+"""CollaborativeOptimizer in the test's own process, with its real network process."""
+
+import json
+import zipfile
+
+import pytest
+import torch
+from swarm import LOOPBACK
+from toy import Toy, loss_at
+
+from potluck import CollaborativeArguments, CollaborativeOptimizer, TrainingPeerArguments, UpdateArguments, UsageError
+from potluck.peer.storage.archive import Archive
+
+
+def adamw(params):
+    return torch.optim.AdamW(params, lr=1e-2)
+
+
+def collaborate(model, folder, optimizer=adamw, peer=None, update=None, **rounds):
+    return CollaborativeOptimizer(
+        model,
+        optimizer,
+        CollaborativeArguments(**{"target_batch_size": 8, **rounds}),
+        TrainingPeerArguments(output_dir=folder, host_maddrs=LOOPBACK, **(peer or {})),
+        UpdateArguments(**(update or {})),
+    )
+
+
+def train(model, optimizer, batches, first=0):
+    for batch in range(first, first + batches):
+        loss_at(model, range(4 * batch, 4 * batch + 4))[0].backward()
+        optimizer.step(batch_size=4)
+
+
+def events(folder, name):
+    return [
+        event
+        for line in (folder / "events.jsonl").read_text().splitlines()
+        if (event := json.loads(line))["event"] == name
+    ]
+
+
+def assert_same(first, second, atol=0.0):
+    torch.testing.assert_close(dict(first.state_dict()), dict(second.state_dict()), rtol=0, atol=atol)
+
+
+def test_nothing_changes_the_result_of_gradient_steps(tmp_path):
+    """Not reuse_grad_buffers, a bad batch, spoilt weights, or a restart with a later end."""
+    plain, troubled = Toy(batch_norm=True), Toy(batch_norm=True)
+    with collaborate(plain, tmp_path / "plain", reuse_grad_buffers=False, update={"total_steps": 5}) as optimizer:
+        assert isinstance(optimizer, torch.optim.Optimizer)
+        train(plain, optimizer, 12)
+        assert (optimizer.global_step, optimizer.finished) == (5, True)
+        assert all(parameter.grad is None for parameter in plain.parameters())
+
+    folder, peer = tmp_path / "troubled", {"backup_every_steps": 1}
+    with collaborate(troubled, folder, peer=peer, update={"total_steps": 3}) as optimizer:
+        train(troubled, optimizer, 2)
+        troubled(torch.full((4, 16), torch.nan)).sum().backward()
+        optimizer.step(batch_size=4)
+        train(troubled, optimizer, 2, first=2)
+        troubled.hidden.weight.data[0, 0] = torch.inf
+        train(troubled, optimizer, 1, first=99)
+        train(troubled, optimizer, 2, first=4)
+    assert len(events(folder, "batch_dropped")) == 2
+    assert [event["step"] for event in events(folder, "restored")] == [2]
+    assert sorted(path.name for path in folder.glob("state*")) == ["state.step-2.zip", "state.zip"]
+
+    troubled = Toy(batch_norm=True)
+    with collaborate(troubled, folder, update={"total_steps": 5}) as optimizer:
+        assert (optimizer.global_step, optimizer.finished) == (3, False)
+        train(troubled, optimizer, 4, first=6)
+    assert_same(plain, troubled)
+
+
+def test_overlapped_local_steps_lose_nothing(tmp_path):
+    """Alone and uncompressed, they are ordinary training, however the merges fall between the batches."""
+    model, reference = Toy(), Toy()
+    plain, snapshots = adamw([p for p in reference.parameters() if p.requires_grad]), {}
+    for batch in range(40):
+        loss_at(reference, range(4 * batch, 4 * batch + 4))[0].backward()
+        plain.step()
+        plain.zero_grad()
+        snapshots[4 * batch + 4] = {name: tensor.clone() for name, tensor in reference.state_dict().items()}
+    with collaborate(model, tmp_path, sync="local", compression="none") as optimizer:
+        train(model, optimizer, 40)
+        assert_same(model, reference, atol=1e-4)
+        with optimizer.shared_weights() as step:
+            merged = sum(event["samples"] for event in events(tmp_path, "step") if event["step"] <= step)
+            torch.testing.assert_close(dict(model.state_dict()), snapshots[merged], rtol=0, atol=1e-4)
+    merged = sum(event["samples"] for event in events(tmp_path, "step"))
+    torch.testing.assert_close(dict(model.state_dict()), snapshots[merged], rtol=0, atol=1e-4)
+
+
+def test_error_feedback_and_own_state_survive_a_restart(tmp_path):
+    unbroken, broken = Toy(), Toy()
+    with collaborate(unbroken, tmp_path / "unbroken", sync="local", overlap=False) as optimizer:
+        train(unbroken, optimizer, 8)
+        unbroken.head.weight.data[0, 0] = torch.nan
+        train(unbroken, optimizer, 1)
+        assert unbroken.head.weight.isfinite().all()
+    for first in (0, 4):
+        with collaborate(broken, tmp_path / "broken", sync="local", overlap=False) as optimizer:
+            train(broken, optimizer, 4, first)
+    assert_same(unbroken, broken)
+
+
+def test_a_joiner_that_differs_is_refused_by_name(tmp_path):
+    with collaborate(Toy(), tmp_path / "founder", peer={"public": True}) as founder:
+        assert founder.invite is None
+        other_frozen = Toy()
+        other_frozen.frozen.bias.data += 1
+        peer = {"initial_peers": founder.maddrs}
+        for model, optimizer, message in (
+            (Toy(width=8), adamw, r"first.weight \[8, 16\] where the run has first.weight \[96, 16\]"),
+            (other_frozen, adamw, "frozen weights differ"),
+            (Toy(), lambda params: torch.optim.AdamW(params, lr=0.5), "lr is 0.5 here but 0.01 in this run"),
+        ):
+            with pytest.raises(UsageError, match=message):
+                collaborate(model, tmp_path / "joiner", optimizer, peer)
+
+        with pytest.raises(UsageError, match="no gradients"):
+            founder.step(batch_size=4)
+        founder.param_groups[0]["lr"] = 1.0
+        with pytest.raises(UsageError, match="changed from outside"):
+            founder.step(batch_size=4)
+
+
+def test_a_step_that_diverges_stops_the_peer_and_spares_its_backup(tmp_path):
+    model = Toy()
+    with (
+        pytest.raises(UsageError, match="diverged: step 2"),
+        collaborate(
+            model, tmp_path, lambda params: torch.optim.SGD(params, lr=1e15), {"backup_every_steps": 1}
+        ) as optimizer,
+    ):
+        train(model, optimizer, 20)
+    backup = tmp_path / "state.zip"
+    assert Archive.open(backup).verified().history.step == 1
+    with zipfile.ZipFile(backup) as archive:
+        assert {name.rpartition(".")[2] for name in archive.namelist()} == {"json", "safetensors"}
+
+    (tmp_path / "journal" / "snapshot.zip").unlink()
+    backup.write_bytes(damaged := backup.read_bytes()[:-100])
+    with pytest.raises(UsageError, match=r"state\.zip is damaged"):
+        collaborate(model, tmp_path)
+    assert backup.read_bytes() == damaged

@@ -1,0 +1,167 @@
+"""The leader's decisions, on a clock that the test turns."""
+
+import itertools
+
+import pytest
+from runs import HASH, A, B, C, D, make_run, make_step, member
+
+from potluck.peer.network.exchange import share_out
+from potluck.peer.protocol import spans
+from potluck.peer.protocol.history import Work
+from potluck.peer.protocol.messages import Fingerprint, Offer, Outcome, Profile, Standing
+from potluck.peer.protocol.round import Round
+
+TRAINER, CLIENT = Profile(True, True, False, 100), Profile(True, False, False, 100)
+
+
+def weights(offset=0.0):
+    return Fingerprint(f"{int(offset * 1e9):064x}", (offset,) + (0.0,) * 15, 1.0)
+
+
+class Table:
+    """A round, and members that tell it things."""
+
+    def __init__(self, profiles=None, **rules):
+        self.profiles = profiles or dict.fromkeys((A, B, C), TRAINER)
+        self.now, self._serials = 0.0, itertools.count()
+        parent = make_step(*map(member, self.profiles))
+        self.round = Round(make_run(**rules), parent, A, name="r", averaging_expiration=15, share_out=share_out, now=0)
+
+    def say(self, peer, **fields):
+        known = {"attempt": self.round.attempt, "phase": self.round.phase, "ready": True} | fields
+        profile = self.profiles.get(peer, TRAINER)
+        self.round.hear(peer, Standing(next(self._serials), 0, self.round.parent.id, profile, 1, **known), self.now)
+
+    def offer(self, peer, samples, offset=0.0, positions=()):
+        work = Work(1, samples, samples, None, positions) if samples else None
+        self.say(peer, samples=samples, offer=Offer(weights(offset), work))
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.round.advance(self.now)
+
+    def start_exchange(self, samples=5):
+        for peer, profile in self.profiles.items():
+            self.say(peer, samples=samples * profile.trains)
+        for peer, profile in self.profiles.items():
+            self.offer(peer, samples * profile.trains)
+        return self
+
+    @property
+    def group(self):
+        self.say(A, phase="cutting")
+        return {member.peer: member for member in self.round.directive_for(A).group}
+
+
+def test_a_round_closes_when_all_are_in_and_commits_on_one_result():
+    table = Table()
+    table.say(A, samples=5)
+    table.say(B, samples=4)
+    assert table.round.phase == "collecting"
+    table.say(C, samples=1)
+    for peer in (A, B, C):
+        assert table.round.phase == "cutting"
+        table.offer(peer, 5)
+    for peer in (A, B, C):
+        assert table.round.record is None
+        table.say(peer, outcome=Outcome(result=HASH))
+    assert (table.round.record.step, table.round.record.samples, table.now) == (1, 15, 0)
+
+
+def test_a_straggler_is_waited_for_until_averaging_expiration():
+    table = Table()
+    table.say(A, samples=10)
+    table.offer(A, 10)
+    table.offer(B, 1)
+    table.say(C)
+    table.wait(14.9)
+    assert table.round.phase == "cutting"
+    table.wait(0.2)
+    assert table.group[C].late
+    assert table.group[C].work is None
+
+
+def test_a_member_that_leaves_is_not_waited_for():
+    table = Table()
+    table.say(A, samples=10)
+    table.offer(A, 10)
+    table.offer(B, 1)
+    table.say(C, leaving=True)
+    assert table.group.keys() == {A, B}
+
+
+def test_no_step_is_short_of_samples_or_trainers():
+    table = Table(min_trainers=2)
+    table.say(A, samples=50)
+    assert table.round.phase == "collecting"
+    table.say(B, samples=1)
+    table.offer(A, 50)
+    table.offer(C, 0)
+    table.round.lose(B, 0)
+    assert (table.round.phase, table.round.attempt) == ("collecting", "r-1")
+
+
+@pytest.mark.parametrize("fault", ["failure", "other result", "lost", "restarted"])
+def test_a_failed_exchange_commits_nothing(fault):
+    table = Table().start_exchange()
+    for peer in (A, B):
+        table.say(peer, outcome=Outcome(result=HASH))
+    {
+        "failure": lambda: table.say(C, outcome=Outcome(failure="no")),
+        "other result": lambda: table.say(C, outcome=Outcome(result="1" * 64)),
+        "lost": lambda: table.round.lose(C, 0),
+        "restarted": lambda: table.say(C, attempt="", phase=None),
+    }[fault]()
+    assert (table.round.record, table.round.attempt) == (None, "r-1")
+    assert table.round.directive_for(A).last_failure
+
+
+def test_a_reducer_that_cannot_be_dialled_gets_no_share_next_time():
+    table = Table().start_exchange()
+    assert table.group[C].share > 0
+    table.say(B, outcome=Outcome(failure="no", undialable=C))
+    assert table.start_exchange().group[C].share == 0
+
+
+@pytest.mark.parametrize(("trainer", "assists", "share"), [(TRAINER, False, 0), (TRAINER, True, 1), (CLIENT, False, 1)])
+def test_an_auxiliary_peers_share(trainer, assists, share):
+    table = Table({A: Profile(False, True, assists, 1000), B: trainer, C: trainer, D: trainer}).start_exchange()
+    assert table.group[A].share == pytest.approx(share, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("sync", "offset", "repaired"), [("gradients", 1e-5, False), ("gradients", 1e-2, True), ("local", 1e-8, True)]
+)
+def test_a_replica_that_has_drifted_is_left_out_even_if_it_leads(sync, offset, repaired):
+    table = Table(sync=sync)
+    table.say(A, samples=10)
+    for peer in (A, B, C):
+        table.offer(peer, 10, offset if peer == A else 0)
+    assert (table.group[A].work is None) == repaired
+    assert table.round.directive_for(A).repair_from == (B if repaired else None)
+
+
+def test_leases_are_disjoint_and_a_lost_members_samples_are_dealt_again():
+    table = Table()
+    table.say(A, need=10)
+    table.say(B, need=10, lease=((5, 12),))  # from a leader before this one, and partly dealt again since
+    table.say(C, need=4)
+    leases = [table.round.directive_for(peer).lease for peer in (A, B, C)]
+    assert leases == [((0, 10),), ((10, 22),), ((22, 26),)]
+    table.round.lose(B, 0)
+    table.say(D, need=3)
+    assert table.round.directive_for(D).lease == ((10, 13),)
+
+    table.say(A, samples=10)
+    for peer, positions in ((A, ((0, 8),)), (C, ((22, 24),)), (D, ())):
+        table.offer(peer, spans.size(positions), positions=positions)
+    for peer in (A, C, D):
+        table.say(peer, outcome=Outcome(result=HASH))
+    assert table.round.record.unread == ((8, 22), (24, spans.END))
+    assert table.round.record.member(A).lease == ((8, 10),)
+
+
+def test_target_group_size_caps_admission():
+    table = Table(target_group_size=3)
+    assert table.round.has_place_for(C)
+    assert not table.round.has_place_for(D)
