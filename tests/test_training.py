@@ -68,8 +68,16 @@ def test_each_pass_reads_every_sample_once_in_a_new_order(tmp_path):
     assert first != second
 
 
-def test_the_loss_is_transformers_own_and_counts_no_padding(tmp_path):
-    samples, model = samples_of(tmp_path, TEXT.encode()), small_model(intermediate_size=16)
+def test_a_model_that_sees_later_tokens_is_refused():
+    models.check_causal(small_model("bert", is_decoder=True))
+    with pytest.raises(UsageError, match="not causal"):
+        models.check_causal(small_model("bert"))
+
+
+@pytest.mark.parametrize(("kind", "more"), [("llama", {}), ("mixtral", {"output_router_logits": True})])
+def test_the_loss_is_transformers_own_and_counts_no_padding(tmp_path, kind, more):
+    samples = samples_of(tmp_path, TEXT.encode())
+    model = small_model(kind, intermediate_size=16, num_key_value_heads=2, **more)
     batch = samples.batch([0, samples.count - 1], 8)
     assert 15 < batch.scored_tokens < 30
     expected = model(input_ids=batch.input_ids, labels=batch.labels).loss

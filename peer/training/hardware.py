@@ -34,9 +34,12 @@ class Hardware:
     def loss(self, model: Any, batch: Batch) -> Tensor:
         """The mean over the scored tokens. Computed here, since some models' own losses do not shift the labels."""
         with torch.autocast(self.device.type, self._dtype) if self._dtype else contextlib.nullcontext():
-            logits = model(input_ids=batch.input_ids.to(self.device), use_cache=False).logits
+            output = model(input_ids=batch.input_ids.to(self.device), use_cache=False)
         targets = nn.functional.pad(batch.labels[:, 1:], (0, 1), value=IGNORED).to(self.device)
-        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED)
+        loss = nn.functional.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED)
+        if model.training and isinstance(balance := output.get("aux_loss"), Tensor):  # a mixture of experts' routing
+            loss = loss + getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0) * balance
+        return loss
 
     def backward(self, loss: Tensor) -> None:
         (loss * self._scale).backward()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,14 @@ from potluck.peer.training.sources import BYTES, Sources
 
 _END_OF_TEXT = "<|endoftext|>"
 # Through these a config could have transformers fetch and run code, or tell others of the founder's folders.
-_UNSAFE_KEYS = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "name_or_path")
+_UNSAFE_KEYS = (
+    "auto_map",
+    "attn_implementation",
+    "experts_implementation",
+    "quantization_config",
+    "configuration_files",
+    "name_or_path",
+)
 
 
 def quiet_transformers() -> None:
@@ -46,7 +54,9 @@ def _config_in(path: Path) -> Any:
     settings = _without_unsafe(json.loads(path.read_text("utf-8-sig")))
     if not isinstance(settings, dict) or "model_type" not in settings:
         raise UsageError(f"{path} is not a transformers model config: it has no model_type")
-    return AutoConfig.for_model(**settings)
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(settings), "utf-8")
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def load_config(source: str, cache: Path) -> Any:
@@ -106,15 +116,31 @@ def pretrained_model(source: str, cache: Path | None) -> Any:
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UsageError(f"{source} is not a whole causal language model: it lacks {missing[0]}")
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError:  # transformers loads such settings, but would refuse to save the trained model with them
+        model.generation_config = GenerationConfig.from_model_config(model.config)
     return model
 
 
 def founding_model(sources: Sources, seed: int, cache: Path) -> tuple[Any, Any]:
     assert sources.config and sources.tokenizer
     tokenizer = load_tokenizer(sources.tokenizer, cache)
-    if sources.weights:
-        return pretrained_model(sources.weights, cache), tokenizer
-    return new_model(load_config(sources.config, cache), seed), tokenizer
+    weights = sources.weights
+    model = pretrained_model(weights, cache) if weights else new_model(load_config(sources.config, cache), seed)
+    check_causal(model)
+    return model, tokenizer
+
+
+@torch.no_grad()
+def check_causal(model: Any) -> None:
+    """transformers also builds encoders such as BERT as causal models. They learn to copy the answer."""
+    with reading(f"a working {model.config.model_type} model"):
+        first, second = (
+            model.eval()(input_ids=torch.tensor([[3, 4, last]]), use_cache=False).logits[0] for last in (5, 6)
+        )
+    if (first - second)[:2].abs().max() > 1e-4 * (first - second)[2].abs().max() + 1e-6 * first.abs().max():
+        raise UsageError(f"this {model.config.model_type} model sees later tokens, so it is not causal: set is_decoder")
 
 
 def run_model(folder: Path, seed: int) -> Any:
