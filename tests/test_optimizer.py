@@ -1,6 +1,8 @@
 """CollaborativeOptimizer in the test's own process, with its real network process."""
 
+import copy
 import json
+import time
 import zipfile
 
 import pytest
@@ -103,6 +105,31 @@ def test_error_feedback_and_own_state_survive_a_restart(tmp_path):
         with collaborate(broken, tmp_path / "broken", sync="local", overlap=False) as optimizer:
             train(broken, optimizer, 4, first)
     assert_same(unbroken, broken)
+
+
+def test_a_loop_with_a_grad_scaler_pauses_and_a_fused_optimizer_matches_plain_torch(tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+    model.bias.requires_grad_(False)
+    reference, inputs, scaler = copy.deepcopy(model), torch.randn(6, 4, 3, 5, 5), torch.amp.GradScaler("cpu")
+
+    def fused(_):
+        return torch.optim.AdamW(model.parameters(), lr=0.1, fused=True)
+
+    with collaborate(model, tmp_path, fused, compression="none", averaging_expiration=0.2) as optimizer:
+        for number, batch in enumerate([inputs[0] * torch.inf, *inputs]):
+            time.sleep(0.5 * (number in (2, 3, 4)))  # longer than the round waits for a batch
+            scaler.scale(model(batch).square().mean()).backward()
+            scaler.step(optimizer, batch_size=4)
+            scaler.update()
+        assert (optimizer.global_step, scaler.get_scale()) == (3, 2**15)
+        assert len(optimizer.param_groups[0]["params"]) == 1
+    plain = torch.optim.AdamW(reference.parameters(), lr=0.1)
+    for batches in inputs.split(2):
+        reference(batches.flatten(0, 1)).square().mean().backward()
+        plain.step()
+        plain.zero_grad()
+    assert_same(model, reference, atol=1e-5)
 
 
 def test_a_joiner_that_differs_is_refused_by_name(tmp_path):

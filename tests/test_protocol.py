@@ -43,6 +43,8 @@ def test_the_branch_with_more_trainers_wins_and_then_the_one_with_more_samples()
     majority = grown(trunk, 1, member(B, 1), member(C, 1)).branch_since(3)
     slow = grown(trunk, 2, member(B, 1)).branch_since(3)
     assert majority > fast > slow
+    dwindled = grown(grown(trunk, 1, member(A, 1), member(B, 1), member(C, 1)), 100, member(A, 1)).branch_since(3)
+    assert dwindled > majority
 
 
 def test_a_history_takes_only_signed_records_that_follow_it():

@@ -21,11 +21,13 @@ def weights(offset=0.0):
 class Table:
     """A round, and members that tell it things."""
 
-    def __init__(self, profiles=None, **rules):
+    def __init__(self, profiles=None, leader=A, **rules):
         self.profiles = profiles or dict.fromkeys((A, B, C), TRAINER)
         self.now, self._serials = 0.0, itertools.count()
         parent = make_step(*map(member, self.profiles))
-        self.round = Round(make_run(**rules), parent, A, name="r", averaging_expiration=15, share_out=share_out, now=0)
+        self.round = Round(
+            make_run(**rules), parent, leader, name="r", averaging_expiration=15, share_out=share_out, now=0
+        )
 
     def say(self, peer, **fields):
         known = {"attempt": self.round.attempt, "phase": self.round.phase, "ready": True} | fields
@@ -79,6 +81,34 @@ def test_a_straggler_is_waited_for_until_averaging_expiration():
     table.wait(0.2)
     assert table.group[C].late
     assert table.group[C].work is None
+
+
+def test_a_straggler_counts_again_once_its_loop_shows_life():
+    table = Table({A: TRAINER})
+    table.say(A, samples=10)
+    table.wait(16)
+    table.say(A, samples=10)
+    assert table.round.phase == "collecting"
+    table.say(A, samples=10, beats=1)
+    assert table.round.phase == "cutting"
+
+
+def test_a_repaired_member_counts_again():
+    table = Table({A: TRAINER, B: TRAINER})
+    table.say(B, samples=10)
+    table.offer(A, 0)
+    table.offer(B, 10, offset=1)
+    assert (table.round.phase, table.round.directive_for(B).repair_from) == ("collecting", A)
+    table.say(B, samples=10, attempt="", phase=None)
+    assert (table.round.phase, table.round.directive_for(B).repair_from) == ("cutting", None)
+
+
+def test_a_new_leader_hears_every_claim_before_it_deals():
+    table = Table({B: TRAINER, C: TRAINER}, leader=B)
+    table.say(B, need=4)
+    table.say(C, need=4, lease=((0, 4),))
+    table.say(B, need=4)
+    assert [table.round.directive_for(peer).lease for peer in (B, C)] == [((4, 8),), ((0, 4),)]
 
 
 def test_a_member_that_leaves_is_not_waited_for():

@@ -73,6 +73,7 @@ class Attendance:
             hold=state.heartbeat,
             ready=ready,
             samples=state.progress.samples if ready else 0,
+            beats=state.progress.beats,
             rate=state.progress.rate,
             need=state.progress.need,
             lease=state.lease,

@@ -47,7 +47,11 @@ class CatchUp:
 
     async def follow(self, lead: Lead) -> None:
         state = self._state
-        if state.known_history and not lead.fork and self._replay_is_cheaper(lead.step - state.history.step):
+        if (
+            state.known_history
+            and not (lead.fork or state.needs_state)
+            and self._replay_is_cheaper(lead.step - state.history.step)
+        ):
             with contextlib.suppress(UnreachableError):  # it may no longer have them
                 while state.history.step < lead.step:
                     await self._advance(
@@ -69,8 +73,13 @@ class CatchUp:
         state.lease = spans.common(state.lease, step.record.unread)
         state.tell(ipc.Apply(gate.sent_bytes, gate.received_bytes))
         state.changed.fire()
-        # A training loop that has stopped calling us must not make the journal fill the disk.
-        await state.changed.until(lambda: state.history.step - state.progress.step < RECENT_RECORDS, None)
+
+        def keeping_up() -> bool:
+            return state.needs_state or state.history.step - state.progress.step < RECENT_RECORDS
+
+        if not keeping_up():  # the training loop has stopped calling us, and the journal must not fill the disk
+            state.current, state.leader = False, None
+            await state.changed.until(keeping_up, None)
 
     async def load_snapshot(self, donor: str, *, abandons_branch: bool) -> None:
         state = self._state

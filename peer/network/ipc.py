@@ -40,6 +40,7 @@ class Progress(Note, frozen=True):
     samples: int = 0
     rate: float = 0.0
     need: int = 0
+    beats: int = 0
 
 
 class Contribution(Note, frozen=True):

@@ -90,7 +90,7 @@ class Participant:
         await self._catch_up.fetch_files(peer)
 
     async def take_part(self) -> None:
-        state, leader, repair_from = self._state, None, None
+        state, leader, repair_from, pause = self._state, None, None, _RETRY_SECONDS
         while not self._leaving:
             try:
                 if repair_from:
@@ -105,10 +105,13 @@ class Participant:
                     continue
                 attendance = await self._attend(leader)
                 leader, repair_from = await self._conclude(attendance), attendance.repair_from
+                pause = _RETRY_SECONDS
             except (UnreachableError, DamagedError) as error:
                 state.waiting(f"Catching up failed, and is tried again: {error}")
-                leader = repair_from = None
-                await asyncio.sleep(_RETRY_SECONDS)
+                state.tell(ipc.Resume())
+                leader = repair_from = state.leader = None
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, state.args.max_refresh_period)
             if repair_from or state.needs_state:
                 leader = None
 
@@ -181,7 +184,7 @@ class Participant:
         if isinstance(ending, Committed):
             step = Step.open(ending.record)
             await self._catch_up.adopt(step, attendance.leader)
-            if self.scout.lead and self.scout.lead.fork:
+            if not state.current or (self.scout.lead and self.scout.lead.fork):
                 return None
             self.scout.lead = None
             # A leader that cannot be dialled led only because it was alone.

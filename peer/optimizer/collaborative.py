@@ -34,6 +34,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     """
 
     global_step: int  # the steps of the run that the model has taken in
+    _step_supports_amp_scaling = True  # or GradScaler would skip step() on an overflow, and the gradients stay spoilt
 
     def __init__(
         self,
@@ -107,14 +108,26 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
             expected = min(int(engine.rate * _RESERVE_SECONDS), replica.run.rules.target_batch_size)
             engine.reserve = max(4 * count, expected)
-            if not engine.begun or spans.size(available()) < count:
-                began, head = time.perf_counter(), replica.history.head
-                midway = any(parameter.grad is not None for parameter in replica.mode.tensors.parameters)
+
+            def ready() -> bool:
+                return engine.begun and spans.size(available()) == count
+
+            if not ready():
                 engine.report_progress()
-                engine.park_until(lambda: engine.begun and spans.size(available()) == count)
-                self._stale_batch |= midway and replica.mode.changes_model and replica.history.head is not head
-                self._waited += time.perf_counter() - began
+                self._wait_for_samples(ready)
             return replica.work.hand_out(available())
+
+    def _wait_for_samples(self, ready: Callable[[], bool]) -> None:
+        engine, replica = self._engine, self._replica
+        if threading.current_thread() is not self._loop_thread:  # a prefetcher cannot lend out the model
+            while not engine.turn.wait_for(ready, 1.0):
+                self._check_open()
+            return
+        began, head = time.perf_counter(), replica.history.head
+        midway = any(parameter.grad is not None for parameter in replica.mode.tensors.parameters)
+        engine.park_until(ready)
+        self._stale_batch |= midway and replica.mode.changes_model and replica.history.head is not head
+        self._waited += time.perf_counter() - began
 
     def step(  # type: ignore[override]
         self,
@@ -147,9 +160,12 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             self._take_stock()
         return loss
 
-    def _check_count(self, name: str, count: int) -> None:
+    def _check_open(self) -> None:
         if self.participation.closed:
             raise UsageError("this optimizer has been closed")
+
+    def _check_count(self, name: str, count: int) -> None:
+        self._check_open()
         if count != int(count) or not 1 <= count <= 2**32:
             raise UsageError(f"{name} must be a whole number from 1 to 2**32, got {count}")
 
@@ -161,8 +177,12 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         if stale or mode.spoilt:
             return
         if not gradients and weight:
-            raise UsageError("step() found no gradients: call backward() first, and zero_grad() not at all")
-        engine.batch_size = batch_size
+            raise UsageError("step() found no gradients: call it after backward(), and before any zero_grad()")
+        if (scale := getattr(self, "grad_scale", None)) is not None:  # set by GradScaler during its step()
+            for gradient in gradients:
+                gradient.div_(scale.to(gradient.device))
+        seconds = max(time.perf_counter() - self._batch_began - self._waited, 1e-9)
+        engine.count_batch(batch_size, seconds)
         if not weight or not (all_finite(gradients) and math.isfinite(loss or 0.0)):
             work.unsent = work.unsent.plus(Tally(positions=positions))
             return self._drop_batch(batch_size) if weight else None
@@ -174,9 +194,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             work.unsent = work.unsent.plus(Tally(batch_size, weight, (loss or 0.0) * scored, scored, positions))
             if_interrupted.pop_all()
         self._bad_batches = 0
-        seconds = max(time.perf_counter() - self._batch_began - self._waited, 1e-9) / batch_size
         alpha = self._membership.collab_args.performance_ema_alpha if self._seconds_per_sample else 1.0
-        self._seconds_per_sample += alpha * (seconds - self._seconds_per_sample)
+        self._seconds_per_sample += alpha * (seconds / batch_size - self._seconds_per_sample)
         engine.rate = 1 / self._seconds_per_sample
 
     def _drop_batch(self, batch_size: int) -> None:
@@ -215,6 +234,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             self.global_step = replica.history.step
             replica.mode.inner.set_rates(replica.run.lr_factor(self.global_step + 1))
             self._batch_began, self._waited = time.perf_counter(), 0.0
+            self._loop_thread = threading.current_thread()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
         raise UsageError("the optimizer's state is the run's: it is resumed from state_path, or fetched from a peer")

@@ -4,7 +4,9 @@ All changes to the shared state happen on this thread, which signals never inter
 half applied. Whatever touches the model waits until the training loop is parked between two batches.
 """
 
+import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,17 +14,18 @@ from typing import Any
 
 import torch
 
-from potluck.peer.errors import DamagedError, PotluckError
+from potluck.peer.errors import DamagedError, PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.optimizer.replica import Replica, SpoiltError
 from potluck.peer.optimizer.reports import StepLog, StepReport
+from potluck.peer.optimizer.timing import CutTiming
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Metrics, Offer
 from potluck.peer.settings.arguments import AuxiliaryPeerArguments, BasePeerArguments, TrainingPeerArguments
 
 _LINGER_SECONDS = 3.0  # on leaving early; well inside the ten that Docker allows before it kills
-_IN_TURN = (ipc.Apply, ipc.Load, ipc.Cut, ipc.Resume, ipc.SaveSnapshot, ipc.Amended, ipc.Ended)
+_IN_ORDER = (ipc.Apply, ipc.Load, ipc.Cut, ipc.Resume, ipc.SaveSnapshot, ipc.Amended, ipc.Ended)
 
 
 def _backup_interval(args: BasePeerArguments) -> int | None:
@@ -43,7 +46,9 @@ class Engine:
         self._backlog: deque[ipc.ToMain] = deque()
         self._failure: Exception | None = None
         self._parked, self._closing = True, False
-        self._cut_wanted: ipc.Cut | None = None
+        self._cut_wanted: str | None = None
+        self._timing = CutTiming(membership.collab_args.averaging_expiration)
+        self._beats = 0
         self._restore_wanted = False
         self._logged_through = 0
         self._seated = False
@@ -54,7 +59,6 @@ class Engine:
 
         self.begun = False  # wait_for_trainers is met
         self.offered = False  # a cut is on its way into a step
-        self.batch_size = 0  # of the last batch
         self.rate = 0.0  # samples a second
         self.reserve = 0  # positions to keep leased beyond those held
         self.on_metrics: Callable[[dict[str, Metrics]], None] | None = None
@@ -69,9 +73,9 @@ class Engine:
         with torch.no_grad():
             if stored := membership.stored:
                 replica.resume(stored)
-                if stored.run.id != replica.run.id:
+                if stored.newest.run.id != replica.run.id:
                     replica.back_up(self._args.save_total_limit)
-                self._report_state("resumed", f"Resumed at step {replica.history.step} from {stored.path}")
+                self._report_state("resumed", f"Resumed at step {replica.history.step} from {stored.newest.path}")
             elif not membership.joining:
                 replica.found(membership.profile)
         membership.keep_invite()
@@ -107,6 +111,8 @@ class Engine:
 
     @contextmanager
     def holding_model(self) -> Iterator[None]:
+        if threading.current_thread() is self._thread:
+            raise UsageError("shared_weights() belongs in the training loop: on_step can run in the middle of a batch")
         parked, self._parked = self._parked, False
         try:
             yield
@@ -117,13 +123,18 @@ class Engine:
     def want_restore(self) -> None:
         self._restore_wanted = True
 
+    def count_batch(self, size: int, seconds: float) -> None:
+        self._timing.batch_size, self._timing.batch_seconds = size, seconds
+        self._beats += 1
+
     def report_progress(self) -> None:
-        history, work = self.replica.known_history, self.replica.work
+        history, work, rules = self.replica.known_history, self.replica.work, self.replica.run.rules
         if history and self.replica.weights:
-            samples, need = work.unsent.samples, work.positions_held + self.reserve
-            if self.replica.mode.changes_model and samples < self.replica.run.rules.target_batch_size:
-                samples += self.batch_size  # a cut waits for the batch under way, so that counts already
-            self._link.send(ipc.Progress(history.step, history.head.id, samples, self.rate, need))
+            samples, need = work.unsent.samples if self.begun else 0, work.positions_held + self.reserve
+            computing = self.begun and samples < rules.target_batch_size and (rules.overlap or not self.offered)
+            if computing and self.replica.mode.changes_model:
+                samples += self._timing.promise
+            self._link.send(ipc.Progress(history.step, history.head.id, samples, self.rate, need, self._beats))
 
     def close(self) -> None:
         """Leaves the swarm and writes a backup."""
@@ -137,7 +148,7 @@ class Engine:
         finally:
             if self._thread.is_alive():
                 self._thread.join()
-            if replica.weights:
+            if replica.weights and self._thread.ident:  # state that is only half loaded must not replace its source
                 with torch.no_grad(), suppress(SpoiltError):  # the journal still leads to the last good step
                     replica.back_up(self._args.save_total_limit)
                     replica.mode.drop_unsent()
@@ -148,11 +159,14 @@ class Engine:
         torch.set_grad_enabled(False)
         try:
             while True:
-                note = self._link.inbox.get()
+                note = None
+                with suppress(queue.Empty):
+                    wait = self._timing.seconds_left(time.monotonic()) if self._cut_wanted else None
+                    note = self._link.inbox.get(timeout=wait)
                 with self.turn:
                     if isinstance(note, ipc.Failed) and self._closing:
                         return
-                    if isinstance(note, _IN_TURN):
+                    if isinstance(note, _IN_ORDER):
                         self._backlog.append(note)
                     elif note:
                         self._handle(note)
@@ -163,15 +177,19 @@ class Engine:
                 self._failure = error
                 self.turn.notify_all()
 
+    def _may_handle(self, note: ipc.ToMain) -> bool:
+        if isinstance(note, ipc.Apply | ipc.SaveSnapshot):
+            return self._parked or not self.replica.mode.changes_model
+        return self._parked or not isinstance(note, ipc.Load)
+
     def _work_off(self) -> None:
-        free = self._parked or not self.replica.mode.changes_model
         while True:
             try:
                 if self._restore_wanted and self._parked:
                     self._restore()
-                elif self._backlog and (self._parked if isinstance(self._backlog[0], ipc.Load) else free):
+                elif self._backlog and self._may_handle(self._backlog[0]):
                     self._handle(self._backlog.popleft())
-                elif free and self._may_cut():
+                elif not self._backlog and self._may_cut():
                     self._cut()
                 else:
                     return
@@ -184,9 +202,12 @@ class Engine:
         replica = self.replica
         match note:
             case ipc.Cut():
-                self._cut_wanted = note
+                self._cut_wanted, self.offered = note.attempt, False
+                self._timing.begin(min(note.samples, replica.run.rules.target_batch_size), time.monotonic())
             case ipc.Resume():
                 self._cut_wanted, self.offered = None, False
+                self._beats += self._parked or not replica.mode.changes_model
+                self.report_progress()
             case ipc.Apply() if replica.weights:
                 self._apply(note)
             case ipc.Load():
@@ -200,7 +221,9 @@ class Engine:
                 self._events.emit("amended", f"The founder has moved the run's end to step {end}", total_steps=end)
             case ipc.Seated():
                 replica.work.lease, self._seated = note.lease, True
-                self.begun |= note.trainers >= self._trainers_wanted
+                if not self.begun and note.trainers >= self._trainers_wanted:
+                    self.begun = True
+                    self.report_progress()
             case ipc.Ended():
                 self._seated = self.begun = True
             case ipc.Gathered() if self.on_metrics:
@@ -213,9 +236,7 @@ class Engine:
             return False
         if not (self.membership.profile.trains and self.begun and self.replica.mode.changes_model):
             return True
-        # At least one batch: gradients cannot be carried over, so a trainer that cut sooner might never contribute.
-        promised = min(self._cut_wanted.samples, self.replica.run.rules.target_batch_size)
-        return self.replica.work.unsent.samples >= max(promised, 1)
+        return self._timing.is_due(self.replica.work.unsent.samples, time.monotonic())
 
     def _cut(self) -> None:
         replica = self.replica
@@ -223,7 +244,7 @@ class Engine:
         if not weights:
             raise SpoiltError
         assert self._cut_wanted is not None
-        attempt, cut = self._cut_wanted.attempt, replica.cut()
+        attempt, cut = self._cut_wanted, replica.cut()
         self._cut_wanted, self.offered = None, True
         self._link.send(
             ipc.Contribution(attempt, Offer(weights, cut.work if cut else None), cut.encoded.parts if cut else [])

@@ -74,7 +74,12 @@ class GradientMode(Mode):
         touched = np.unpackbits(np.bitwise_or.reduce([np.frombuffer(e.touched, np.uint8) for e in extras]))
         parameters = self.tensors.parameters
         for parameter, view, used in zip(parameters, self.tensors.views(gradient), touched, strict=False):
-            parameter.grad = view.to(parameter.device) if used else None  # torch skips these, weight decay and all
+            if not used:
+                parameter.grad = None  # torch then skips it, weight decay and all
+            elif parameter.is_contiguous():
+                parameter.grad = view.to(parameter.device)
+            else:  # a fused optimizer takes the gradient's strides to be the parameter's
+                parameter.grad = torch.empty_like(parameter).copy_(view)
         self.inner.step(record.lr_factor)
         for parameter in parameters:
             parameter.grad = None

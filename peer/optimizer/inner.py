@@ -1,5 +1,6 @@
 """The user's optimizer, as the run drives, describes and stores it."""
 
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +24,10 @@ class Inner:
         index = {id(parameter): number for number, parameter in enumerate(parameters)}
         groups = []
         for group in self.optimizer.param_groups:
-            trainable = [parameter for parameter in group["params"] if parameter.requires_grad]
+            kept = [parameter.requires_grad for parameter in group["params"]]
+            for key in group.keys() & {"params", "param_names"}:  # an auxiliary peer does not have the frozen ones
+                group[key] = list(itertools.compress(group[key], kept))
+            trainable = group["params"]
             if any(id(parameter) not in index for parameter in trainable):
                 raise UsageError("the optimizer has a parameter that is not the model's, so it could not be shared")
             settings = {key: value for key, value in group.items() if key not in _MACHINE_KEYS}

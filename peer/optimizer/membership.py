@@ -49,7 +49,7 @@ class Membership:
             self.events = Events(self.folder.events)
             cleanup.callback(self.events.close)
             self.key = load_key(self.folder.identity)
-            self.stored = backups.newest_state(self.folder, self.events)
+            self.stored = backups.stored_state(self.folder, self.events)
             self.run = self._stored_run()
             self.link = Link(self.folder.network_log)
             cleanup.callback(self.link.close)
@@ -91,10 +91,10 @@ class Membership:
                 raise UsageError(f"{flag} is for joining a run, but initial_peers is not set")
             self.collab_args.settled()
             return None
-        run = self.stored.run
-        self._unpack_files(self.stored)
+        run = self.stored.newest.run
+        self._unpack_files(self.stored.backup or self.stored.newest)
         if self.invite and self.invite.run_id != run.id:
-            raise UsageError(f"the invite is for another run than {self.stored.path}: use a new output_dir")
+            raise UsageError(f"the invite is for another run than {self.stored.newest.path}: use a new output_dir")
         if not self.invite and self.folder.invite.exists():
             with contextlib.suppress(UsageError):
                 kept = Invite.parse(self.folder.invite.read_text("ascii", errors="replace"))
@@ -109,7 +109,7 @@ class Membership:
             text = (
                 "Found a backup, but neither its run's founder.key nor an invite. It goes on under a new key and line"
             )
-            self.events.emit("refounded", text, warning=True, step=self.stored.history.step)
+            self.events.emit("refounded", text, warning=True, step=self.stored.newest.history.step)
         if founder:
             self._issue_invite(founder, run)
         return run

@@ -1,5 +1,6 @@
 """This peer's copy of the run: the shared state at a step, the work not yet in one, and both on disk."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -60,9 +61,12 @@ class Replica:
         self._folder.journal.keep_only(())
         self.save_snapshot()
 
-    def resume(self, archive: Archive) -> None:
+    def resume(self, stored: backups.Stored) -> None:
         """Loads stored state, and replays the steps that came after it."""
+        archive = stored.newest
         self.load(archive)
+        if stored.backup:
+            self._load_own(stored.backup)
         if archive.path != self._folder.journal.snapshot or archive.run.signed != self.run.signed:
             self.save_snapshot()
         while entry := self._folder.journal.read_after(self.history.head):
@@ -81,9 +85,9 @@ class Replica:
         self.drop_work("it is not finite")
         return None
 
-    def drop_work(self, reason: str) -> None:
+    def drop_work(self, reason: str | None) -> None:
         if samples := self.work.unsent.samples:
-            text = f"Dropped this peer's work on {samples} samples, which will be dealt again: {reason}"
+            text = reason and f"Dropped this peer's work on {samples} samples, which will be dealt again: {reason}"
             self._events.emit("work_dropped", text, warning=True, step=self.history.step, samples=samples)
         self.work.clear()
         self.mode.drop_unsent()
@@ -104,7 +108,7 @@ class Replica:
             self.mode.settle(cut.encoded)
             work.unsent, work.steps_missed = work.unsent.minus(cut.tally), 0
             if work.unsent.samples and self.mode.changes_model and not self.run.rules.overlap:
-                self.drop_work(f"it came too late for step {record.step}")
+                self.drop_work(None)  # a long batch that was under way at the cut
         elif named:  # from before a restart: what is left of it cannot be told apart, and must not count twice
             work.clear()
             self.mode.drop_unsent()
@@ -119,7 +123,7 @@ class Replica:
         self.drop_work("this peer's weights were not finite")
         for path in (self._folder.journal.snapshot, self._folder.backup):
             try:
-                self.load(Archive.open(path).verified(), own=False)
+                self.load(Archive.open(path).verified())
             except (DamagedError, FileNotFoundError):
                 continue
             while self.history.step < history.step and (entry := self._folder.journal.read_after(self.history.head)):
@@ -130,7 +134,7 @@ class Replica:
         self.known_history, self.weights = history, None
         return None
 
-    def load(self, archive: Archive, *, own: bool = True) -> None:
+    def load(self, archive: Archive) -> None:
         """Raises DamagedError, if at all, before it changes the shared state."""
         tensors = self.mode.tensors
         parameters, buffers = tensors.in_order(packing.unshard(archive.read_all("weights/")))
@@ -142,24 +146,29 @@ class Replica:
         tensors.reset_buffers()
         self.work.clear()
         self.known_history, self.weights = History.restore(archive.index.history), weights
+
+    def _load_own(self, backup: Archive) -> None:
+        state = backup.index.state
         # Another peer's error feedback is its own to send, and would count twice.
-        if own and archive.index.owner == self._key.peer_id and self.mode.trains and "own" in archive.index.state:
-            self.mode.load_own(packing.join(archive.index.state["own"], packing.unshard(archive.read_all("own/"))))
-            self.work.unsent = msgspec.convert(archive.index.state["unsent"], Tally)
+        if backup.index.owner == self._key.peer_id and self.mode.trains and "own" in state:
+            self.mode.load_own(packing.join(state["own"], packing.unshard(backup.read_all("own/"))))
+            self.work.unsent = msgspec.convert(state["unsent"], Tally)
+            if backup.history.head.id != self.history.head.id:  # the optimizer's state keeps; the work has been sent
+                self.work.clear()
+                self.mode.drop_unsent()
 
     def load_download(self, *, abandons_branch: bool) -> None:
         journal = self._folder.journal
         if abandons_branch and self.weights:
-            step, path = (
-                self.history.step,
-                self._folder.forks / f"step-{self.history.step}-{self.history.head.id[:8]}.zip",
-            )
-            self._save(path, backup=True)
-            text = f"The run had forked, and the other branch wins. Ours, at step {step}, is kept in {path}"
-            self._events.emit("fork", text, warning=True, step=step, path=str(path))
+            step = self.history.step
+            path = self._folder.forks / f"step-{step}-{self.history.head.id[:8]}.zip"
+            with contextlib.suppress(SpoiltError):
+                self._save(path, backup=True)
+                text = f"The run had forked, and the other branch wins. Ours, at step {step}, is kept in {path}"
+                self._events.emit("fork", text, warning=True, step=step, path=str(path))
         if self.known_history:
             self.drop_work("this peer's weights are being replaced")
-        self.load(Archive.open(journal.download), own=False)
+        self.load(Archive.open(journal.download))
         journal.download.replace(journal.snapshot)
         self._snapshot_step = self.history.step
 

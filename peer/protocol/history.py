@@ -1,7 +1,7 @@
 """Step records, and the chain that they form."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Self
 
@@ -89,6 +89,7 @@ class Step:
 class SavedHistory(Struct, frozen=True):
     ids: bytes
     recent: tuple[Signed, ...]
+    last_worked: dict[PeerId, Count]
 
 
 @dataclass(frozen=True, order=True)
@@ -101,20 +102,21 @@ class Branch:
 
 
 class History:
-    """The id of every step since the founding, and the records of the latest ones."""
+    """The id of every step since the founding, the records of the latest ones, and each trainer's last step."""
 
-    def __init__(self, ids: bytes, recent: Iterable[Step]) -> None:
+    def __init__(self, ids: bytes, recent: Iterable[Step], last_worked: Mapping[str, int]) -> None:
+        self._last_worked = dict(last_worked)
         self._ids = bytearray(ids)
         self._recent = deque(recent, maxlen=RECENT_RECORDS)
 
     @classmethod
     def starting_with(cls, founding: Step) -> Self:
-        return cls(bytes.fromhex(founding.id), [founding])
+        return cls(bytes.fromhex(founding.id), [founding], {})
 
     @classmethod
     def restore(cls, saved: SavedHistory) -> Self:
         steps: Sequence[Step] = [Step.open(signed) for signed in saved.recent]
-        history = cls(saved.ids, steps)
+        history = cls(saved.ids, steps, saved.last_worked)
         whole = bool(steps) and len(saved.ids) == (history.step + 1) * _ID_BYTES
         for number, step in enumerate(steps, start=len(saved.ids) // _ID_BYTES - len(steps)):
             linked = number == 0 or history.id_at(number - 1) == step.record.parent
@@ -124,7 +126,7 @@ class History:
         return history
 
     def save(self) -> SavedHistory:
-        return SavedHistory(bytes(self._ids), tuple(step.signed for step in self._recent))
+        return SavedHistory(bytes(self._ids), tuple(step.signed for step in self._recent), dict(self._last_worked))
 
     @property
     def head(self) -> Step:
@@ -148,7 +150,8 @@ class History:
             raise DamagedError(f"the record of step {step.record.step} does not follow step {self.step}")
         self._ids += bytes.fromhex(step.id)
         self._recent.append(step)
+        self._last_worked |= dict.fromkeys(step.record.works, step.record.step)
 
     def branch_since(self, fork: int) -> Branch:
-        trainers = {peer for step in self._recent if step.record.step > fork for peer in step.record.works}
-        return Branch(len(trainers), self.head.record.total_samples, self.head.id)
+        trainers = sum(step > fork for step in self._last_worked.values())
+        return Branch(trainers, self.head.record.total_samples, self.head.id)

@@ -71,6 +71,7 @@ class Standing(Message, frozen=True):
     hold: Annotated[float, Meta(ge=0, le=60)]  # how long the leader may keep the answer back, if it has no news
     ready: bool = False  # its replica has applied `parent`
     samples: Count = 0  # that it would offer if asked now
+    beats: Count = 0  # rises whenever its training loop shows life
     rate: Amount = 0.0
     need: Annotated[int, Meta(ge=0, le=2**41)] = 0  # the least lease that keeps it busy
     lease: Spans = ()

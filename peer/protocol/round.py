@@ -25,6 +25,7 @@ from potluck.peer.protocol.spans import Spans
 DRIFT_TOLERANCE = 1e-3
 PARDON_EVERY = 50  # steps after which a member that could not be dialled is tried again
 _MIN_PATIENCE = 5.0
+_CLAIM_SECONDS = 3.0  # for which a new leader deals no samples, unless every member has said which it holds
 
 
 def patience(averaging_expiration: float) -> float:
@@ -66,6 +67,7 @@ class Round:
         self._name, self._attempts, self._directives = name, 0, 0
         self._expiration, self._share_out = averaging_expiration, share_out
         self._deadline = math.inf
+        self._claims_deadline = now if leader == parent.record.leader else now + _CLAIM_SECONDS
         self._counted_on: dict[str, int] = {}
         self._group: tuple[Member, ...] = ()
         self._last_failure: str | None = None
@@ -103,10 +105,12 @@ class Round:
         if before and before.serial >= standing.serial:
             return
         seat.heard, seat.standing = now, standing
-        if not before or standing.offer or (standing.samples, standing.ready) != (before.samples, before.ready):
+        if not before or standing.offer or (standing.beats, standing.ready) != (before.beats, before.ready):
             seat.excused = False
+        if standing.phase is None:  # it has come anew, as it does after a repair
+            seat.repair_from = None
         self._rates[peer] = standing.rate
-        self._renew_lease(peer, standing)
+        self._renew_lease(peer, standing, now)
         self.advance(now)
 
     def lose(self, peer: str, now: float) -> None:
@@ -184,7 +188,7 @@ class Round:
             and not (seat.standing and seat.standing.offer and seat.standing.attempt == self.attempt)
         ]
 
-    def _renew_lease(self, peer: str, standing: Standing) -> None:
+    def _renew_lease(self, peer: str, standing: Standing, now: float) -> None:
         lease = self._leases.get(peer, ())
         if standing.lease == lease and spans.size(lease) >= standing.need:
             return
@@ -192,7 +196,8 @@ class Round:
         # An earlier leader of this round may have dealt it more than the last record shows.
         claimed = spans.common(free, standing.lease)
         lease = spans.union(lease, claimed)
-        if spans.size(lease) < standing.need:
+        claims_are_in = now >= self._claims_deadline or len(self._standings()) == len(self._seats)
+        if spans.size(lease) < standing.need and claims_are_in:
             lease = spans.union(lease, spans.first(spans.without(free, claimed), standing.need))
         self._leases[peer] = lease
 

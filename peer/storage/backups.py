@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from potluck.peer.errors import DamagedError, PotluckError, UsageError
@@ -46,8 +47,13 @@ def _second_name(path: Path, name: Path) -> None:
             raise PotluckError(f"cannot write {name}: {error.strerror}") from error
 
 
-def newest_state(folder: Folder, events: Events) -> Archive | None:
-    """The backup, or the journal's snapshot if that is further on."""
+@dataclass(frozen=True)
+class Stored:
+    newest: Archive  # the backup, or the journal's snapshot if that is further on
+    backup: Archive | None
+
+
+def stored_state(folder: Folder, events: Events) -> Stored | None:
     found: dict[Path, Archive] = {}
     damage: dict[Path, DamagedError] = {}
     for path in (folder.backup, folder.journal.snapshot):
@@ -68,9 +74,11 @@ def newest_state(folder: Folder, events: Events) -> Archive | None:
         events.emit("damaged", f"{fault}; moved to {aside.name}", warning=True, path=str(aside))
     backup, snapshot = found.get(folder.backup), found.get(folder.journal.snapshot)
     if not backup or not snapshot:
-        return backup or snapshot
+        only = backup or snapshot
+        return Stored(only, backup) if only else None
     if backup.history.id_at(0) != snapshot.history.id_at(0):
         raise UsageError(
             f"{folder.backup} is of another run than the rest of {folder.root}: use a new output_dir for it"
         )
-    return backup if backup.history.holds(snapshot.history.step, snapshot.history.head.id) else snapshot
+    backup_is_newest = backup.history.holds(snapshot.history.step, snapshot.history.head.id)
+    return Stored(backup if backup_is_newest else snapshot, backup)
