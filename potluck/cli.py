@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.metadata
+import io
 import logging
 import os
 import sys
@@ -124,6 +125,8 @@ def _overview() -> str:
 
 
 def _log_to_console() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model's sample can hold any character
     logger, handler = logging.getLogger("potluck"), logging.StreamHandler(sys.stdout)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -36,12 +36,12 @@ def test_three_unequal_trainers_match_one_process(swarm):
         optimizer.zero_grad()
         assert event["loss"] == pytest.approx(loss.item(), abs=1e-5)
         assert event["learning_rate"] == pytest.approx(rate)
+    assert not [event for peer in peers for event in peer.events("work_dropped")]
     assert len(set(read)) == len(read)
     assert max(norms) > 0.5, "the clipping was never tried"
     for peer in peers:
         final = load_file(peer.folder / "final.safetensors")
         torch.testing.assert_close(final, dict(model.state_dict()), rtol=0, atol=1e-5)
-    print("largest difference:", max((final[name] - value).abs().max() for name, value in model.state_dict().items()))
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,14 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from swarm import POTLUCK, assert_one_history, is_running, wait_until
+from swarm import LOOPBACK, POTLUCK, assert_one_history, is_running, wait_until
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 QUICK = {"seq_length": 32, "target_batch_size": 16, "per_device_train_batch_size": 4, "max_eval_samples": 64}
@@ -150,3 +152,14 @@ def test_a_signal_leaves_no_process_behind(swarm, text, number):
         assert peer.finish().events("backup")[-1]["step"] == max(peer.steps)
         assert tensors_in(peer.folder / "state.zip", "own")["own.error_feedback"].abs().sum() > 0
         assert (peer.folder / "model" / "model.safetensors").exists()
+
+
+def test_the_example_in_the_library_docs_trains(swarm):
+    example = re.search(r"```python\n(.*?)```", (Path(__file__).parent.parent / "docs/library.md").read_text(), re.S)[1]
+    script = swarm.root / "peer.py"
+    script.write_text(example.replace("invite=invite", f"invite=invite, host_maddrs={LOOPBACK}"))
+    founder = swarm.start("founder", [sys.executable, script])
+    words = wait_until(lambda: re.search(r"joiner \S+ \S+\n", founder.output), "the printed words")[0].split()
+    joiner = swarm.start("joiner", [sys.executable, script, *words])
+    assert_one_history(founder.finish(), joiner.finish())
+    assert float(joiner.output.split()[-1]) == pytest.approx(1, abs=0.1)

@@ -236,7 +236,7 @@ class Engine:
             return False
         if not (self.membership.profile.trains and self.begun and self.replica.mode.changes_model):
             return True
-        return self._timing.is_due(self.replica.work.unsent.samples, time.monotonic())
+        return self._timing.is_due(self.replica.work.unsent.samples, time.monotonic(), between_batches=self._parked)
 
     def _cut(self) -> None:
         replica = self.replica

@@ -32,8 +32,8 @@ class CutTiming:
     def seconds_left(self, now: float) -> float | None:
         return self._deadline - now if now < self._deadline < math.inf else None
 
-    def is_due(self, samples: int, now: float) -> bool:
+    def is_due(self, samples: int, now: float, *, between_batches: bool) -> bool:
         if now >= self._deadline and samples < self._wanted:
             self.batch_size = 0  # the loop has paused: promise no more until it goes on
         # Never before the first batch, or a slow trainer might never contribute.
-        return samples > 0 and (samples >= self._wanted or now >= self._deadline)
+        return samples > 0 and ((between_batches and samples >= self._wanted) or now >= self._deadline)
