@@ -40,7 +40,7 @@ def _serve_language_model_run(plan: Plan, membership: Membership, stop: Stop) ->
     hardware = Hardware(plan.trainer_args)
     task = Task.prepare(plan, membership)
     model = task.model.to(hardware.device)
-    lifecycle = Lifecycle(task, hardware, task.samples(held_out=True) if task.corpus else None)
+    lifecycle = Lifecycle(task, hardware)
     lifecycle.before_founding()
     optimizer = algorithms.from_settings(task.args, model)
     participation = Participation(ModelTensors.of(model), optimizer, membership, task.update_args).start()

@@ -12,22 +12,24 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from potluck.peer.errors import PotluckError, UsageError
+from potluck.peer.settings import roles
 from potluck.peer.settings.arguments import (
     AuxiliaryPeerArguments,
     BasePeerArguments,
     CollaborativeArguments,
     HFTrainerArguments,
     LocalArguments,
+    SteeringArguments,
     TrainingPeerArguments,
 )
 from potluck.peer.settings.fields import Settings
 from potluck.peer.settings.parsing import Parser, find_config
-from potluck.peer.settings.roles import AUX_FLAGS, EVAL_FLAGS, LOCAL_FLAGS, PEER_FLAGS
 from potluck.peer.startup import slow_imports
 from potluck.peer.training.stopping import Stop
 
 _CONFIG = ("[CONFIG]", "A YAML file whose keys are the flags below, or the name of a bundled one, such as tiny-lm")
 _SHARED_GROUPS = (BasePeerArguments, HFTrainerArguments, CollaborativeArguments)
+_FOUNDER_GROUPS = (SteeringArguments, *_SHARED_GROUPS)
 
 
 def _peer(values: dict[str, Any], stop: Stop) -> None:
@@ -73,35 +75,69 @@ def _eval(values: dict[str, Any], stop: Stop) -> None:
     print(evaluate_folder(folder, args, corpus)[0])
 
 
+def _as_founder(action: str) -> Callable[[dict[str, Any], Stop], None]:
+    return lambda values, _: getattr(importlib.import_module("potluck.founder"), action)(values)
+
+
 @dataclass(frozen=True)
 class Command:
     summary: str
     run: Callable[[dict[str, Any], Stop], None]
     groups: Sequence[type[Settings]]
     flags: set[str]
-    operand: tuple[str, str] = _CONFIG
+    operand: tuple[str, str] | None = _CONFIG
 
 
 COMMANDS = {
-    "peer": Command("Train: found a run, or join one", _peer, (*_SHARED_GROUPS, TrainingPeerArguments), PEER_FLAGS),
+    "peer": Command(
+        "Train: found a run, or join one", _peer, (*_SHARED_GROUPS, TrainingPeerArguments), roles.PEER_FLAGS
+    ),
     "aux": Command(
         "Found or join a run as an auxiliary peer, which holds, averages and backs up, but does not train",
         _aux,
         (*_SHARED_GROUPS, AuxiliaryPeerArguments),
-        AUX_FLAGS,
+        roles.AUX_FLAGS,
     ),
     "local": Command(
         "Run one auxiliary peer and some trainers on this machine",
         _local,
         (LocalArguments, *_SHARED_GROUPS, TrainingPeerArguments, AuxiliaryPeerArguments),
-        LOCAL_FLAGS,
+        roles.LOCAL_FLAGS,
     ),
     "eval": Command(
         "Print a model's held-out loss and perplexity",
         _eval,
         (HFTrainerArguments,),
-        EVAL_FLAGS,
+        roles.EVAL_FLAGS,
         ("MODEL_DIR", "An exported model, such as outputs/model. Its run's settings replace the defaults below"),
+    ),
+    "invite": Command(
+        "Make an invite, and print the line that joins with it",
+        _as_founder("invite"),
+        _FOUNDER_GROUPS,
+        roles.INVITE_FLAGS,
+        ("[NAME]", "The same as --name"),
+    ),
+    "revoke": Command(
+        "Remove every peer that joined under a name",
+        _as_founder("revoke"),
+        _FOUNDER_GROUPS,
+        roles.REVOKE_FLAGS,
+        ("NAME", "The name on the invite. That of the founder's printed line is guest"),
+    ),
+    "amend": Command(
+        "Change the learning rate, schedule, batch size or text of a run. Only the settings given change",
+        _as_founder("amend"),
+        _FOUNDER_GROUPS,
+        roles.AMEND_FLAGS,
+        None,
+    ),
+    "rollback": Command(
+        "Take the whole run back to a checkpoint that the founder has kept",
+        _as_founder("rollback"),
+        _FOUNDER_GROUPS,
+        roles.ROLLBACK_FLAGS,
+        ("STEP", "The step of state.zip, or of a state.step-N.zip"),
     ),
 }
 
@@ -120,7 +156,7 @@ def read_command(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<6} {command.summary}" for name, command in COMMANDS.items())
+    commands = "\n".join(f"  {name:<9} {command.summary}" for name, command in COMMANDS.items())
     return f"usage: potluck COMMAND [--help]\n\nTrain one model together, over the internet.\n\ncommands:\n{commands}"
 
 
@@ -143,7 +179,7 @@ def _run(argv: Sequence[str]) -> int:
         _log_to_console()
         command.run(values, stop)
     except KeyboardInterrupt:
-        return 0
+        logging.getLogger("potluck").info("Stopped on request")
     except (PotluckError, OSError) as error:
         from potluck.peer.storage.events import printable
 

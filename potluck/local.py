@@ -18,6 +18,7 @@ from potluck.peer.settings.roles import AUX_FLAGS, PEER_FLAGS
 from potluck.peer.startup import slow_imports
 from potluck.peer.storage.events import printable
 from potluck.peer.storage.folder import Folder
+from potluck.peer.storage.keyring import GUEST
 from potluck.peer.training.notes import evaluation_of
 from potluck.peer.training.plan import Plan
 from potluck.peer.training.stopping import PARENT_VARIABLE, Stop
@@ -86,8 +87,10 @@ def run_swarm(values: dict[str, Any], stop: Stop) -> None:
         if maddrs := _when_ready(children[0], folder, skip):
             trainer_values = {key: value for key, value in values.items() if key in PEER_FLAGS}
             trainer_values |= {"initial_peers": maddrs, "wait_for_trainers": count}
-            if folder.invite.exists():  # in the environment, since every user of a machine can read command lines
-                env["POTLUCK_INVITE"] = folder.invite.read_text("ascii").strip()
+            if (
+                folder.invites / GUEST
+            ).exists():  # in the environment, since every user of a machine can read command lines
+                env["POTLUCK_INVITE"] = (folder.invites / GUEST).read_text("ascii").strip()
             for number in range(1, count + 1):
                 trainer_values["output_dir"] = str(root / f"trainer-{number}")
                 children.append(_Child(f"trainer-{number}", "peer", trainer_values, env, ended))

@@ -15,3 +15,4 @@ def swarm(tmp_path):
     swarm = Swarm(tmp_path)
     yield swarm
     swarm.close()
+    print(swarm.outputs())  # pytest shows this for a failed test

@@ -1,8 +1,10 @@
 """Runs and histories built by hand, for tests of the protocol's decisions."""
 
+from msgspec.structs import replace
+
 from potluck import CollaborativeArguments
 from potluck.peer.protocol import spans
-from potluck.peer.protocol.history import Member, Record, Step, Work
+from potluck.peer.protocol.history import Member, Proof, Record, Step, Work
 from potluck.peer.protocol.manifest import Manifest, ModelSpec, OptimizerSpec, Run
 from potluck.peer.protocol.signing import Key
 
@@ -19,11 +21,13 @@ def make_run(public=False, **rules):
 
 
 def member(peer, samples=0, **more):
-    work = Work(1, samples, samples, None, ()) if samples else None
+    work = Work(1, samples, samples, None, (), 1, 1.0) if samples else None
     return Member(peer, **{"trains": True, "dialable": True, "work": work, **more})
 
 
 def make_step(*members, after=None):
     step, parent, total = (after.record.step + 1, after.id, after.record.total_samples) if after else (0, HASH, 0)
+    keys = {key.peer_id: key for key in KEYS}
+    members = tuple(replace(m, proof=Proof.by(keys[m.peer], step, parent)) if m.work else m for m in members)
     total += sum(member.work.samples for member in members if member.work)
     return Step.open(KEYS[0].seal(Record(step, parent, A, members, HASH, 1.0, total, spans.EVERYTHING)))

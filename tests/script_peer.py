@@ -37,6 +37,8 @@ with CollaborativeOptimizer(
         loss, weight = loss_at(model, optimizer.take_samples(size))
         loss.backward()
         time.sleep(options.get("seconds", 0.01))
+        with (folder / "computed").open("a") as tally:
+            tally.write("." * size)
         optimizer.step(batch_size=size, weight=weight, loss=loss)
 
 save_file({name: tensor.clone() for name, tensor in model.state_dict().items()}, folder / "final.safetensors")

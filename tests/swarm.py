@@ -15,7 +15,8 @@ import psutil
 POTLUCK = [sys.executable, "-m", "potluck"]
 SCRIPT = Path(__file__).with_name("script_peer.py")
 LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
-PATIENCE = 120
+PATIENCE = int(os.environ.get("POTLUCK_TEST_PATIENCE", 120))
+FAULTY = {"PYTHONPATH": str(Path(__file__).with_name("faults"))}
 
 
 def flags(settings):
@@ -45,7 +46,7 @@ class Peer:
                 stderr=subprocess.STDOUT,
                 stdin=subprocess.DEVNULL,
                 cwd=folder.parent,
-                env={**os.environ, "OMP_NUM_THREADS": "1", **env},
+                env={**os.environ, "OMP_NUM_THREADS": "1", "FAULT_FOLDER": str(folder), **env},
             )
 
     def _all_events(self):
@@ -89,6 +90,18 @@ class Peer:
         )
         return shlex.split(lines[0])
 
+    def arm(self, kind=None, **details):
+        """Sets the fault that faults/sitecustomize.py acts out in this peer, or ends it."""
+        (self.folder / "fault").unlink(missing_ok=True)
+        if kind:
+            (self.folder / "fault.fired").unlink(missing_ok=True)
+            (self.folder / "fault").write_text(json.dumps({"kind": kind, **details}))
+
+    def fired(self):
+        """The times at which the fault has acted."""
+        path = self.folder / "fault.fired"
+        return [float(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
     def tree(self):
         with contextlib.suppress(psutil.NoSuchProcess):
             root = psutil.Process(self.process.pid)
@@ -105,6 +118,12 @@ class Peer:
         assert "Traceback" not in self.output, self.output
         return self
 
+    def stop_script(self):
+        (self.folder / "leave").touch()
+        self.finish()
+        (self.folder / "leave").unlink()
+        return self
+
     def stop(self):
         self.process.send_signal(signal.SIGTERM)
         return self.finish()
@@ -113,6 +132,7 @@ class Peer:
 class Swarm:
     def __init__(self, root):
         self.root, self.peers = root, []
+        self.launcher = lambda name: []  # words before a peer's command, to run it on another host
 
     def start(self, name, command, env=None):
         self.peers.append(Peer(command, self.root / name, env or {}))
@@ -121,13 +141,13 @@ class Swarm:
     def command(self, name, *words, env=None, **settings):
         """A peer that the `potluck` command runs."""
         own = {"output_dir": self.root / name} | ({} if words[0] == "local" else {"host_maddrs": LOOPBACK})
-        return self.start(name, [*POTLUCK, *words, *flags(own | settings)], env)
+        return self.start(name, [*self.launcher(name), *POTLUCK, *words, *flags(own | settings)], env)
 
     def script(self, name, *, env=None, rounds=None, update=None, peer=None, **options):
         """A peer that a user's own training loop runs: see script_peer.py."""
         peer = {"output_dir": str(self.root / name), "host_maddrs": LOOPBACK} | (peer or {})
         options |= {"rounds": rounds or {}, "update": update or {}, "peer": peer}
-        return self.start(name, [sys.executable, str(SCRIPT), json.dumps(options)], env)
+        return self.start(name, [*self.launcher(name), sys.executable, str(SCRIPT), json.dumps(options)], env)
 
     def again(self, peer):
         peer.process.wait(PATIENCE)
@@ -139,7 +159,9 @@ class Swarm:
             if peer.process.poll() is None:
                 peer.signal_tree(signal.SIGKILL)
                 peer.process.wait()
-            print(f"--- {peer.folder.name}\n{peer.output[-1500:]}")  # pytest shows this for a failed test
+
+    def outputs(self):
+        return "\n".join(f"--- {peer.folder.name}\n{peer.output[-1500:]}" for peer in self.peers)
 
 
 def assert_one_history(*peers):

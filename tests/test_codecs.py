@@ -39,7 +39,7 @@ def test_zeros_stay_zeros(codec):
 
 def test_a_dense_result_is_the_weighted_mean():
     codec, shares = Float32(), np.array([0.25, 0.75], np.float32)
-    result = codec.reduce([codec.encode(noise(1)), codec.encode(noise(2))], shares, SIZE)
+    result, _ = codec.reduce([codec.encode(noise(1)), codec.encode(noise(2))], shares, SIZE)
     np.testing.assert_allclose(codec.decode_result(result, shares, SIZE), 0.25 * noise(1) + 0.75 * noise(2), atol=1e-6)
 
 
@@ -67,7 +67,7 @@ def test_sparse_averages_each_value_over_its_senders():
     codec, shares = Sparse(2), np.array([0.25, 0.75], np.float32)
     first, second = np.zeros((2, BLOCK), np.float32)
     first[[0, 1]], second[[1, 2]] = [2, 4], [8, -1]
-    result = codec.reduce([codec.encode(first), codec.encode(second)], shares, BLOCK)
+    result, _ = codec.reduce([codec.encode(first), codec.encode(second)], shares, BLOCK)
     assert list(codec.decode_result(result, shares, BLOCK)[:4]) == [2, 0.25 * 4 + 0.75 * 8, -1, 0]
 
 

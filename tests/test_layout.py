@@ -11,7 +11,7 @@ from hivemind.p2p import P2P, PeerID
 
 from potluck.peer.network.exchange import Exchange
 from potluck.peer.network.gate import Gate
-from potluck.peer.storage.folder import load_key
+from potluck.peer.storage.keyring import load_key
 
 PEER = Path(__file__).parent.parent / "peer"
 LAYERS = ["errors", "startup", "settings", "protocol", "codecs", "storage", "network", "optimizer", "training"]

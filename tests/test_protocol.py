@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -14,11 +15,13 @@ from potluck.peer.network.directory import OwnerValidator
 from potluck.peer.protocol import spans
 from potluck.peer.protocol.admission import Credentials
 from potluck.peer.protocol.election import elect
-from potluck.peer.protocol.history import History, Step
+from potluck.peer.protocol.forks import Claim, choose
+from potluck.peer.protocol.history import History, Step, Work
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import lr_factor
 from potluck.peer.protocol.messages import Profile, Status
 from potluck.peer.protocol.pacing import refresh_delay
+from potluck.peer.protocol.screening import objections
 
 
 @given(st.sets(st.integers(0, 40)), st.sets(st.integers(0, 40)), st.integers(0, 50))
@@ -39,12 +42,61 @@ def grown(history, steps, *members):
 
 def test_the_branch_with_more_trainers_wins_and_then_the_one_with_more_samples():
     trunk = grown(History.starting_with(make_step(member(A))), 3, member(A, 1), member(B, 1), member(C, 1))
-    fast = grown(trunk, 100, member(A, 1000), member(D, trains=False)).branch_since(3)
-    majority = grown(trunk, 1, member(B, 1), member(C, 1)).branch_since(3)
-    slow = grown(trunk, 2, member(B, 1)).branch_since(3)
-    assert majority > fast > slow
-    dwindled = grown(grown(trunk, 1, member(A, 1), member(B, 1), member(C, 1)), 100, member(A, 1)).branch_since(3)
-    assert dwindled > majority
+    fast = grown(trunk, 100, member(A, 1000), member(D, trains=False))
+    majority, slow = grown(trunk, 2, member(B, 1), member(C, 1)), grown(trunk, 3, member(B, 1))
+    dwindled = grown(grown(trunk, 2, member(A, 1), member(B, 1), member(C, 1)), 100, member(A, 1))
+    for winner, loser in itertools.combinations([dwindled, majority, fast, slow], 2):
+        assert follows(loser, winner)
+        assert not follows(winner, loser)
+
+
+def follows(ours, theirs, company=0, evidence=None):
+    claim = Claim.examine(ours, A, theirs.step, 3, evidence or theirs.evidence_since(3), None)
+    return choose(ours, [claim], company) is not None
+
+
+def test_one_peers_longer_history_does_not_move_a_working_majority():
+    trunk = grown(History.starting_with(make_step(member(A))), 3, member(A, 1), member(B, 1), member(C, 1))
+    alone = grown(trunk, 100, member(A, 1))
+    assert follows(trunk, alone, company=1)
+    assert not follows(trunk, alone, company=2)
+    ours = grown(trunk, 2, member(B, 1), member(C, 1))
+    copied = ours.evidence_since(3).proofs
+    invented = {peer: replace(proof, step=50, parent="f" * 64) for peer, proof in copied.items()}
+    for proofs in (copied, invented):
+        evidence = alone.evidence_since(3)
+        assert not follows(ours, alone, evidence=replace(evidence, proofs=evidence.proofs | proofs))
+
+
+def work(norm=1.0, samples=64, batches=8, loss=2.0, weight=None):
+    return Work(1, samples, weight or samples, loss, (), batches, norm)
+
+
+@pytest.mark.parametrize(
+    ("local", "contribution", "objection"),
+    [
+        (False, work(norm=10), "norm is 10 times"),
+        (True, work(norm=10), "norm is 10 times"),
+        (False, work(samples=10**6), "samples"),
+        (False, work(weight=10**9), "weight"),
+        (False, work(norm=3), None),
+        (False, work(norm=20, samples=1), None),
+        (False, work(norm=9, loss=7), None),
+        (False, work(samples=2000, norm=0.2), None),
+        (True, work(norm=25, samples=2000, batches=250), None),
+    ],
+)
+def test_only_a_contribution_that_cannot_be_honest_is_left_out(local, contribution, objection):
+    works = {A: work(), B: work(0.8), C: work(1.2), D: contribution}
+    found = objections(works, [], local=local, target=256)
+    assert found.keys() == ({D} if objection else set())
+    assert (objection or "") in found.get(D, "")
+
+
+def test_recent_history_vouches_for_a_norm_that_the_group_does_not():
+    works = {A: work(0.1), B: work(0.1), C: work(1.0)}
+    assert objections(works, [], local=False, target=256).keys() == {C}
+    assert not objections(works, [make_step(member(A, 64), member(B, 64)).record], local=False, target=256)
 
 
 def test_a_history_takes_only_signed_records_that_follow_it():
@@ -76,18 +128,18 @@ def test_elections():
 
 def test_only_the_founders_invite_admits_and_only_the_peer_that_proved_it():
     run = make_run()
-    invite = Invite.parse(Invite.issue(KEYS[0], b"nonce", "guest", 100, b"s" * 32).token)
-    host, hello = Credentials(A, invite, run), Credentials(B, invite, None).hello(())
+    invite = Invite.parse(Invite.issue(KEYS[0], b"nonce", "guest", 0, 100_000, b"s" * 32).token)
+    host, hello = Credentials(A, invite, run, "1.2.3"), Credentials(B, invite, None, "1.2.3").hello((), 0)
     assert invite.secret not in msgpack.encode(hello)
     assert host.objection_to_guest(B, hello, now=0) is None
     assert "another peer" in host.objection_to_guest(C, hello, now=0)
     assert "expired" in host.objection_to_guest(B, hello, now=101)
-    assert "protocol" in host.objection_to_guest(B, replace(hello, protocol=2), now=0)
-    forged = Invite.issue(KEYS[1], b"nonce", "guest", None, b"s" * 32).pass_for(B)
+    assert "install Potluck 1.2.3" in host.objection_to_guest(B, replace(hello, protocol=2), now=0)
+    forged = Invite.issue(KEYS[1], b"nonce", "guest", 0, None, b"s" * 32).pass_for(B)
     assert "not for this run" in host.objection_to_guest(B, replace(hello, ticket=forged), now=0)
-    stranger = Credentials(B, None, None).hello(())
+    stranger = Credentials(B, None, None, "1.2.3").hello((), 0)
     assert "private" in host.objection_to_guest(B, stranger, now=0)
-    assert Credentials(A, None, make_run(public=True)).objection_to_guest(B, stranger, now=0) is None
+    assert Credentials(A, None, make_run(public=True), "1.2.3").objection_to_guest(B, stranger, now=0) is None
     with pytest.raises(UsageError, match="not a whole"):
         Invite.parse(invite.token[:-4])
 

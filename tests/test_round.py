@@ -7,7 +7,7 @@ from runs import HASH, A, B, C, D, make_run, make_step, member
 
 from potluck.peer.network.exchange import share_out
 from potluck.peer.protocol import spans
-from potluck.peer.protocol.history import Work
+from potluck.peer.protocol.history import History, Work
 from potluck.peer.protocol.messages import Fingerprint, Offer, Outcome, Profile, Standing
 from potluck.peer.protocol.round import Round
 
@@ -26,7 +26,13 @@ class Table:
         self.now, self._serials = 0.0, itertools.count()
         parent = make_step(*map(member, self.profiles))
         self.round = Round(
-            make_run(**rules), parent, leader, name="r", averaging_expiration=15, share_out=share_out, now=0
+            make_run(**rules),
+            History.starting_with(parent),
+            leader,
+            name="r",
+            averaging_expiration=15,
+            share_out=share_out,
+            now=0,
         )
 
     def say(self, peer, **fields):
@@ -34,8 +40,8 @@ class Table:
         profile = self.profiles.get(peer, TRAINER)
         self.round.hear(peer, Standing(next(self._serials), 0, self.round.parent.id, profile, 1, **known), self.now)
 
-    def offer(self, peer, samples, offset=0.0, positions=()):
-        work = Work(1, samples, samples, None, positions) if samples else None
+    def offer(self, peer, samples, offset=0.0, positions=(), norm=1.0):
+        work = Work(1, samples, samples, None, positions, 1, norm) if samples else None
         self.say(peer, samples=samples, offer=Offer(weights(offset), work))
 
     def wait(self, seconds):
@@ -52,7 +58,7 @@ class Table:
     @property
     def group(self):
         self.say(A, phase="cutting")
-        return {member.peer: member for member in self.round.directive_for(A).group}
+        return {member.peer: member for member in self.round.directive_for(A, 0).group}
 
 
 def test_a_round_closes_when_all_are_in_and_commits_on_one_result():
@@ -98,9 +104,9 @@ def test_a_repaired_member_counts_again():
     table.say(B, samples=10)
     table.offer(A, 0)
     table.offer(B, 10, offset=1)
-    assert (table.round.phase, table.round.directive_for(B).repair_from) == ("collecting", A)
+    assert (table.round.phase, table.round.directive_for(B, 0).repair_from) == ("collecting", A)
     table.say(B, samples=10, attempt="", phase=None)
-    assert (table.round.phase, table.round.directive_for(B).repair_from) == ("cutting", None)
+    assert (table.round.phase, table.round.directive_for(B, 0).repair_from) == ("cutting", None)
 
 
 def test_a_new_leader_hears_every_claim_before_it_deals():
@@ -108,7 +114,7 @@ def test_a_new_leader_hears_every_claim_before_it_deals():
     table.say(B, need=4)
     table.say(C, need=4, lease=((0, 4),))
     table.say(B, need=4)
-    assert [table.round.directive_for(peer).lease for peer in (B, C)] == [((4, 8),), ((0, 4),)]
+    assert [table.round.directive_for(peer, 0).lease for peer in (B, C)] == [((4, 8),), ((0, 4),)]
 
 
 def test_a_member_that_leaves_is_not_waited_for():
@@ -143,7 +149,7 @@ def test_a_failed_exchange_commits_nothing(fault):
         "restarted": lambda: table.say(C, attempt="", phase=None),
     }[fault]()
     assert (table.round.record, table.round.attempt) == (None, "r-1")
-    assert table.round.directive_for(A).last_failure
+    assert table.round.directive_for(A, 0).last_failure
 
 
 def test_a_reducer_that_cannot_be_dialled_gets_no_share_next_time():
@@ -168,7 +174,7 @@ def test_a_replica_that_has_drifted_is_left_out_even_if_it_leads(sync, offset, r
     for peer in (A, B, C):
         table.offer(peer, 10, offset if peer == A else 0)
     assert (table.group[A].work is None) == repaired
-    assert table.round.directive_for(A).repair_from == (B if repaired else None)
+    assert table.round.directive_for(A, 0).repair_from == (B if repaired else None)
 
 
 def test_leases_are_disjoint_and_a_lost_members_samples_are_dealt_again():
@@ -176,11 +182,11 @@ def test_leases_are_disjoint_and_a_lost_members_samples_are_dealt_again():
     table.say(A, need=10)
     table.say(B, need=10, lease=((5, 12),))  # from a leader before this one, and partly dealt again since
     table.say(C, need=4)
-    leases = [table.round.directive_for(peer).lease for peer in (A, B, C)]
+    leases = [table.round.directive_for(peer, 0).lease for peer in (A, B, C)]
     assert leases == [((0, 10),), ((10, 22),), ((22, 26),)]
     table.round.lose(B, 0)
     table.say(D, need=3)
-    assert table.round.directive_for(D).lease == ((10, 13),)
+    assert table.round.directive_for(D, 0).lease == ((10, 13),)
 
     table.say(A, samples=10)
     for peer, positions in ((A, ((0, 8),)), (C, ((22, 24),)), (D, ())):

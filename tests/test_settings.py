@@ -8,6 +8,7 @@ import pytest
 from potluck import CollaborativeArguments, TrainingPeerArguments, UsageError
 from potluck.cli import COMMANDS, read_command
 from potluck.peer.settings.parsing import ALL_SETTINGS
+from potluck.peer.training.corpus import Corpus
 from potluck.peer.training.plan import Plan
 
 ROOT = Path(__file__).parent.parent
@@ -62,7 +63,7 @@ def test_flags_in_either_spelling_override_the_file(tmp_path):
         (b"", ["--client_mode", "maybe"], "expected true or false"),
         (b"fp16_opt_level: O2", [], "use fp16 or bf16"),
         (b"", ["--fp16_opt_level", "O2"], "use fp16 or bf16"),
-        (b"", ["--authorize"], "not available in this version"),
+        (b"", ["--use_ipfs"], "not available in this version"),
         (b"", ["--store_checkpoints"], "has no effect on potluck peer"),
         (b"", ["--initial_peers", "1.2.3.4:5"], "is not a multiaddr"),
         (b"", ["--initial_peers", "/ip4/127.0.0.1/tcp/5"], "must end in /p2p/"),
@@ -85,7 +86,9 @@ def test_mistakes_are_named(tmp_path, config, flags, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([], "model_config_path: ./model.json does not exist"),
+        ([], "name a config"),
+        (["--seed", "1"], "model_config_path: ./model.json does not exist"),
+        (["tiny-lm", "--state_path", "events.jsonl"], "a name that Potluck uses"),
         (["tiny-lm", "--dataset", "none.txt"], "dataset: none.txt does not exist"),
         (["tiny-lm", "--tokenizer_path", "builtin:words"], "built in: builtin:bytes"),
         (["tiny-lm", "--encoding", "rot13"], "not a text encoding"),
@@ -96,6 +99,24 @@ def test_missing_things_are_named(tmp_path, monkeypatch, flags, message):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageError, match=message):
         Plan.of(read_command(["peer", *flags])[1], TrainingPeerArguments)
+
+
+def test_a_users_files_are_neither_overwritten_nor_mixed_with_a_peers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in (
+        "book.txt",
+        "model/net.py",
+        "outputs/.lock",
+        "outputs/invite",
+        "outputs/model/config.json",
+        "outputs/state.zip",
+    ):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    with pytest.raises(UsageError, match="would be overwritten"):
+        Plan.of(read_command(["peer", "tiny-lm", "--output_dir", "."])[1], TrainingPeerArguments)
+    for source in (".", "**/*"):
+        assert {path.name for path in Corpus.find([source], "utf-8").files} == {"book.txt", "net.py"}
 
 
 def run_without_torch(tmp_path, *words):
@@ -109,7 +130,7 @@ def run_without_torch(tmp_path, *words):
 def test_help_is_whole_and_needs_no_torch(tmp_path, command):
     result = run_without_torch(tmp_path, command, "--help")
     assert result.returncode == 0, result.stderr
-    assert "Model, data and optimizer:" in result.stdout
+    assert command not in ("peer", "aux", "local") or "Model, data and optimizer:" in result.stdout
     assert all(f"--{flag} " in result.stdout for flag in COMMANDS[command].flags)
 
 

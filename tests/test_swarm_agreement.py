@@ -67,8 +67,7 @@ def test_every_peer_logs_the_same_digest(swarm, sync, compression, more):
     aux.wait_for_step(joined + 12)
     metrics = aux.wait_for("metrics", lambda event: event["trainers"] == 2)
     for peer in (late, first):
-        (peer.folder / "leave").touch()
-        peer.finish()
+        peer.stop_script()
     aux.stop()
 
     assert_one_history(first, late, aux)

@@ -48,9 +48,11 @@ def test_local_trains_a_model_that_opens_and_can_go_on(swarm):
     printed = subprocess.run([*POTLUCK, "eval", folder], capture_output=True, text=True, check=True, timeout=120)
     assert re.fullmatch(rf"held-out loss {after:.4f}, perplexity [\d.]+, on \d+ tokens\n", printed.stdout)
 
+    (folder / "README.md").write_text("my model card")
     longer = swarm.command("run", "local", "tiny-lm", peers=1, total_steps=15, warmup_steps=2, **QUICK).finish()
     assert re.findall(r"step (\d+)/15", longer.output) == ["13", "14", "15"]
     assert json.loads((folder / "potluck.json").read_text())["step"] == 15
+    assert (folder / "README.md").read_text() == "my model card"
 
 
 def test_clients_train_through_an_auxiliary_peer_and_resume_from_its_backup(swarm, text):

@@ -44,8 +44,8 @@ class Codec(ABC):
         """The longest that a result can be."""
 
     @abstractmethod
-    def reduce(self, parts: Sequence[bytes], shares: Vector, size: int) -> bytes:
-        """Checks one part of each contribution, and makes of them the bytes that every member receives."""
+    def reduce(self, parts: Sequence[bytes], shares: Vector, size: int) -> tuple[bytes, list[float]]:
+        """From one part of each contribution, the bytes that every member receives, and each one's sum of squares."""
 
     @abstractmethod
     def decode_result(self, data: bytes, shares: Vector, size: int) -> Vector: ...
@@ -59,6 +59,11 @@ def to_bfloat16(values: Vector, *, round_up: bool = False) -> NDArray[np.uint16]
 
 def from_bfloat16(halves: NDArray[np.uint16]) -> Vector:
     return (halves.astype(np.uint32) << 16).view(np.float32)
+
+
+def squares(values: Vector) -> float:
+    with np.errstate(all="ignore"):
+        return min(float(np.einsum("i,i", values, values)), 1e100)
 
 
 def finite(values: Vector) -> Vector:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from potluck.peer.codecs.base import ALIGNMENT, Codec, Vector, finite, from_bfloat16, sent_by, to_bfloat16
+from potluck.peer.codecs.base import ALIGNMENT, Codec, Vector, finite, from_bfloat16, sent_by, squares, to_bfloat16
 from potluck.peer.errors import DamagedError
 
 
@@ -25,12 +25,14 @@ class DenseCodec(Codec):
         with np.errstate(all="ignore"):
             return finite(self._unpack(data, size // ALIGNMENT).reshape(-1))
 
-    def reduce(self, parts: Sequence[bytes], shares: Vector, size: int) -> bytes:
-        mean = np.zeros(size, np.float32)
+    def reduce(self, parts: Sequence[bytes], shares: Vector, size: int) -> tuple[bytes, list[float]]:
+        mean, measured = np.zeros(size, np.float32), []
         for sender, part in enumerate(parts):
             with sent_by(sender):
-                mean += self.decode(part, size) * shares[sender]
-        return self.encode(mean)
+                values = self.decode(part, size)
+            mean += values * shares[sender]
+            measured.append(squares(values))
+        return self.encode(mean), measured
 
     def decode_result(self, data: bytes, shares: Vector, size: int) -> Vector:
         return self.decode(data, size)

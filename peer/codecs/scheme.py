@@ -1,13 +1,14 @@
 """How a run's contributions are cut into parts: the flat vector in even pieces, then one part of extras."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import msgspec
 import numpy as np
 
-from potluck.peer.codecs.base import ALIGNMENT, Codec, Vector, bundle, sent_by, unbundle
+from potluck.peer.codecs.base import ALIGNMENT, Codec, Vector, bundle, sent_by, squares, unbundle
 from potluck.peer.codecs.dense import Float16, Float32, Int8
 from potluck.peer.codecs.sparse import BLOCK, Sparse
 from potluck.peer.errors import DamagedError
@@ -55,10 +56,19 @@ class Scheme:
         self._pieces = [slice(start, min(start + length, self.size)) for start in range(0, self.size, length)]
         self.part_count = len(self._pieces) + 1
 
+    def _part_limits(self, senders: int) -> list[int]:
+        extras = 32 + len(self._model.parameters) + sum(16 + 8 * buffer.size for buffer in self._model.buffers)
+        return [*(self._codec.most_bytes(_length(piece), senders) for piece in self._pieces), senders * extras]
+
     def most_bytes(self, senders: int) -> int:
         """The longest that a whole result can be."""
-        extras = 32 + len(self._model.parameters) + sum(16 + 8 * buffer.size for buffer in self._model.buffers)
-        return senders * extras + sum(self._codec.most_bytes(_length(piece), senders) for piece in self._pieces)
+        return sum(self._part_limits(senders))
+
+    def longest_part(self, senders: int) -> int:
+        return max(self._part_limits(senders))
+
+    def norm(self, contribution: Sequence[bytes]) -> float:
+        return math.sqrt(sum(squares(values) for _, values in self.decode(contribution)))
 
     def encode(self, vector: Vector, divisor: float, extras: Extras) -> list[bytes]:
         parts = [self._codec.encode(vector[piece] / np.float32(divisor)) for piece in self._pieces]
@@ -68,19 +78,20 @@ class Scheme:
         for piece, part in zip(self._pieces, contribution, strict=False):
             yield piece, self._codec.decode(part, _length(piece))
 
-    def reduce(self, index: int, parts: Sequence[bytes], shares: Vector) -> bytes:
+    def reduce(self, index: int, parts: Sequence[bytes], shares: Vector) -> tuple[bytes, list[float]]:
         if index < len(self._pieces):
             return self._codec.reduce(parts, shares, _length(self._pieces[index]))
         for sender, part in enumerate(parts):
             with sent_by(sender):
                 self._open_extras(part)
-        return bundle(parts)
+        return bundle(parts), [0.0] * len(parts)
 
-    def check_result_part(self, index: int, part: bytes, shares: Vector) -> None:
+    def check_result_part(self, index: int, part: bytes, shares: Vector) -> float:
+        """Returns its sum of squares."""
         if index < len(self._pieces):
-            self._codec.decode_result(part, shares, _length(self._pieces[index]))
-        else:
-            self.extras_in([part], len(shares))
+            return squares(self._codec.decode_result(part, shares, _length(self._pieces[index])))
+        self.extras_in([part], len(shares))
+        return 0.0
 
     def check_result(self, result: Sequence[bytes], shares: Vector) -> None:
         if len(result) != self.part_count or not len(shares):

@@ -18,6 +18,7 @@ from potluck.peer.codecs.base import (
     finite,
     from_bfloat16,
     sent_by,
+    squares,
     to_bfloat16,
     unbundle,
 )
@@ -87,11 +88,12 @@ class Sparse(Codec):
         dense[positions] = values
         return dense
 
-    def reduce(self, parts: Sequence[bytes], shares: Vector, size: int) -> bytes:
+    def reduce(self, parts: Sequence[bytes], shares: Vector, size: int) -> tuple[bytes, list[float]]:
+        measured = []
         for sender, part in enumerate(parts):
             with sent_by(sender):
-                self._entries(part, size)
-        return bundle(parts)
+                measured.append(squares(self._entries(part, size)[1]))
+        return bundle(parts), measured
 
     def decode_result(self, data: bytes, shares: Vector, size: int) -> Vector:
         """Each value is averaged over the peers that sent it: the others hold theirs back, and did not find 0."""

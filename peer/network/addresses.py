@@ -17,6 +17,7 @@ _MOST_PEERS = 512
 class _Saved(msgspec.Struct):
     ports: dict[str, int] = {}
     peers: dict[str, tuple[str, ...]] = {}
+    own: list[str] = []
 
 
 class AddressBook:
@@ -41,6 +42,14 @@ class AddressBook:
                 known[peer], self._dirty = tuple(found), True
         for peer in list(known)[:-_MOST_PEERS]:
             del known[peer]
+
+    def note_own(self, maddrs: list[str]) -> None:
+        self._saved.own, self._dirty = maddrs, True
+        self.save()
+
+    def maddrs(self) -> tuple[list[str], list[str]]:
+        """This peer's own, and those of the others."""
+        return self._saved.own, [f"{address}/p2p/{peer}" for peer in self.peers() for address in self.of(peer)]
 
     def save(self) -> None:
         if self._dirty:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import secrets
 import time
 
 from msgspec.structs import replace
@@ -12,15 +13,16 @@ from potluck.peer.network.exchange import Exchange
 from potluck.peer.network.gate import UnreachableError
 from potluck.peer.network.service import Service
 from potluck.peer.network.state import State
-from potluck.peer.protocol import spans
-from potluck.peer.protocol.messages import Committed, Directive, NoPlace, NotLeading, Outcome, Standing, Verdict
+from potluck.peer.protocol import screening, spans
+from potluck.peer.protocol.messages import Committed, Directive, NoPlace, NotLeading, Outcome, Standing, Twin, Verdict
 from potluck.peer.protocol.pacing import report_delay
 
-_serials = itertools.count(time.time_ns() // 1000)  # rises across restarts too
+_serials = itertools.count(1)
+_STARTED = secrets.randbits(60)
 _MOST_CALLS = 3  # in flight for progress alone
 _WAIT_BEFORE_SAYING_SO = 3.0
 
-Ending = Committed | NotLeading | NoPlace | UnreachableError
+Ending = Committed | NotLeading | NoPlace | Twin | UnreachableError
 
 
 class Attendance:
@@ -71,6 +73,7 @@ class Attendance:
             parent=self._parent.id,
             profile=state.profile,
             hold=state.heartbeat,
+            started=_STARTED,
             ready=ready,
             samples=state.progress.samples if ready else 0,
             beats=state.progress.beats,
@@ -96,7 +99,7 @@ class Attendance:
         )
 
     def _urgent(self, new: Standing, old: Standing) -> bool:
-        target, leased = self._state.run.rules.target_batch_size, spans.size(new.lease)
+        target, leased = self._state.run.at(new.step + 1).target_batch_size, spans.size(new.lease)
         return (
             (new.attempt, new.phase, new.offer, new.outcome) != (old.attempt, old.phase, old.offer, old.outcome)
             or old.samples < target <= new.samples
@@ -122,7 +125,9 @@ class Attendance:
         state, before = self._state, self._directive
         if self.ending or (before and before.serial >= directive.serial):
             return
-        self._directive = directive
+        self._directive, state.company = directive, (directive.company, time.monotonic())
+        if directive.rejected and directive.rejected != (before.rejected if before else 0):
+            state.tell(ipc.Reject(directive.rejected))
         state.due = None if directive.seconds_left is None else time.monotonic() + directive.seconds_left
         if not before or (before.lease, before.trainers) != (directive.lease, directive.trainers):
             state.lease = directive.lease
@@ -164,8 +169,11 @@ class Attendance:
             self._outcome = Outcome(failure="the group has no work, or no reducer")
         else:
             parts = contribution.parts if work and contribution else None
+            works = [member.work for member in directive.group if member.work]
+            largest = screening.largest_result(works, sparse=state.run.rules.compression == "sparse")
+            timeout = state.args.averaging_timeout
             exchange = Exchange(
-                self._service, directive.attempt, directive.group, state.scheme, parts, state.args.averaging_timeout
+                self._service, directive.attempt, directive.group, state.scheme, parts, timeout, largest
             )
             self._service.route_parts_to(exchange)
             self._outcome = await exchange.complete()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,11 +15,12 @@ from potluck.peer.codecs.scheme import shares_of
 from potluck.peer.errors import DamagedError
 from potluck.peer.network import ipc
 from potluck.peer.network.gate import UnreachableError
-from potluck.peer.network.scout import Lead
 from potluck.peer.network.service import Service
 from potluck.peer.network.state import State
 from potluck.peer.protocol import spans
+from potluck.peer.protocol.forks import Lead
 from potluck.peer.protocol.history import RECENT_RECORDS, Step
+from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Parcel, Want, WantFile, WantSnapshot, WantStep
 from potluck.peer.storage import files
 from potluck.peer.storage.archive import Archive
@@ -49,7 +51,7 @@ class CatchUp:
         state = self._state
         if (
             state.known_history
-            and not (lead.fork or state.needs_state)
+            and not (lead.forks or state.needs_state)
             and self._replay_is_cheaper(lead.step - state.history.step)
         ):
             with contextlib.suppress(UnreachableError):  # it may no longer have them
@@ -58,7 +60,7 @@ class CatchUp:
                         await self._fetch_step(lead.peer, state.history.step + 1, state.history.head.id)
                     )
                 return
-        await self.load_snapshot(lead.peer, abandons_branch=lead.fork)
+        await self.load_snapshot(lead.peer, abandons_branch=lead.forks)
 
     def _replay_is_cheaper(self, steps: int) -> bool:
         scheme = self._state.scheme
@@ -68,6 +70,8 @@ class CatchUp:
 
     async def _advance(self, step: Step) -> None:
         state, gate = self._state, self._service.gate
+        if not state.run.accepts(step):
+            raise DamagedError(f"step {step.record.step} has been rolled back")
         state.history.append(step)
         state.held = None
         state.lease = spans.common(state.lease, step.record.unread)
@@ -81,7 +85,8 @@ class CatchUp:
             state.current, state.leader = False, None
             await state.changed.until(keeping_up, None)
 
-    async def load_snapshot(self, donor: str, *, abandons_branch: bool) -> None:
+    async def load_snapshot(self, donor: str | None, *, abandons_branch: bool) -> None:
+        """Without a donor, from the checkpoint that `potluck rollback` has left in our own folder."""
         state = self._state
         state.current = False
         if state.known_history and not state.needs_state:  # the replica still reads our own steps from the journal
@@ -93,22 +98,27 @@ class CatchUp:
         collectors: list[asyncio.Task[None]] = []
 
         def collect_after(parcel: Parcel) -> None:
+            assert donor is not None
             collectors.append(state.tasks.spawn(self._collect(donor, parcel, collected, downloaded)))
 
         try:
             with files.atomically(self._journal.download, mode=0o600) as file:
-                await self._download(donor, WantSnapshot(), file, limit, "the model", collect_after)
+                if donor:
+                    await self._download(donor, WantSnapshot(), file, limit, "the model", collect_after)
+                else:
+                    with state.folder.rollback.open("rb") as checkpoint:
+                        await asyncio.to_thread(shutil.copyfileobj, checkpoint, file)
             downloaded.set()
             archive = await asyncio.to_thread(lambda: Archive.open(self._journal.download).verified())
-            if archive.run.id != state.run.id:
-                raise DamagedError("its snapshot is of another run")
+            if archive.run.id != state.run.id or not state.run.accepts(archive.history.head):
+                raise DamagedError("its snapshot is of another run, or has been rolled back")
             state.loaded = None
             state.tell(ipc.Load(abandons_branch))
             await state.changed.until(lambda: state.loaded, None)
             assert state.loaded is not None
             if state.loaded.failure:
                 raise DamagedError(state.loaded.failure)
-            await asyncio.wait(collectors)
+            await asyncio.gather(*collectors)
         finally:
             for collector in collectors:
                 collector.cancel()
@@ -146,8 +156,8 @@ class CatchUp:
 
         return await asyncio.to_thread(check_and_store)
 
-    async def fetch_files(self, donor: str) -> None:
-        for name, spec in self._state.run.manifest.files.items():
+    async def fetch_files(self, run: Run, donor: str) -> None:
+        for name, spec in run.manifest.files.items():
             path: Path = self._state.folder.run_files / name
             if not path.exists() or await asyncio.to_thread(files.hash_of, path) != spec.hash:
                 with files.atomically(path) as file:

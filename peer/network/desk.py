@@ -3,13 +3,14 @@
 import asyncio
 import secrets
 import time
+from collections import deque
 
 from msgspec.structs import replace
 
 from potluck.peer.network.exchange import share_out
 from potluck.peer.network.scout import Scout
 from potluck.peer.network.state import Signal, State
-from potluck.peer.protocol.messages import Committed, NoPlace, NotLeading, Standing, Verdict
+from potluck.peer.protocol.messages import Committed, NoPlace, NotLeading, Standing, Twin, Verdict
 from potluck.peer.protocol.pacing import HEARTBEAT
 from potluck.peer.protocol.round import Round
 
@@ -25,6 +26,8 @@ class Desk:
         self._changed = Signal()
         self._calls: dict[str, Signal] = {}
         self._known: object = None
+        self._processes: dict[str, list[int]] = {}  # the last two that called under each id
+        self._twins: deque[int] = deque(maxlen=64)
 
     def close(self) -> None:
         self._round = None
@@ -37,7 +40,7 @@ class Desk:
         state = self._state
         self._round = round = Round(
             state.run,
-            state.history.head,
+            state.history,
             state.me,
             name=secrets.token_hex(8),
             averaging_expiration=state.args.averaging_expiration,
@@ -77,13 +80,15 @@ class Desk:
         def leading() -> Round | None:
             return self._round if self._round and self._round.parent.id == standing.parent else None
 
+        if self._is_twin(peer, standing.started):
+            return Twin()
         if not standing.leaving:
             # The caller may have stored the last step a moment before we have.
             await self._changed.until(lambda: leading() or self._record_after(standing), HEARTBEAT)
         if round := leading():
             if not round.has_place_for(peer):
                 return NoPlace()
-            round.hear(peer, standing, time.monotonic())
+            round.hear(peer, standing, time.monotonic(), self._scout.name_of(peer))
             self._announce(round)
             call = self._calls.setdefault(peer, Signal())
             call.fire()  # releases the call that this one replaces
@@ -94,7 +99,7 @@ class Desk:
                 standing.hold,
             )
             if leading() is round and round.record is None and round.is_seated(peer):
-                directive = round.directive_for(peer)
+                directive = round.directive_for(peer, time.monotonic())
                 reducers = [member.peer for member in directive.group if member.share]
                 return replace(directive, addresses=self._scout.addresses_of(reducers))
         if committed := self._record_after(standing):
@@ -102,6 +107,19 @@ class Desk:
         if self._state.known_history and not self._state.history.holds(standing.step, standing.parent):
             self._scout.look_at(peer)
         return NotLeading()
+
+    def _is_twin(self, peer: str, started: int) -> bool:
+        """A restart replaces a process for good. If the earlier one calls again, both are running."""
+        seen = self._processes.pop(peer, [])
+        if started not in self._twins:
+            if seen[:-1] == [started]:
+                self._twins.append(seen.pop())
+            elif started not in seen:
+                seen = [*seen[-1:], started]
+        self._processes[peer] = seen
+        if len(self._processes) > 2 * self._state.run.rules.target_group_size:
+            del self._processes[next(iter(self._processes))]
+        return started in self._twins
 
     def _record_after(self, standing: Standing) -> Committed | None:
         step = self._state.known_history and self._state.history.after(standing.parent)

@@ -16,11 +16,12 @@ from hivemind.proto.averaging_pb2 import AVERAGED_PART, PART_FOR_AVERAGING, Aver
 from hivemind.proto.runtime_pb2 import Tensor
 from hivemind.utils.asyncio import aiter_with_timeout
 
-from potluck.peer.codecs.base import MalformedPartError
+from potluck.peer.codecs.base import MalformedPartError, sent_by
 from potluck.peer.codecs.scheme import Scheme, result_hash, shares_of
 from potluck.peer.errors import DamagedError, one_line
-from potluck.peer.network.gate import PEER_FAULTS
+from potluck.peer.network.gate import PEER_FAULTS, UnreachableError
 from potluck.peer.network.service import Service, let_caller_close
+from potluck.peer.protocol import screening
 from potluck.peer.protocol.history import Member
 from potluck.peer.protocol.messages import Outcome
 
@@ -48,6 +49,7 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         scheme: Scheme,
         parts: Sequence[bytes] | None,
         stall_timeout: float,
+        largest_result: float,
     ) -> None:
         super().__init__(
             p2p=service.gate,
@@ -68,31 +70,39 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         self._dealt = {peer: range(starts[i], starts[i + 1]) for i, peer in enumerate(self.ordered_peer_ids)}
         self._arrived: dict[int, dict[int, bytes]] = {}
         self._reductions: dict[int, asyncio.Future[bytes]] = {}
+        self._norms = [member.work.norm for member in group if member.work]
+        self._squares = [0.0] * len(self._norms)
+        self._largest_result = largest_result
+        self._running = asyncio.create_task(self._drain())
         self._failure: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self.result = [b""] * scheme.part_count
 
-    async def complete(self) -> Outcome:
-        async def drain() -> None:
-            async for _ in self.run():
-                pass
+    async def _drain(self) -> None:
+        async for _ in self.run():
+            pass
 
-        running = asyncio.create_task(drain())
-        try:
-            either: list[asyncio.Future[Any]] = [running, self._failure]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if self._failure.done():
-                return self._failure.result()
-            running.result()
-            return Outcome(result=await asyncio.to_thread(result_hash, self.result))
-        finally:
-            running.cancel()
+    async def complete(self) -> Outcome:
+        """After a failure the streams stay open until `abandon`, so the leader hears the cause before its echoes."""
+        either: list[asyncio.Future[Any]] = [self._running, self._failure]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if self._failure.done():
+            return self._failure.result()
+        self._running.result()
+        return Outcome(await asyncio.to_thread(result_hash, self.result), tuple(self._squares))
+
+    def abandon(self) -> None:
+        self._running.cancel()
 
     def should_delay_results(self, peer_id: PeerID) -> bool:
         return False  # a client's download runs beside its upload
 
-    def _fail(self, failure: str, *, undialable: str | None = None, malformed: str | None = None) -> None:
+    def _fail(self, failure: str, **blame: Any) -> None:
         if not self._failure.done():
-            self._failure.set_result(Outcome(failure=failure[:400], undialable=undialable, malformed=malformed))
+            self._failure.set_result(Outcome(failure=failure[:400], **blame))
+
+    def refuse_oversized(self, peer: str) -> None:
+        if peer in self._contributors.values():
+            self._fail(f"{peer} sent a message over the size limit", bad_sender=peer)
 
     async def _ban_sender(self, peer_id: PeerID) -> None:
         # hivemind would average on without the sender, and give a result that matches no record.
@@ -100,19 +110,29 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         if reducer.num_parts_received[self.sender_peer_ids.index(peer_id)] < reducer.num_parts:
             self._fail(f"{peer_id} did not send all of its contribution")
 
+    def _reduce_and_measure(self, index: int, parts: list[bytes]) -> bytes:
+        reduced, squares = self._scheme.reduce(index, parts, self._shares)
+        for sender, norm in enumerate(self._norms):
+            self._squares[sender] += squares[sender]
+            with sent_by(sender):  # or the others would blame us for the result
+                if screening.exceeds(self._squares[sender], norm):
+                    raise DamagedError("it is larger than it declared")
+        return reduced
+
     async def _reduce(self, sender: int, index: int, part: bytes) -> bytes:
         self._arrived.setdefault(index, {})[sender] = part
         await self.tensor_part_reducer.accumulate_part(sender, index - self._dealt[self.peer_id].start, _STAND_IN)
         if index not in self._reductions:
             arrived = self._arrived.pop(index)
             parts = [arrived[contributor] for contributor in self._contributors]
-            reduction = asyncio.to_thread(self._scheme.reduce, index, parts, self._shares)
+            reduction = asyncio.to_thread(self._reduce_and_measure, index, parts)
             self._reductions[index] = asyncio.ensure_future(reduction)
         try:
             return await asyncio.shield(self._reductions[index])
         except MalformedPartError as error:
             offender = list(self._contributors.values())[error.sender]
-            self._fail(f"the contribution of {offender} was refused: {error}", malformed=offender)
+            self._fail(f"the contribution of {offender} was refused: {error}", bad_sender=offender)
+            await asyncio.wait([self._running], timeout=self.sender_timeout)
             raise
 
     async def _accumulate_parts_streaming(
@@ -141,6 +161,8 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
                 for count, index in enumerate(self._dealt[peer_id]):
                     self.result[index] = await anext(parts)
                     self.tensor_part_container.register_processed_part(reducer, count, _STAND_IN)
+        except DamagedError as error:
+            self._fail(f"the result from {peer_id} was refused: {error}", bad_reducer=str(peer_id))
         except (*PEER_FAULTS, StopAsyncIteration) as error:
             self._fail(f"no whole result came from {peer_id}: {one_line(error)}")
 
@@ -155,12 +177,14 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         except PEER_FAULTS as error:
             self._fail(f"cannot dial {peer_id}: {one_line(error)}", undialable=str(peer_id))
             raise
-        indices = iter(self._dealt[peer_id])
+        indices, measured = iter(self._dealt[peer_id]), 0.0
         async with contextlib.aclosing(stream):
             async for message in aiter_with_timeout(stream, self.reducer_timeout):
                 if message.code != AVERAGED_PART:
-                    raise DamagedError("it gave up")
+                    raise UnreachableError("it gave up")
                 part = message.tensor_part.buffer
                 self._p2p.received_bytes += len(part)
-                await asyncio.to_thread(self._scheme.check_result_part, next(indices), part, self._shares)
+                measured += await asyncio.to_thread(self._scheme.check_result_part, next(indices), part, self._shares)
+                if screening.exceeds(measured, self._largest_result):
+                    raise DamagedError("it is larger than any merge of the contributions can be")
                 yield part

@@ -14,11 +14,14 @@ from hivemind.utils.multiaddr import Multiaddr
 from potluck.peer.errors import DamagedError, one_line
 from potluck.peer.network.addresses import AddressBook
 from potluck.peer.protocol.admission import Credentials
-from potluck.peer.protocol.messages import Hello
+from potluck.peer.protocol.invites import Pass
+from potluck.peer.protocol.manifest import PROTOCOL_VERSION
+from potluck.peer.protocol.messages import Greeting, Hello
 from potluck.peer.settings import multiaddrs
 
 _GREETING = "potluck.hello"
 _DIAL_SECONDS = 10.0
+_FRAMING_BYTES = 2**19  # also covers a chunk of a download
 _ABANDONED_CALL_SECONDS = 30.0
 
 
@@ -47,17 +50,39 @@ PEER_FAULTS = (
 )
 
 
+class _CappedReader:
+    """hivemind reads whatever length a stream's sender names."""
+
+    def __init__(self, reader: asyncio.StreamReader, gate: "Gate", peer: str, *, incoming: bool) -> None:
+        self._reader, self._gate, self._peer, self._incoming = reader, gate, peer, incoming
+
+    async def readexactly(self, size: int) -> bytes:
+        if size > (limit := self._gate.longest_part + _FRAMING_BYTES):
+            if self._incoming:
+                self._gate.on_oversized(self._peer)
+            raise DamagedError(f"a message of {size} bytes is over the limit of {limit}")
+        data = await self._reader.readexactly(size)
+        self._gate.heard[self._peer] = time.monotonic()
+        return data
+
+
 class Gate(P2P):  # type: ignore[misc]
     """Every call and stream, in or out and the DHT's too, is preceded by one mutual greeting."""
 
     credentials: Credentials
     book: AddressBook
     addresses: tuple[str, ...]
+    on_oversized: Callable[[str], object]
 
     def __init__(self) -> None:
         super().__init__()
         self.sent_bytes = self.received_bytes = 0
-        self.admitted: set[str] = set()
+        self.longest_part = 0
+        self.admitted: dict[str, Pass | None] = {}
+        self.expelled_by: dict[str, str] = {}  # peers that say that our own invite has lapsed, and why
+        self.clock_offsets: dict[str, float] = {}
+        self.heard: dict[str, float] = {}
+        self._dropping: set[asyncio.Task[None]] = set()
         self._greetings: dict[str, asyncio.Task[None]] = {}
 
     async def open_gate(self, credentials: Credentials, book: AddressBook) -> None:
@@ -68,9 +93,28 @@ class Gate(P2P):  # type: ignore[misc]
     async def wait_until_broken(self) -> None:
         await asyncio.wait([self._reader_task, self._client.control._read_task], return_when=asyncio.FIRST_COMPLETED)
 
+    async def forget_departed(self) -> None:
+        connected = {str(info.peer_id) for info in await self.list_peers()}
+        for table in (self.admitted, self.clock_offsets, self.heard):
+            for peer in table.keys() - connected - self._greetings.keys():
+                del table[peer]
+
+    def drop_if_silent(self, peer: str) -> None:
+        """After a partition, TCP can back off for minutes on the old connection, while a new one would work at once."""
+        if time.monotonic() - self.heard.setdefault(peer, time.monotonic()) > _DIAL_SECONDS:
+            del self.heard[peer]
+            self.admitted.pop(peer, None)
+            self._dropping.add(task := asyncio.create_task(self._client.disconnect(PeerID.from_base58(peer))))
+            task.add_done_callback(_retrieve)
+            task.add_done_callback(self._dropping.discard)
+
+    def _own_hello(self) -> BytesValue:
+        return BytesValue(value=msgspec.msgpack.encode(self.credentials.hello(self.addresses, time.time())))
+
     async def admit(self, peer: str) -> None:
-        if peer in self.admitted:
+        if peer in self.admitted and not self.credentials.lapse_of(self.admitted[peer], time.time()):
             return
+        self.admitted.pop(peer, None)
         if peer not in self._greetings:
             self._greetings[peer] = task = asyncio.create_task(self._greet(peer))
             task.add_done_callback(_retrieve)
@@ -81,9 +125,8 @@ class Gate(P2P):  # type: ignore[misc]
         try:
             async with asyncio.timeout(_DIAL_SECONDS):
                 await self._connect(peer)
-                request = BytesValue(value=msgspec.msgpack.encode(self.credentials.hello(self.addresses)))
-                reply = await self._call(PeerID.from_base58(peer), _GREETING, request, BytesValue)
-            hello = msgspec.msgpack.decode(reply.value, type=Hello)
+                reply = await self._call(PeerID.from_base58(peer), _GREETING, self._own_hello(), BytesValue)
+            hello = _read_hello(reply.value)
         except TimeoutError:
             raise SilentError(f"no answer in {_DIAL_SECONDS:.0f} s") from None
         except (P2PDaemonError, P2PHandlerError, ControlFailure, msgspec.DecodeError, ValueError) as error:
@@ -93,6 +136,8 @@ class Gate(P2P):  # type: ignore[misc]
                     "another peer answers at that address, so its id is wrong or out of date"
                 ) from None
             raise UnreachableError(text) from None
+        if hello.refusal and hello.lapsed:
+            self.expelled_by[peer] = hello.refusal
         if refusal := hello.refusal or self.credentials.objection_to_host(peer, hello, time.time()):
             raise RefusedError(refusal)
         self._let_in(peer, hello)
@@ -108,16 +153,20 @@ class Gate(P2P):  # type: ignore[misc]
         await self._client.connect(PeerID.from_base58(peer), [Multiaddr(address) for address in addresses])
 
     async def _on_hello(self, request: BytesValue, context: P2PContext) -> BytesValue:
-        peer, hello = str(context.remote_id), msgspec.msgpack.decode(request.value, type=Hello)
+        peer, hello = str(context.remote_id), _read_hello(request.value)
         if self.credentials.run_id is None:
             raise UnreachableError("it has not joined a run yet")
         if refusal := self.credentials.objection_to_guest(peer, hello, time.time()):
-            return BytesValue(value=msgspec.msgpack.encode(Hello(hello.protocol, refusal=refusal)))
+            lapsed = refusal == self.credentials.lapse_of(hello.ticket, time.time())
+            return BytesValue(
+                value=msgspec.msgpack.encode(Hello(PROTOCOL_VERSION, self.credentials.version, refusal, lapsed))
+            )
         self._let_in(peer, hello)
-        return BytesValue(value=msgspec.msgpack.encode(self.credentials.hello(self.addresses)))
+        return self._own_hello()
 
     def _let_in(self, peer: str, hello: Hello) -> None:
-        self.admitted.add(peer)
+        self.admitted[peer], self.heard[peer] = hello.ticket, time.monotonic()
+        self.clock_offsets[peer] = time.time() - (hello.time or time.time())
         self.book.learn({peer: hello.addresses})
 
     async def _call(self, peer_id: PeerID, name: str, request: Any, response_type: Any) -> Any:
@@ -132,14 +181,17 @@ class Gate(P2P):  # type: ignore[misc]
             asyncio.get_running_loop().call_later(_ABANDONED_CALL_SECONDS, call.cancel)
             raise
         self.received_bytes += response.ByteSize()
+        self.heard[str(peer_id)] = time.monotonic()
         return response
 
     async def _after_greeting(self, peer_id: PeerID, call: Callable[[], Awaitable[Any]]) -> Any:
         await self.admit(str(peer_id))
         try:
             return await call()
-        except (P2PDaemonError, P2PHandlerError, ControlFailure):
-            self.admitted.discard(str(peer_id))  # it may come back at another address, or in another run
+        except (P2PDaemonError, P2PHandlerError, ControlFailure) as error:
+            self.admitted.pop(str(peer_id), None)  # it may come back at another address, or in another run
+            if RefusedError.__name__ in str(error):
+                await self.admit(str(peer_id))  # to be told why
             raise
 
     async def _call_unary_protobuf_handler(self, peer_id: PeerID, name: str, request: Any, response_type: Any) -> Any:
@@ -147,7 +199,8 @@ class Gate(P2P):  # type: ignore[misc]
 
     async def call_binary_stream_handler(self, peer_id: PeerID, handler_name: str) -> Any:
         open_stream = super().call_binary_stream_handler
-        return await self._after_greeting(peer_id, lambda: open_stream(peer_id, handler_name))
+        info, reader, writer = await self._after_greeting(peer_id, lambda: open_stream(peer_id, handler_name))
+        return info, _CappedReader(reader, self, str(peer_id), incoming=False), writer
 
     async def _add_protobuf_unary_handler(
         self, name: str, handler: Any, request_type: Any, balanced: bool = False
@@ -155,6 +208,7 @@ class Gate(P2P):  # type: ignore[misc]
         async def guarded(request: Any, context: P2PContext) -> Any:
             await self.admit(str(context.remote_id))
             self.received_bytes += request.ByteSize()
+            self.heard[str(context.remote_id)] = time.monotonic()
             response = await handler(request, context)
             self.sent_bytes += response.ByteSize()
             return response
@@ -168,9 +222,16 @@ class Gate(P2P):  # type: ignore[misc]
             except PEER_FAULTS:
                 writer.close()
             else:
-                await handler(info, reader, writer)
+                await handler(info, _CappedReader(reader, self, str(info.peer_id), incoming=True), writer)
 
         await super().add_binary_stream_handler(name, guarded, balanced)
+
+
+def _read_hello(data: bytes) -> Hello:
+    greeting = msgspec.msgpack.decode(data, type=Greeting)
+    if greeting.protocol != PROTOCOL_VERSION:
+        return Hello(greeting.protocol, greeting.version, greeting.refusal)
+    return msgspec.msgpack.decode(data, type=Hello)
 
 
 def _retrieve(task: asyncio.Task[Any]) -> None:

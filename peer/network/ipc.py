@@ -1,5 +1,7 @@
 """What a peer's main process and its network process say to each other. Results travel through the journal."""
 
+from typing import Literal
+
 import msgspec
 
 from potluck.peer.protocol.history import SavedHistory
@@ -23,6 +25,7 @@ class Start(Note, frozen=True):
     heartbeat: float
     invite: str | None
     manifest: Signed | None
+    errand: Literal["join", "rejoin", "carry"] = "join"
 
 
 class Begin(Note, frozen=True):
@@ -70,13 +73,53 @@ class GatherMetrics(Note, frozen=True):
     pass
 
 
+class Deliver(Note, frozen=True):
+    manifest: Signed
+    peers: list[str]
+
+
 class Leave(Note, frozen=True):
     linger: float
 
 
 ToNetwork = (
-    Start | Begin | Progress | Contribution | SnapshotSaved | Loaded | NeedState | Publish | GatherMetrics | Leave
+    Start
+    | Begin
+    | Progress
+    | Contribution
+    | SnapshotSaved
+    | Loaded
+    | NeedState
+    | Publish
+    | GatherMetrics
+    | Deliver
+    | Leave
 )
+
+
+class Alive(Note, frozen=True):
+    """The network process and p2pd both answer."""
+
+
+class Lost(Note, frozen=True):
+    """They have died or hung, and can be replaced."""
+
+    cause: str
+
+
+class Surveyed(Note, frozen=True):
+    manifest: Signed
+    steps: dict[str, int]  # of the peers that answered
+
+
+class Delivered(Note, frozen=True):
+    peers: int
+
+
+class Reject(Note, frozen=True):
+    """The leader has left this contribution out."""
+
+    number: int
 
 
 class Connected(Note, frozen=True):
@@ -148,7 +191,12 @@ class Failed(Note, frozen=True):
 
 
 ToMain = (
-    Connected
+    Alive
+    | Lost
+    | Surveyed
+    | Delivered
+    | Reject
+    | Connected
     | Seated
     | Ended
     | Cut

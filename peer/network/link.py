@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import resource
 import signal
 import socket
 import subprocess
@@ -12,57 +13,104 @@ from pathlib import Path
 
 import msgspec
 
+from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
+
+_FEWEST_DESCRIPTORS = 128
+_SILENT_SECONDS, _STARTING_SECONDS = 15, 180
 
 
 class Link:
+    """Outlives the processes that it starts. When one is lost, ipc.Lost is the last that is heard of it."""
+
     def __init__(self, log: Path) -> None:
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        if most != resource.RLIM_INFINITY and most < _FEWEST_DESCRIPTORS:
+            raise UsageError(f"only {most} files may be open, and a peer needs {_FEWEST_DESCRIPTORS}: raise ulimit -n")
         self.inbox: queue.SimpleQueue[ipc.ToMain | None] = queue.SimpleQueue()
-        self._outbox: queue.SimpleQueue[ipc.ToNetwork | None] = queue.SimpleQueue()
-        self._log = log
+        self.log = log
+        self._connection = _Connection(self.inbox, log, "wb")
+        self._begun = False
+
+    def send(self, note: ipc.ToNetwork) -> None:
+        self._begun |= isinstance(note, ipc.Begin)
+        if self._begun or isinstance(note, ipc.Start | ipc.Deliver):  # the rest was meant for a process that is gone
+            self._connection.outbox.put(note)
+
+    def restart(self) -> None:
+        self._connection.end()
+        self._begun, self._connection = False, _Connection(self.inbox, self.log, "ab")
+
+    def close(self, linger: float = 0) -> None:
+        try:
+            self._connection.outbox.put(ipc.Leave(linger))
+            self._connection.reader.join(linger + 3)
+        finally:
+            self._connection.end()
+
+
+class _Connection:
+    def __init__(self, inbox: "queue.SimpleQueue[ipc.ToMain | None]", log: Path, log_mode: str) -> None:
+        self.outbox: queue.SimpleQueue[ipc.ToNetwork | None] = queue.SimpleQueue()
+        self._inbox, self._cause = inbox, "it has ended"
+        self._seconds_left, self._over = _STARTING_SECONDS, threading.Event()
         self._socket, theirs = socket.socketpair()
         # A fresh interpreter, not a fork: that is safe beside threads and CUDA, and needs no main guard in a script.
         command = [sys.executable, "-P", "-m", "potluck.peer.network.process", str(theirs.fileno()), str(os.getpid())]
         quiet = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        with theirs, log.open("wb") as output:
-            self._process = subprocess.Popen(
-                command,
-                env={"HIVEMIND_LOGLEVEL": "ERROR", **os.environ, **quiet},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,  # Ctrl-C is for the main process, which then leaves in good order
-            )
-        self._reader = threading.Thread(target=self._read, name="potluck-link-reader", daemon=True)
-        self._reader.start()
-        threading.Thread(target=self._write, name="potluck-link-writer", daemon=True).start()
-
-    def send(self, note: ipc.ToNetwork) -> None:
-        self._outbox.put(note)
-
-    def close(self, linger: float = 0) -> None:
         try:
-            self.send(ipc.Leave(linger))
-            self._reader.join(linger + 3)
-        finally:
-            self._outbox.put(None)
-            if self._process.returncode is None:
-                # Its group holds p2pd too. Until it is reaped below, its id cannot pass to another process.
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
-                self._process.wait()
-            self._socket.close()
+            with theirs, log.open(log_mode) as output:
+                self._process = subprocess.Popen(
+                    command,
+                    env={"HIVEMIND_LOGLEVEL": "ERROR", **os.environ, **quiet},
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,  # Ctrl-C is for the main process, which then leaves in good order
+                )
+        except OSError as error:
+            raise PotluckError(f"cannot start the network process: {error}") from error
+        self.reader = threading.Thread(target=self._read, name="potluck-link-reader", daemon=True)
+        self.reader.start()
+        for job in (self._write, self._watch):
+            threading.Thread(target=job, name="potluck-link", daemon=True).start()
+
+    def end(self) -> None:
+        self._over.set()
+        self.outbox.put(None)
+        if self._process.returncode is None:
+            # Its group holds p2pd too. Until it is reaped below, its id cannot pass to another process.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        self._socket.close()
 
     def _read(self) -> None:
         decoder = msgspec.msgpack.Decoder(ipc.ToMain)
         with contextlib.suppress(OSError, msgspec.DecodeError), self._socket.makefile("rb") as stream:
             while header := stream.read(ipc.HEADER_BYTES):
-                self.inbox.put(decoder.decode(stream.read(int.from_bytes(header, "little"))))
-        self.inbox.put(ipc.Failed(f"the network process ended; {self._log} may say why"))
+                note = decoder.decode(stream.read(int.from_bytes(header, "little")))
+                if isinstance(note, ipc.Lost):
+                    self._cause = note.cause
+                    break
+                if isinstance(note, ipc.Alive):
+                    self._seconds_left = _SILENT_SECONDS
+                else:
+                    self._inbox.put(note)
+        self._inbox.put(ipc.Lost(self._cause))
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):  # the reader reports a process that has ended
-            while note := self._outbox.get():
+            while note := self.outbox.get():
                 self._socket.sendall(ipc.frame(note))
                 del note  # a contribution is large
+
+    def _watch(self) -> None:
+        # Counts its own wakings, not the clock, so that a machine that has slept is not taken for a hang.
+        while not self._over.wait(1):
+            self._seconds_left -= 1
+            if self._seconds_left == 0:
+                self._cause = "it stopped answering"
+                with contextlib.suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)

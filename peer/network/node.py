@@ -2,28 +2,32 @@
 
 import asyncio
 import contextlib
+import importlib.metadata
 from collections.abc import Callable
 from typing import Any
 
 from hivemind.p2p import P2PDaemonError
+from msgspec.structs import replace
 
 from potluck.peer.errors import PotluckError, one_line
 from potluck.peer.network import ipc
 from potluck.peer.network.addresses import AddressBook
+from potluck.peer.network.courier import Courier
 from potluck.peer.network.directory import Directory
 from potluck.peer.network.donor import Donor
-from potluck.peer.network.gate import Gate
+from potluck.peer.network.gate import PEER_FAULTS, Gate
 from potluck.peer.network.participant import Participant
 from potluck.peer.network.service import Service
 from potluck.peer.network.state import Signal, State, Tasks
 from potluck.peer.protocol.admission import Credentials
-from potluck.peer.protocol.history import History
+from potluck.peer.protocol.history import History, Proof
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Metrics
 from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import BasePeerArguments, CollaborativeArguments
-from potluck.peer.storage.folder import Folder, load_key
+from potluck.peer.storage.folder import Folder
+from potluck.peer.storage.keyring import load_key
 
 _METRICS_SPACING = 1.0
 _DAEMON_START_SECONDS = 60
@@ -39,6 +43,7 @@ class Node:
         loop = asyncio.get_running_loop()
         self._start: asyncio.Future[ipc.Start] = loop.create_future()
         self._begin: asyncio.Future[ipc.Begin] = loop.create_future()
+        self._deliver: asyncio.Future[ipc.Deliver] = loop.create_future()
         self._leave: asyncio.Future[ipc.Leave] = loop.create_future()
         self._gate: Gate | None = None
         self._taking_part: asyncio.Task[None] | None = None
@@ -51,6 +56,8 @@ class Node:
                 return self._start.set_result(note)
             case ipc.Begin():
                 return self._begin.set_result(note)
+            case ipc.Deliver():
+                return self._deliver.set_result(note)
             case ipc.Leave():
                 return None if self._leave.done() else self._leave.set_result(note)
             case ipc.Publish():
@@ -61,7 +68,11 @@ class Node:
             case ipc.Progress():
                 self._state.progress = note
             case ipc.Contribution():
-                self._state.contribution = note
+                state, progress = self._state, self._state.progress
+                proof = (
+                    Proof.by(state.key, progress.step + 1, progress.head) if note.offer.work and progress.head else None
+                )
+                state.contribution = replace(note, offer=replace(note.offer, proof=proof))
             case ipc.Loaded():
                 self._state.loaded = note
             case ipc.SnapshotSaved():
@@ -82,6 +93,7 @@ class Node:
                 self._gate.book.save()
                 await self._participant.leave(self._taking_part, self._leave.result().linger)
         finally:
+            self.tasks.cancel()
             if self._gate:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._gate.shutdown(), 1)
@@ -106,23 +118,42 @@ class Node:
         self._participant = participant = Participant(state, service)
         service.answer, service.serve = participant.answer, Donor(state).serve
         await service.add_p2p_handlers(gate)
-        await participant.reach_swarm()
+        self.tasks.spawn(self._show_life(gate))
+        if start.errand == "carry":
+            courier = Courier(state, service)
+            self._tell(await courier.look_around())
+            return self._tell(await courier.deliver(await self._deliver))
+        if start.errand == "join":
+            await participant.reach_swarm()
         maddrs = [f"{address}/p2p/{state.me}" for address in sorted(gate.addresses, key=multiaddrs.reach, reverse=True)]
+        gate.book.note_own(maddrs)
         self._tell(ipc.Connected(maddrs, state.known_run.signed if state.known_run else None))
 
         begin = await self._begin
-        state.adopt_run(Run.open(begin.manifest))
+        if state.known_run and state.run.amends(Run.open(begin.manifest)):
+            self._tell(ipc.Amended(state.run.signed))
+        else:
+            state.adopt_run(Run.open(begin.manifest))
         state.args = state.args.pick(begin.collab_settings)
         state.known_history = History.restore(begin.history) if begin.history else None
-        gate.credentials.run, gate.credentials.invite = state.run, Invite.parse(begin.invite) if begin.invite else None
+        gate.credentials.invite = Invite.parse(begin.invite) if begin.invite else None
         participant.scout.directory = directory = await Directory.create(
             gate, state.key, state.run, peer_args.client_mode
         )
         self._taking_part = self.tasks.spawn(participant.take_part())
         self.tasks.spawn(participant.scout.keep_watch(directory))
         self.tasks.spawn(self._publish_metrics(directory))
-        await gate.wait_until_broken()
-        raise PotluckError("the libp2p daemon, p2pd, has ended")
+        self.tasks.spawn(participant.scout.seek_the_lost())
+
+    async def _show_life(self, gate: Gate) -> None:
+        """The main process replaces us when this falls silent, as it does if either our loop or p2pd hangs."""
+        broken = self.tasks.spawn(gate.wait_until_broken())
+        while not broken.done():
+            with contextlib.suppress(*PEER_FAULTS):
+                await gate.list_peers()
+                self._tell(ipc.Alive())
+            await asyncio.wait([broken], timeout=1)
+        self._tell(ipc.Lost("p2pd has ended"))
 
     async def _open_gate(self, args: BasePeerArguments, invite: Invite | None) -> Gate:
         state = self._state
@@ -145,7 +176,15 @@ class Node:
         except P2PDaemonError as error:
             raise PotluckError(f"the libp2p daemon did not start: {one_line(error)}") from None
         self._gate = gate
-        await gate.open_gate(Credentials(state.me, invite, state.known_run), book)
+        await gate.open_gate(Credentials(state.me, invite, None, importlib.metadata.version("potluck")), book)
+
+        def follow_run() -> None:
+            gate.credentials.run = state.run
+            gate.longest_part = state.scheme.longest_part(state.run.rules.target_group_size)
+
+        state.on_run = follow_run
+        if state.known_run:
+            follow_run()
         return gate
 
     async def _publish_metrics(self, directory: Directory) -> None:

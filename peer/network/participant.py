@@ -16,8 +16,20 @@ from potluck.peer.network.state import State
 from potluck.peer.protocol.election import elect
 from potluck.peer.protocol.history import Step
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.messages import AskBranch, AskId, AskManifest, Committed, NoPlace, Question, Standing, Status
+from potluck.peer.protocol.messages import (
+    Announce,
+    AskEvidence,
+    AskId,
+    AskManifest,
+    Committed,
+    NoPlace,
+    Question,
+    Standing,
+    Status,
+    Twin,
+)
 from potluck.peer.protocol.signing import Signed
+from potluck.peer.storage.archive import Archive
 
 _RETRY_SECONDS = 0.25
 _REMEMBERED_TRIED = 16
@@ -26,9 +38,9 @@ _REMEMBERED_TRIED = 16
 class Participant:
     def __init__(self, state: State, service: Service) -> None:
         self._state, self._service = state, service
-        self.scout = Scout(state, service)
-        self._desk = Desk(state, self.scout)
         self._catch_up = CatchUp(state, service)
+        self.scout = Scout(state, service, self._catch_up)
+        self._desk = Desk(state, self.scout)
         self._attendance: Attendance | None = None
         self._leaving = False
 
@@ -46,8 +58,10 @@ class Participant:
                 return state.run.signed
             case AskId(step):
                 return state.history.id_at(step)
-            case AskBranch(fork):
-                return state.history.branch_since(fork)
+            case AskEvidence(shared):
+                return state.history.evidence_since(shared)
+            case Announce(manifest):
+                return await self.scout.take_manifest(manifest, peer)
 
     async def reach_swarm(self) -> None:
         """Returns with the newest manifest and its files. A joiner waits for its peers, and never founds instead."""
@@ -84,10 +98,11 @@ class Participant:
 
     async def _enter(self, peer: str, run: Run) -> None:
         state = self._state
-        if state.known_run is None or run.manifest.revision > state.run.manifest.revision:
+        if state.known_run is None or run.amends(state.run):
             state.adopt_run(run)
-        self._service.gate.credentials.run = state.run
-        await self._catch_up.fetch_files(peer)
+        if self._service.gate.admitted.get(peer) is None and not state.run.public:
+            raise RefusedError("it has no invite to this private run")
+        await self._catch_up.fetch_files(state.run, peer)
 
     async def take_part(self) -> None:
         state, leader, repair_from, pause = self._state, None, None, _RETRY_SECONDS
@@ -99,7 +114,7 @@ class Participant:
                 if state.run.ends_by(state.history.step):
                     state.tell(ipc.Ended())
                     await state.changed.until(
-                        lambda: self.scout.lead or not state.run.ends_by(state.history.step), None
+                        lambda: self.scout.lead or state.rolled_back or not state.run.ends_by(state.history.step), None
                     )
                     leader = None
                     continue
@@ -112,7 +127,7 @@ class Participant:
                 leader = repair_from = state.leader = None
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, state.args.max_refresh_period)
-            if repair_from or state.needs_state:
+            if repair_from or state.needs_state or state.rolled_back:
                 leader = None
 
     async def _repair(self, donor: str) -> None:
@@ -126,20 +141,27 @@ class Participant:
         state, scout = self._state, self.scout
         state.leader, began = None, time.monotonic()
         while True:
-            scout.lead, scout.outranked = None, False
+            scout.claims, scout.outranked = {}, False
             statuses = await scout.survey()
             if lead := scout.lead:
                 await self._catch_up.follow(lead)
-                if not state.run.ends_by(state.history.step) and (named := statuses.get(lead.peer)) and named.leader:
-                    # Surveying again could take longer than a round, and we would never arrive.
-                    state.current, scout.lead = True, None
-                    if named.leader != state.me:
-                        return named.leader
+                scout.claims = {}
+                if leader := self._leader_named_by(statuses.get(lead.peer)):
+                    return leader
                 continue
-            if state.known_history is None or state.needs_state:
-                donors = [peer for peer, status in statuses.items() if status.current and peer != state.me]
-                if donors:
-                    await self._catch_up.load_snapshot(donors[0], abandons_branch=False)
+            if state.rolled_back and self._holds_checkpoint():
+                await self._catch_up.load_snapshot(None, abandons_branch=True)
+                continue
+            if state.known_history is None or state.needs_state or state.rolled_back:
+                able = {
+                    peer: s for peer, s in statuses.items() if s.current and s.era == state.run.era and peer != state.me
+                }
+                if able:
+                    # The initial peer is the only one that the user has vouched for.
+                    donor = max(able, key=lambda peer: (peer in self._service.gate.book.initial, able[peer].step))
+                    await self._catch_up.load_snapshot(donor, abandons_branch=state.rolled_back)
+                    if leader := self._leader_named_by(able[donor]):
+                        return leader
                     continue
                 reason = "Waiting for a peer that holds the run's weights"
             else:
@@ -156,6 +178,21 @@ class Participant:
                 min(_RETRY_SECONDS + (time.monotonic() - began) / 10, state.args.default_refresh_period)
             )
 
+    def _leader_named_by(self, donor: Status | None) -> str | None:
+        """After catching up, surveying again could take longer than a round, and we would never arrive."""
+        state = self._state
+        if donor is None or donor.leader in (None, state.me, *self.scout.silent_peers()) or state.rolled_back:
+            return None
+        state.current = True
+        return donor.leader
+
+    def _holds_checkpoint(self) -> bool:
+        with contextlib.suppress(OSError, DamagedError):
+            return (
+                Archive.open(self._state.folder.rollback).history.head.id == self._state.run.manifest.rollbacks[-1].id
+            )
+        return False
+
     async def _attend(self, leader: str) -> Attendance:
         state, scout = self._state, self.scout
         state.leader = leader
@@ -168,6 +205,7 @@ class Participant:
                     attendance.ending
                     or scout.lead
                     or state.needs_state
+                    or state.rolled_back
                     or (scout.outranked and not attendance.exchanging)
                 ),
                 None,
@@ -184,11 +222,17 @@ class Participant:
         if isinstance(ending, Committed):
             step = Step.open(ending.record)
             await self._catch_up.adopt(step, attendance.leader)
-            if not state.current or (self.scout.lead and self.scout.lead.fork):
+            member, state.has_committed = step.record.member(state.me), True
+            if member and member.demoted and state.me not in step.record.offences:
+                text = "Others cannot dial this peer, so it does no averaging: check announce_maddrs and the firewall"
+                state.remind("undialable", text)
+            if not state.current or self.scout.lead:
                 return None
-            self.scout.lead = None
+            self.scout.claims = {}
             # A leader that cannot be dialled led only because it was alone.
             return attendance.leader if attendance.leader != state.me or state.profile.dialable else None
+        if isinstance(ending, Twin):
+            raise UsageError("another running peer has this identity: give each its own output_dir and identity_path")
         if isinstance(ending, SilentError):
             self.scout.found_silent(attendance.leader)
         if isinstance(ending, UnreachableError):
@@ -219,6 +263,6 @@ class Participant:
         await asyncio.sleep(_RETRY_SECONDS)  # for our last answers to leave p2pd
 
     async def _others_lag(self) -> bool:
-        peers = self._service.gate.admitted - set(self.scout.silent_peers())
+        peers = self._service.gate.admitted.keys() - set(self.scout.silent_peers())
         statuses = await asyncio.gather(*map(self.scout.visit, peers))
         return any(status and status.step < self._state.history.step for status in statuses)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import resource
 import signal
 import socket
 import sys
@@ -54,13 +55,16 @@ async def _serve(connection: socket.socket) -> None:
         tell(ipc.Failed(str(error), usage=isinstance(error, UsageError)))
     except Exception as error:  # noqa: BLE001 - a bug, of which the main process must hear
         traceback.print_exc()
-        tell(ipc.Failed(f"the network process failed ({one_line(error)}); network.log has the details"))
+        tell(ipc.Lost(f"it failed: {one_line(error)}"))
     with contextlib.suppress(ConnectionError):
         await writer.drain()
     os._exit(0)  # tearing down torch would take longer than all the rest of leaving
 
 
 def main() -> None:
+    with contextlib.suppress(ValueError, OSError):  # every stream takes a descriptor here, and two in p2pd
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (10240 if most == resource.RLIM_INFINITY else most, most))
     descriptor, parent = map(int, sys.argv[1:])
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     # A service manager signals every process at once; the main process needs us until it has left.

@@ -2,45 +2,58 @@
 
 import asyncio
 import random
+import statistics
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from potluck.peer.errors import UsageError
 from potluck.peer.network import ipc
+from potluck.peer.network.catchup import CatchUp
 from potluck.peer.network.directory import Directory
 from potluck.peer.network.gate import SilentError, UnreachableError
 from potluck.peer.network.service import Service
 from potluck.peer.network.state import State
 from potluck.peer.protocol.election import rank
-from potluck.peer.protocol.history import Branch
+from potluck.peer.protocol.forks import Claim, Lead, choose
+from potluck.peer.protocol.history import Evidence
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.messages import AskBranch, AskId, AskManifest, Presence, Status
+from potluck.peer.protocol.messages import AskEvidence, AskId, AskManifest, Presence, Status
 from potluck.peer.protocol.pacing import refresh_delay
 from potluck.peer.protocol.signing import Signed
 
 SURVEY_SECONDS = 4.0
-_SURVEY_SIZE = 32
+SURVEY_SIZE = 32
 _VISITS_PER_REFRESH = 4
-
-
-@dataclass(frozen=True)
-class Lead:
-    """A peer whose history we should adopt."""
-
-    peer: str
-    step: int
-    fork: bool
+_SEEK_SECONDS = 5.0
+_SEEK_SIZE = 8
+_COMPANY_SECONDS = 3.0
+_SKEW_SECONDS = 30
 
 
 class Scout:
-    def __init__(self, state: State, service: Service) -> None:
+    def __init__(self, state: State, service: Service, catch_up: CatchUp) -> None:
         self._state, self._service, self._book = state, service, service.gate.book
         self.directory: Directory | None = None
-        self.lead: Lead | None = None
+        self._catch_up, self._amending = catch_up, asyncio.Lock()
+        self.claims: dict[str, Claim] = {}
         self.outranked = False  # another peer leads the same round as we do, with the better right
         self._silent: dict[str, float] = {}
         self._looking_at: set[str] = set()
+
+    @property
+    def lead(self) -> Lead | None:
+        state = self._state
+        if not self.claims or state.known_history is None:
+            return None
+        company, known_at = state.company
+        # Peers that have only just started together have no work of their own to defend.
+        working = state.has_committed and time.monotonic() - known_at < _COMPANY_SECONDS
+        return choose(state.history, self.claims.values(), company if working else 0)
+
+    def name_of(self, peer: str) -> str | None:
+        gate = self._service.gate
+        holder = gate.credentials.invite if peer == self._state.me else gate.admitted.get(peer)
+        return holder.name if holder else None
 
     def status(self) -> Status:
         state = self._state
@@ -50,7 +63,9 @@ class Scout:
         head = state.history.head
         peers = [head.record.leader, *(member.peer for member in head.record.members if member.dialable)]
         addresses = self.addresses_of(peers[:8])
-        return Status(state.profile, head.record.step, head.id, state.current, state.leader, revision, addresses)
+        return Status(
+            state.profile, head.record.step, head.id, state.current, state.leader, revision, state.run.era, addresses
+        )
 
     def addresses_of(self, peers: Iterable[str]) -> dict[str, tuple[str, ...]]:
         return {peer: self._service.gate.addresses if peer == self._state.me else self._book.of(peer) for peer in peers}
@@ -83,11 +98,20 @@ class Scout:
             if self.directory and status.profile.dialable:
                 self._state.tasks.spawn(self.directory.introduce(peer))
             if status.revision > self._state.run.manifest.revision:
-                await self._fetch_amendment(peer)
+                await self.take_manifest(await self._service.ask(peer, AskManifest(), Signed, timeout), peer)
             await self._compare(peer, status)
         except UnreachableError:
+            self._check_not_expelled()
             return None
         return status
+
+    def _check_not_expelled(self) -> None:
+        """Only the founder's word, or that of most peers, makes this one leave."""
+        gate = self._service.gate
+        invite = gate.credentials.invite
+        lapse = gate.credentials.lapse_of(invite.pass_for(self._state.me) if invite else None, time.time())
+        if lapse or len(gate.expelled_by) > len(gate.admitted):
+            raise UsageError(f"this peer is no longer admitted: {lapse or next(iter(gate.expelled_by.values()))}")
 
     def look_at(self, peer: str) -> None:
         if self.directory and peer not in self._looking_at and peer != self._state.me:
@@ -97,9 +121,11 @@ class Scout:
     def is_news(self, status: Status) -> bool:
         """Whether a caller's own status is worth a closer look."""
         state = self._state
-        if state.known_history is None or status.head is None or not status.current:
-            return False
-        return not state.history.holds(status.step, status.head) or status.revision > state.run.manifest.revision
+        if state.known_run and status.revision > state.run.manifest.revision:
+            return True
+        return bool(
+            state.known_history and status.head and status.current and not state.history.holds(status.step, status.head)
+        )
 
     async def survey(self) -> dict[str, Status]:
         """The status of every peer that answers, this one included."""
@@ -107,31 +133,39 @@ class Scout:
         members = state.history.head.record.members if state.known_history else ()
         known = [*(m.peer for m in members if m.dialable), *self._service.gate.admitted, *self._book.peers()]
         skipped = {state.me, *self.silent_peers()}
-        peers = [peer for peer in dict.fromkeys(known) if peer not in skipped][:_SURVEY_SIZE]
+        peers = [peer for peer in dict.fromkeys(known) if peer not in skipped][:SURVEY_SIZE]
         statuses = dict(zip(peers, await asyncio.gather(*map(self.visit, peers)), strict=True))
         # A newcomer knows only its initial peer, which names the leader.
-        for leader in {status.leader for status in statuses.values() if status and status.leader} - {state.me, *peers}:
+        for leader in {status.leader for status in statuses.values() if status and status.leader} - {*skipped, *peers}:
             statuses[leader] = await self.visit(leader)
-        return {peer: status for peer, status in statuses.items() if status} | {state.me: self.status()}
+        answers = {peer: status for peer, status in statuses.items() if status} | {state.me: self.status()}
+        company = sum(status.profile.trains and status.head == answers[state.me].head for status in answers.values())
+        state.company = company, time.monotonic()
+        return answers
 
-    async def _fetch_amendment(self, peer: str) -> None:
+    async def take_manifest(self, signed: Signed, donor: str) -> bool:
+        """Adopts an amendment once we have its files, and passes it on. Returns whether we now have that revision."""
         state = self._state
-        signed = await self._service.ask(peer, AskManifest(), Signed, state.patience)
-        try:
-            run = Run.open(signed)
-        except UsageError as error:
-            raise UnreachableError(str(error)) from None
-        if run.id == state.run.id and run.manifest.revision > state.run.manifest.revision:
+        async with self._amending:
+            try:
+                run = Run.open(signed)
+                if not run.amends(state.run):
+                    return run.signed == state.run.signed
+                await self._catch_up.fetch_files(run, donor)
+            except UsageError as error:
+                raise UnreachableError(str(error)) from None
+            state.folder.keep_manifest(signed)
             state.adopt_run(run)
             state.tell(ipc.Amended(signed))
+        for peer in list(self._service.gate.admitted):
+            self.look_at(peer)
+        return True
 
     async def _compare(self, peer: str, status: Status) -> None:
         state = self._state
-        if not status.current or status.head is None:
+        if not status.current or status.head is None or state.known_history is None:
             return
-        if state.known_history is None:
-            if self.lead is None or status.step > self.lead.step:
-                self.lead = Lead(peer, status.step, fork=False)
+        if status.era != state.run.era or state.rolled_back:
             return
         head = state.history.head
         if status.head == head.id and status.profile.dialable and state.leader == state.me:
@@ -139,13 +173,12 @@ class Scout:
             self.outranked |= not state.profile.dialable or (status.leader == peer and senior)
         elif not state.history.holds(status.step, status.head):
             shared = await self._last_shared_step(peer, min(status.step, head.record.step))
-            if shared == head.record.step:
-                if state.history.head is head:  # otherwise it only heard of the same commit a moment sooner
-                    self.lead = Lead(peer, status.step, fork=False)
-            elif shared >= 0:
-                theirs = await self._service.ask(peer, AskBranch(shared), Branch, state.patience)
-                if theirs > state.history.branch_since(shared) and not state.history.holds(status.step, status.head):
-                    self.lead = Lead(peer, status.step, fork=True)
+            # If our head has moved meanwhile, the peer may only have heard of the same commit a moment sooner.
+            if shared >= 0 and (shared < head.record.step or state.history.head is head):
+                evidence = await self._service.ask(peer, AskEvidence(shared), Evidence, state.patience)
+                if shared < head.record.step or state.history.head is head:
+                    held = state.held[0] if state.held else None
+                    self.claims[peer] = Claim.examine(state.history, peer, status.step, shared, evidence, held)
         state.changed.fire()
 
     async def _last_shared_step(self, peer: str, highest: int) -> int:
@@ -155,6 +188,25 @@ class Scout:
             shared, different = (step, different) if theirs == self._state.history.id_at(step) else (shared, step)
             step = (shared + different) // 2
         return shared
+
+    async def seek_the_lost(self) -> None:
+        """A partition splits the DHT too, so the trainers that have gone missing are called directly."""
+        state, gate = self._state, self._service.gate
+        while True:
+            await asyncio.sleep(min(_SEEK_SECONDS, state.args.max_refresh_period))
+            await gate.forget_departed()
+            self._check_not_expelled()
+            offsets = list(gate.clock_offsets.values())
+            if offsets and abs(offset := statistics.median_low(offsets)) > _SKEW_SECONDS:
+                text = (
+                    f"This machine's clock is {offset:+.0f} s from its peers', so its metrics may be lost: turn on NTP"
+                )
+                state.remind("clock", text)
+            if state.known_history:
+                known = [*state.history.past_trainers(), *self._book.peers()]
+                lost = [p for p in dict.fromkeys(known) if self._book.of(p) and not state.history.head.record.member(p)]
+                for peer in lost[:_SEEK_SIZE]:
+                    self.look_at(peer)
 
     async def keep_watch(self, directory: Directory) -> None:
         """Stays listed in the DHT, and visits the peers that are listed or remembered but not in our rounds."""
@@ -169,7 +221,7 @@ class Scout:
             self._book.save()
             members = {member.peer for member in state.history.head.record.members} if state.known_history else set()
             listed_strangers = [peer for peer, entry in present.items() if entry.addresses and peer not in members]
-            remembered = [peer for peer in self._book.peers()[:_SURVEY_SIZE] if peer not in members]
+            remembered = [peer for peer in self._book.peers()[:SURVEY_SIZE] if peer not in members]
             amended = [peer for peer, entry in present.items() if entry.revision > presence.revision]
             for peers in (listed_strangers, remembered, amended):
                 for peer in random.sample(peers, min(len(peers), _VISITS_PER_REFRESH)):

@@ -36,8 +36,11 @@ class Service(ServicerBase):  # type: ignore[misc]
         self._stall_timeout = stall_timeout
         self._exchange: Any = None
         self._exchange_begun = Signal()
+        gate.on_oversized = lambda peer: self._exchange and self._exchange.refuse_oversized(peer)
 
     def route_parts_to(self, exchange: Any) -> None:
+        if self._exchange:
+            self._exchange.abandon()
         self._exchange = exchange
         self._exchange_begun.fire()
 
@@ -70,6 +73,7 @@ class Service(ServicerBase):  # type: ignore[misc]
             reply = await self._stub(peer).rpc_ask(BytesValue(value=msgspec.msgpack.encode(question)), timeout=timeout)
             return msgspec.msgpack.decode(reply.value, type=answer_type)
         except TimeoutError:
+            self.gate.drop_if_silent(peer)
             raise SilentError(f"no answer in {timeout:.0f} s") from None
         except UnreachableError:
             raise

@@ -57,6 +57,10 @@ class Tasks:
         task.add_done_callback(self._finished)
         return task
 
+    def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()) and not self.failure.done():
@@ -72,6 +76,7 @@ class State:
     heartbeat: float
     tell: Callable[[ipc.ToMain], None]
     tasks: Tasks
+    on_run: Callable[[], None] = lambda: None
     changed: Signal = field(default_factory=Signal)
 
     known_run: Run | None = None
@@ -79,6 +84,8 @@ class State:
     scheme: Scheme = field(init=False)
     current: bool = False  # at the head of the run as far as it knows: only then does it lead, or serve weights
     leader: str | None = None
+    has_committed: bool = False  # has taken part in a step since it started
+    company: tuple[int, float] = (0, 0.0)  # trainers at work on our head, and when that was known
     lease: Spans = ()
     due: float | None = None  # when the step is expected, on the monotonic clock
     held: tuple[str, list[bytes]] | None = None  # a result, under its hash, that no record names yet
@@ -111,14 +118,25 @@ class State:
 
     def adopt_run(self, run: Run) -> None:
         self.known_run, self.scheme = run, Scheme(run)
+        self.current &= not self.rolled_back
+        self.on_run()
+        self.changed.fire()
+
+    @property
+    def rolled_back(self) -> bool:
+        return self.known_history is not None and not self.run.accepts(self.history.head)
 
     def notice(self, event: str, text: str | None, *, warning: bool = False, **details: object) -> None:
         self.tell(ipc.Notice(event, text, warning, details))
 
     def waiting(self, text: str) -> None:
-        """Says why nothing is happening, and again once a minute while it lasts."""
+        """Says why nothing is happening."""
+        self.remind("waiting", text)
+
+    def remind(self, event: str, text: str) -> None:
+        """Gives a warning at most once a minute."""
         now = time.monotonic()
         self._reminded = {said: at for said, at in self._reminded.items() if now - at < _REMINDER_SECONDS}
         if text not in self._reminded:
             self._reminded[text] = now
-            self.notice("waiting", text, warning=True)
+            self.notice(event, text, warning=True)

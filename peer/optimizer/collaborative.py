@@ -80,7 +80,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     @property
     def finished(self) -> bool:
         """Whether the run has reached its `total_steps`."""
-        return self._replica.run.ends_by(self.global_step)
+        return self._engine.ended and self.global_step == self._replica.history.step
 
     @property
     def maddrs(self) -> list[str]:
@@ -90,7 +90,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     @property
     def invite(self) -> str | None:
         """What others pass as `invite`, if the run is private."""
-        return self._membership.invite.token if self._membership.invite else None
+        return self._membership.guest_invite.token if self._membership.guest_invite else None
 
     def shared_weights(self) -> contextlib.AbstractContextManager[int]:
         """For evaluation and export: inside this block the model holds the weights that all peers share."""
@@ -106,7 +106,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
                 unread = replica.history.head.record.unread
                 return spans.first(unread if engine.ended else replica.work.available(unread), count)
 
-            expected = min(int(engine.rate * _RESERVE_SECONDS), replica.run.rules.target_batch_size)
+            expected = min(int(engine.rate * _RESERVE_SECONDS), replica.target)
             engine.reserve = max(4 * count, expected)
 
             def ready() -> bool:
@@ -191,7 +191,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
                 if_interrupted.callback(replica.drop_work, "a batch was only half taken")
             mode.take_gradients(weight, replica.run.lr_factor(replica.history.step + 1))
             scored = 0.0 if loss is None else weight
-            work.unsent = work.unsent.plus(Tally(batch_size, weight, (loss or 0.0) * scored, scored, positions))
+            work.unsent = work.unsent.plus(Tally(batch_size, 1, weight, (loss or 0.0) * scored, scored, positions))
             if_interrupted.pop_all()
         self._bad_batches = 0
         alpha = self._membership.collab_args.performance_ema_alpha if self._seconds_per_sample else 1.0
@@ -225,7 +225,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             return False
         # With a whole step's samples of its own in hand, a peer has nothing to gain by running further ahead.
         on_their_way = work.cuts[-1].tally.samples if engine.offered and work.cuts else 0
-        return work.unsent.samples - on_their_way < rules.target_batch_size
+        return work.unsent.samples - on_their_way < self._replica.target
 
     def _take_stock(self) -> None:
         with self._engine.turn, torch.no_grad():

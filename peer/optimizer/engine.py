@@ -18,14 +18,25 @@ from potluck.peer.errors import DamagedError, PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.optimizer.replica import Replica, SpoiltError
-from potluck.peer.optimizer.reports import StepLog, StepReport
+from potluck.peer.optimizer.reports import StepLog, StepReport, describe_change
 from potluck.peer.optimizer.timing import CutTiming
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Metrics, Offer
 from potluck.peer.settings.arguments import AuxiliaryPeerArguments, BasePeerArguments, TrainingPeerArguments
 
 _LINGER_SECONDS = 3.0  # on leaving early; well inside the ten that Docker allows before it kills
-_IN_ORDER = (ipc.Apply, ipc.Load, ipc.Cut, ipc.Resume, ipc.SaveSnapshot, ipc.Amended, ipc.Ended)
+_IN_ORDER = (
+    ipc.Apply,
+    ipc.Load,
+    ipc.Cut,
+    ipc.Resume,
+    ipc.SaveSnapshot,
+    ipc.Amended,
+    ipc.Ended,
+    ipc.Reject,
+    ipc.Connected,
+)
+_IDLE_SECONDS = 120
 
 
 def _backup_interval(args: BasePeerArguments) -> int | None:
@@ -65,7 +76,8 @@ class Engine:
 
     @property
     def ended(self) -> bool:
-        return self.replica.run.ends_by(self.replica.history.step)
+        run, history = self.replica.run, self.replica.history
+        return run.ends_by(history.step) and run.accepts(history.head)
 
     def start(self) -> None:
         """Returns once the replica stands at the head of the run."""
@@ -78,11 +90,8 @@ class Engine:
                 self._report_state("resumed", f"Resumed at step {replica.history.step} from {stored.newest.path}")
             elif not membership.joining:
                 replica.found(membership.profile)
-        membership.keep_invite()
-        invite = membership.invite.token if membership.invite else None
-        history = replica.history.save() if replica.known_history else None
-        self._link.send(ipc.Begin(replica.run.signed, invite, history, membership.collab_args.stated()))
-        self.report_progress()
+        membership.settle_in()
+        self._begin_network()
         self._thread.start()
         with self.turn:
             self.park_until(lambda: self._seated)
@@ -91,6 +100,15 @@ class Engine:
             )
             if not self.begun:
                 self._events.emit("waiting", f"Waiting until {self._trainers_wanted} trainers are present")
+
+    def _begin_network(self) -> None:
+        membership, replica = self.membership, self.replica
+        invite = membership.invite.token if membership.invite else None
+        history = replica.history.save() if replica.known_history else None
+        self._link.send(ipc.Begin(replica.run.signed, invite, history, membership.collab_args.stated()))
+        if history and not replica.weights:
+            self._link.send(ipc.NeedState())
+        self.report_progress()
 
     def park_until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
         """Lets the engine use the model until it is idle and `condition` holds. The caller holds `turn`."""
@@ -103,7 +121,12 @@ class Engine:
         try:
             if self._backlog or self._cut_wanted or self._restore_wanted:
                 self._link.inbox.put(None)
-            self.turn.wait_for(may_go_on, timeout)
+            waited = 0
+            while not self.turn.wait_for(may_go_on, _IDLE_SECONDS if timeout is None else timeout) and timeout is None:
+                waited += _IDLE_SECONDS
+                self._events.emit(
+                    "idle", f"This peer has been waiting for the swarm for {waited // 60} minutes", warning=True
+                )
         finally:
             self._parked = not self.membership.profile.trains
         if self._failure:
@@ -131,7 +154,7 @@ class Engine:
         history, work, rules = self.replica.known_history, self.replica.work, self.replica.run.rules
         if history and self.replica.weights:
             samples, need = work.unsent.samples if self.begun else 0, work.positions_held + self.reserve
-            computing = self.begun and samples < rules.target_batch_size and (rules.overlap or not self.offered)
+            computing = self.begun and samples < self.replica.target and (rules.overlap or not self.offered)
             if computing and self.replica.mode.changes_model:
                 samples += self._timing.promise
             self._link.send(ipc.Progress(history.step, history.head.id, samples, self.rate, need, self._beats))
@@ -164,7 +187,7 @@ class Engine:
                     wait = self._timing.seconds_left(time.monotonic()) if self._cut_wanted else None
                     note = self._link.inbox.get(timeout=wait)
                 with self.turn:
-                    if isinstance(note, ipc.Failed) and self._closing:
+                    if isinstance(note, ipc.Failed | ipc.Lost) and self._closing:
                         return
                     if isinstance(note, _IN_ORDER):
                         self._backlog.append(note)
@@ -203,7 +226,7 @@ class Engine:
         match note:
             case ipc.Cut():
                 self._cut_wanted, self.offered = note.attempt, False
-                self._timing.begin(min(note.samples, replica.run.rules.target_batch_size), time.monotonic())
+                self._timing.begin(min(note.samples, replica.target), time.monotonic())
             case ipc.Resume():
                 self._cut_wanted, self.offered = None, False
                 self._beats += self._parked or not replica.mode.changes_model
@@ -215,10 +238,18 @@ class Engine:
             case ipc.SaveSnapshot() if replica.weights:
                 replica.save_snapshot()
                 self._link.send(ipc.SnapshotSaved())
+            case ipc.Reject() if any(cut.number == note.number for cut in replica.work.cuts):
+                replica.drop_work("the leader left it out, as too far from the others'")
+                self.report_progress()
+            case ipc.Connected():  # by a new network process
+                self._cut_wanted, self.offered = None, False
+                self._begin_network()
             case ipc.Amended():
-                replica.mode.run = self.membership.run = run = Run.open(note.manifest)
-                end = run.update.total_steps
-                self._events.emit("amended", f"The founder has moved the run's end to step {end}", total_steps=end)
+                run = Run.open(note.manifest)
+                if run.amends(replica.run):
+                    self._events.emit("amended", describe_change(replica.run, run), revision=run.manifest.revision)
+                    replica.mode.run = self.membership.run = run
+                    self.report_progress()
             case ipc.Seated():
                 replica.work.lease, self._seated = note.lease, True
                 if not self.begun and note.trainers >= self._trainers_wanted:
@@ -267,7 +298,9 @@ class Engine:
         step = replica.history.step
         if step > self._logged_through:  # a repair can go over steps again
             self._logged_through = step
-            self._report_step(self._log.write(entry[0], replica.weights.digest, note, replica.run.update.total_steps))
+            self._report_step(
+                self._log.write(entry[0], replica.weights.digest, note, replica.run.at(step).update.total_steps)
+            )
             if (interval := _backup_interval(self._args)) and step % interval == 0:
                 replica.back_up(self._args.save_total_limit)
         replica.tidy_journal()

@@ -66,7 +66,7 @@ class GradientMode(Mode):
         for piece, values in self._scheme.decode_result(result, shares):
             gradient.numpy()[piece] = values
             squares += float(np.square(values, dtype=np.float64).sum())  # torch's norm varies with the thread count
-        limit = self.run.update.max_grad_norm
+        limit = self.run.at(0).update.max_grad_norm
         if limit and (scale := limit / (math.sqrt(squares) + 1e-6)) < 1:
             gradient *= scale
 

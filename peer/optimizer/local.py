@@ -48,7 +48,7 @@ class LocalMode(Mode):
         return self.tensors.views(self._shared)
 
     def take_gradients(self, weight: float, lr_factor: float) -> None:
-        if limit := self.run.update.max_grad_norm:
+        if limit := self.run.at(0).update.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(self.tensors.parameters, limit)
         self.inner.step(lr_factor)
 

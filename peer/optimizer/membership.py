@@ -4,6 +4,8 @@ import contextlib
 import os
 import secrets
 import shlex
+import time
+from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -14,18 +16,27 @@ from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.network.link import Link
 from potluck.peer.protocol.invites import Invite
-from potluck.peer.protocol.manifest import PROTOCOL_VERSION, FileSpec, Manifest, ModelSpec, OptimizerSpec, Run
+from potluck.peer.protocol.manifest import (
+    PROTOCOL_VERSION,
+    Amendment,
+    FileSpec,
+    Manifest,
+    ModelSpec,
+    OptimizerSpec,
+    Run,
+)
 from potluck.peer.protocol.messages import Profile
 from potluck.peer.protocol.pacing import HEARTBEAT
-from potluck.peer.protocol.signing import Key
 from potluck.peer.settings import multiaddrs
-from potluck.peer.settings.arguments import AuxiliaryPeerArguments, BasePeerArguments, CollaborativeArguments
-from potluck.peer.storage import backups, files
+from potluck.peer.settings.arguments import MAX_COUNT, AuxiliaryPeerArguments, BasePeerArguments, CollaborativeArguments
+from potluck.peer.storage import backups, files, hub
 from potluck.peer.storage.archive import Archive
 from potluck.peer.storage.events import Events
-from potluck.peer.storage.folder import Folder, load_key
+from potluck.peer.storage.folder import Folder
+from potluck.peer.storage.keyring import FOUNDER, GUEST, Keyring
 
 _NONCE_BYTES = 8
+_MOST_RESTARTS, _RESTART_WINDOW = 5, 600
 
 
 class Membership:
@@ -39,31 +50,53 @@ class Membership:
             trains, not peer_args.client_mode, bool(aux and aux.assist_in_averaging), collab_args.bandwidth
         )
         self.maddrs: list[str] = []
+        self.guest_invite: Invite | None = None
         self.extra_settings: dict[str, Any] = {}  # a founder's, for the manifest
         self.extra_files: list[str] = []  # likewise; they are in folder.run_files
         self._connected = False
-        token = peer_args.invite or (os.environ.get("POTLUCK_INVITE") if peer_args.initial_peers else None)
+        self._keyring = Keyring(self.folder)
+        self._heartbeat = min(aux.assist_refresh, HEARTBEAT) if aux else HEARTBEAT
+        self._restarts: deque[float] = deque(maxlen=_MOST_RESTARTS)
+        token = peer_args.invite
+        if self.joining and not token:
+            repo = peer_args.invite_repo
+            token = hub.fetch_invite(repo) if repo else os.environ.get("POTLUCK_INVITE")
         self.invite = Invite.parse(token) if token else None
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self.folder.claim().release)
+            cleanup.enter_context(self.folder.claim())
             self.events = Events(self.folder.events)
             cleanup.callback(self.events.close)
-            self.key = load_key(self.folder.identity)
+            self.key = self._keyring.identity()
             self.stored = backups.stored_state(self.folder, self.events)
             self.run = self._stored_run()
             self.link = Link(self.folder.network_log)
             cleanup.callback(self.link.close)
             self._cleanup = cleanup.pop_all()
+        if self.joining and self.stored and self.run and self.run.ends_by(step := self.stored.newest.history.step):
+            self.events.say(f"This run was complete at step {step}. Asking its peers whether it goes on; Ctrl-C stops")
+        self._start_network()
+
+    def _start_network(self) -> None:
         self.link.send(
             ipc.Start(
-                peer_settings={key: value for key, value in peer_args.stated().items() if key != "invite"},
-                collab_settings=collab_args.stated(),
+                peer_settings={key: value for key, value in self.peer_args.stated().items() if key != "invite"},
+                collab_settings=self.collab_args.stated(),
                 profile=self.profile,
-                heartbeat=min(aux.assist_refresh, HEARTBEAT) if aux else HEARTBEAT,
+                heartbeat=self._heartbeat,
                 invite=self.invite.token if self.invite else None,
                 manifest=self.run.signed if self.run else None,
+                errand="rejoin" if self._connected else "join",
             )
         )
+
+    def replace_network(self, cause: str) -> None:
+        now = time.monotonic()
+        if len(self._restarts) == _MOST_RESTARTS and now - self._restarts[0] < _RESTART_WINDOW:
+            raise PotluckError(f"the network process keeps failing ({cause}); {self.link.log} may say why")
+        self._restarts.append(now)
+        self.events.emit("network_restarted", f"Replacing the network process: {cause}", warning=True, cause=cause)
+        self.link.restart()
+        self._start_network()
 
     def __enter__(self) -> Self:
         return self
@@ -78,10 +111,6 @@ class Membership:
     def joining(self) -> bool:
         return bool(self.peer_args.initial_peers)
 
-    def _founder_key(self, run: Run) -> Key | None:
-        key = load_key(self.folder.founder_key) if self.folder.founder_key.exists() else None
-        return key if key and key.public == run.signed.key else None
-
     def _stored_run(self) -> Run | None:
         if self.stored is None:
             if self.joining:
@@ -92,26 +121,25 @@ class Membership:
             self.collab_args.settled()
             return None
         run = self.stored.newest.run
+        if (kept := self.folder.kept_run()) and kept.amends(run):
+            run = kept
         self._unpack_files(self.stored.backup or self.stored.newest)
         if self.invite and self.invite.run_id != run.id:
             raise UsageError(f"the invite is for another run than {self.stored.newest.path}: use a new output_dir")
-        if not self.invite and self.folder.invite.exists():
-            with contextlib.suppress(UsageError):
-                kept = Invite.parse(self.folder.invite.read_text("ascii", errors="replace"))
-                self.invite = kept if kept.run_id == run.id else None
+        self.invite = self.invite or self._keyring.own_invite(run)
         if self.invite or run.public:
             return run
-        founder = self._founder_key(run)
+        founder = self._keyring.key_of(run)
         if not founder and not self.joining:
             # A backup holds no secret, so on its own it admits nobody, not even its holder.
-            founder = load_key(self.folder.founder_key)
+            founder = self._keyring.founding_key()
             run = Run.open(founder.seal(replace(run.manifest, nonce=secrets.token_bytes(_NONCE_BYTES))))
             text = (
                 "Found a backup, but neither its run's founder.key nor an invite. It goes on under a new key and line"
             )
             self.events.emit("refounded", text, warning=True, step=self.stored.newest.history.step)
         if founder:
-            self._issue_invite(founder, run)
+            self.invite = self._keyring.issue(founder, run, FOUNDER, keep=False)
         return run
 
     def _unpack_files(self, archive: Archive) -> None:
@@ -124,9 +152,6 @@ class Membership:
             elif not self.joining:
                 raise UsageError(f"{path} is missing or changed: restore it, or use the backup in a new output_dir")
 
-    def _issue_invite(self, founder: Key, run: Run) -> None:
-        self.invite = Invite.issue(founder, run.manifest.nonce, "guest", None, secrets.token_bytes(32))
-
     def connect(self, total_steps: int | None = None) -> Run | None:
         """The run, or None if this peer is to found one. A founder lengthens its run by stating `total_steps`."""
         while not self._connected:
@@ -137,14 +162,15 @@ class Membership:
             elif note:
                 self.report(note)
         if run := self.run:
-            end = run.update.total_steps
-            if total_steps and end and total_steps > end and (founder := self._founder_key(run)):
-                settings = run.manifest.settings | {"total_steps": total_steps}
+            end = run.at(MAX_COUNT).update.total_steps
+            longer = total_steps and end and total_steps > end and not run.has_had("total_steps", total_steps)
+            if longer and (founder := self._keyring.key_of(run)):
+                amendments = (*run.manifest.amendments, Amendment(0, {"total_steps": total_steps}))
                 self.run = Run.open(
-                    founder.seal(replace(run.manifest, settings=settings, revision=run.manifest.revision + 1))
+                    founder.seal(replace(run.manifest, amendments=amendments, revision=run.manifest.revision + 1))
                 )
-            self.peer_args.within(run.manifest.settings)
-            self.collab_args = self.collab_args.within(run.manifest.settings)
+            run.complete(self.peer_args)
+            self.collab_args = run.complete(self.collab_args)
         return self.run
 
     def report(self, note: ipc.ToMain) -> None:
@@ -154,6 +180,8 @@ class Membership:
                 self.events.emit(note.event, note.text, warning=note.warning, **note.details)
             case ipc.Downloading():
                 self.events.show_download(note.what, note.done, note.total)
+            case ipc.Lost():
+                self.replace_network(note.cause)
             case ipc.Failed():
                 raise (UsageError if note.usage else PotluckError)(note.text)
 
@@ -169,20 +197,29 @@ class Membership:
             optimizer=optimizer,
             files={name: FileSpec(path.stat().st_size, files.hash_of(path)) for name, path in paths.items()},
         )
-        founder = load_key(self.folder.founder_key)
+        founder = self._keyring.founding_key()
         self.run = Run.open(founder.seal(manifest))
         if not self.run.public:
-            self._issue_invite(founder, self.run)
+            self.invite = self._keyring.issue(founder, self.run, FOUNDER, keep=False)
         return self.run
 
-    def keep_invite(self) -> None:
+    def settle_in(self) -> None:
+        """Keeps what this peer needs to come back, and makes the invite that its line passes on."""
+        assert self.run is not None
+        self.folder.keep_manifest(self.run.signed)
         if self.invite:
-            files.write(self.folder.invite, f"{self.invite.token}\n".encode(), mode=0o600)
-
-    def best_maddrs(self) -> list[str]:
-        """Those of this peer's addresses that reach furthest."""
-        return [maddr for maddr in self.maddrs if multiaddrs.reach(maddr) == multiaddrs.reach(self.maddrs[0])][:2]
+            self._keyring.keep_own(self.invite)
+        self.guest_invite = self.invite
+        if not self.run.public and (founder := self._keyring.key_of(self.run)):
+            # Not the founder's own, so that revoking it does not remove the founder too.
+            guest = self._keyring.issued(self.run, GUEST)
+            if not guest or guest.pass_for("").lapse(self.run.manifest.revoked, time.time()):
+                guest = self._keyring.issue(founder, self.run, GUEST)
+            self.guest_invite = guest
+            if self.peer_args.invite_repo:
+                hub.publish_invite(self.peer_args.invite_repo, guest.token)
 
     def join_line(self) -> str:
-        invite = ["--invite", self.invite.token] if self.invite else []
-        return shlex.join(["potluck", "peer", "--initial_peers", *self.best_maddrs(), *invite])
+        repo, invite = self.peer_args.invite_repo, self.guest_invite
+        admission = ["--authorize", "--invite_repo", repo] if repo else ["--invite", invite.token] if invite else []
+        return shlex.join(["potluck", "peer", "--initial_peers", *multiaddrs.furthest(self.maddrs), *admission])

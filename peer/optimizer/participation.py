@@ -33,7 +33,7 @@ class Participation:
         self.membership = membership
         inner = Inner(optimizer, tensors.parameters) if optimizer else None
         if run := membership.connect(update_args.total_steps):
-            update_args.within(run.manifest.settings)
+            run.complete(update_args)
             check_same_model(tensors.spec, run.manifest.model)
             if inner:
                 inner.check_same(run.manifest.optimizer)

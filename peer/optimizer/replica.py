@@ -47,6 +47,10 @@ class Replica:
         assert self.known_history is not None
         return self.known_history
 
+    @property
+    def target(self) -> int:
+        return self.run.at(self.history.step + 1).target_batch_size
+
     def measure(self) -> Fingerprint | None:
         self.weights = fingerprint(self.mode.shared_parameters(), self.mode.tensors.shared_buffers)
         return self.weights
@@ -69,7 +73,7 @@ class Replica:
             self._load_own(stored.backup)
         if archive.path != self._folder.journal.snapshot or archive.run.signed != self.run.signed:
             self.save_snapshot()
-        while entry := self._folder.journal.read_after(self.history.head):
+        while (entry := self._folder.journal.read_after(self.history.head)) and self.run.accepts(entry[0]):
             if not self.apply(*entry):
                 raise diverged(self.history.step)
         self._snapshot_step = archive.history.step
@@ -81,7 +85,8 @@ class Replica:
         if work.cuts and work.cuts[-1].tally == work.unsent:
             return work.cuts[-1]
         if encoded := self.mode.cut(work.unsent.weight):
-            return work.add_cut(encoded)
+            with contextlib.suppress(DamagedError):  # finite, but beyond what the codec can hold
+                return work.add_cut(encoded, min(Scheme(self.run).norm(encoded.parts), 1e30))
         self.drop_work("it is not finite")
         return None
 
@@ -164,11 +169,16 @@ class Replica:
             path = self._folder.forks / f"step-{step}-{self.history.head.id[:8]}.zip"
             with contextlib.suppress(SpoiltError):
                 self._save(path, backup=True)
-                text = f"The run had forked, and the other branch wins. Ours, at step {step}, is kept in {path}"
+                cause = (
+                    "had forked, and the other branch wins" if self.run.accepts(self.history.head) else "is rolled back"
+                )
+                text = f"The run {cause}. This peer's state at step {step} is kept in {path}"
                 self._events.emit("fork", text, warning=True, step=step, path=str(path))
         if self.known_history:
             self.drop_work("this peer's weights are being replaced")
-        self.load(Archive.open(journal.download))
+        self.load(archive := Archive.open(journal.download))
+        if archive.index.owner:  # a backup, which holds more than others should be sent
+            return self.save_snapshot()
         journal.download.replace(journal.snapshot)
         self._snapshot_step = self.history.step
 
@@ -225,5 +235,5 @@ class SpoiltError(Exception):
 def diverged(step: int) -> UsageError:
     return UsageError(
         f"the run has diverged: step {step} makes the weights non-finite. The backups from before it are kept; "
-        "found a new run with a lower learning_rate"
+        "the founder can go back to one with potluck rollback, and lower the learning_rate with potluck amend"
     )

@@ -1,11 +1,12 @@
 """What a peer says about each step."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import asdict, dataclass
 
 from potluck.peer.network import ipc
 from potluck.peer.protocol.history import Step
+from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.spans import Spans
 from potluck.peer.storage.events import Events
 
@@ -16,12 +17,14 @@ class StepReport:
 
     step: int
     id: str
+    leader: str
     digest: str
     loss: float | None
     samples: int
     own_samples: int
     own_positions: Spans
     trainers: int
+    credit: dict[str, int]  # this step's samples, by the name on the invite
     learning_rate: float
     share: float
     sent_bytes: int
@@ -35,11 +38,22 @@ def duration(seconds: float) -> str:
     return f"{hours}h {minutes % 60:02d}m" if hours else f"{minutes}m {int(seconds % 60):02d}s"
 
 
+def describe_change(old: Run, new: Run) -> str:
+    before, after = old.manifest, new.manifest
+    changes = [f"revoked {name}" for name, time in after.revoked.items() if before.revoked.get(name) != time]
+    changes += [f"rolled the run back to step {rollback.step}" for rollback in after.rollbacks[old.era :]]
+    for amendment in after.amendments[len(before.amendments) :]:
+        settings = ", ".join(f"{name} to {value}" for name, value in amendment.settings.items())
+        changes.append(f"set {settings}" + (f" from step {amendment.step}" if amendment.step else ""))
+    return f"The founder has {'; '.join(changes)}"
+
+
 class StepLog:
     def __init__(self, events: Events, me: str, full_rate: float) -> None:
         self._events, self._me, self._full_rate = events, me, full_rate
         self._times: deque[float] = deque(maxlen=32)
         self._alone = False
+        self._offenders: set[str] = set()
         self.own_samples = 0
 
     def write(self, step: Step, digest: str, traffic: ipc.Apply, total_steps: int | None) -> StepReport:
@@ -48,12 +62,16 @@ class StepLog:
         report = StepReport(
             step=record.step,
             id=step.id,
+            leader=record.leader,
             digest=digest,
             loss=record.loss,
             samples=record.samples,
             own_samples=work.samples if work else 0,
             own_positions=work.positions if work else (),
             trainers=len(record.works),
+            credit=dict(
+                sum((Counter({m.name: m.work.samples}) for m in record.members if m.name and m.work), Counter())
+            ),
             learning_rate=self._full_rate * record.lr_factor,
             share=member.share if member else 0.0,
             sent_bytes=traffic.sent_bytes,
@@ -64,6 +82,15 @@ class StepLog:
         if alone and not self._alone:
             self._events.emit("alone", "No other trainer is present, so this one trains alone", step=record.step)
         self._alone = alone
+        if member is None:  # replayed, at a pace that is not the run's
+            self._times.clear()
+        for peer, offence in record.offences.items():
+            who = f"{offence.name} ({peer})" if offence.name else peer
+            text = None if peer in self._offenders else f"Left {who} out of step {record.step}: {offence.reason}"
+            self._events.emit(
+                "offence", text, warning=True, step=record.step, peer=peer, name=offence.name, reason=offence.reason
+            )
+        self._offenders = set(record.offences)
         self._events.emit("step", **asdict(report))
         self._events.say(self._line(report, total_steps))
         return report

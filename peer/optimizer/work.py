@@ -16,6 +16,7 @@ _CUTS_KEPT = 2  # the record of the attempt before the last can still turn up
 
 class Tally(msgspec.Struct, frozen=True):
     samples: int = 0
+    batches: int = 0
     weight: float = 0.0
     loss_sum: float = 0.0
     loss_weight: float = 0.0
@@ -31,6 +32,7 @@ class Tally(msgspec.Struct, frozen=True):
     def _combined(self, other: "Tally", sign: int, positions: Spans) -> "Tally":
         return Tally(
             self.samples + sign * other.samples,
+            self.batches + sign * other.batches,
             self.weight + sign * other.weight,
             self.loss_sum + sign * other.loss_sum,
             self.loss_weight + sign * other.loss_weight,
@@ -43,12 +45,13 @@ class Cut:
     number: int
     tally: Tally
     encoded: Encoded
+    norm: float
 
     @property
     def work(self) -> Work:
         tally = self.tally
         loss = tally.loss_sum / tally.loss_weight if tally.loss_weight > 0 else None
-        return Work(self.number, tally.samples, tally.weight, loss, tally.positions)
+        return Work(self.number, tally.samples, tally.weight, loss, tally.positions, tally.batches, self.norm)
 
 
 class Workbook:
@@ -60,9 +63,9 @@ class Workbook:
         self._in_hand: deque[int] = deque()
         self._number = time.time_ns() // 1000  # rises across restarts too
 
-    def add_cut(self, encoded: Encoded) -> Cut:
+    def add_cut(self, encoded: Encoded, norm: float) -> Cut:
         self._number += 1
-        self.cuts.append(Cut(self._number, self.unsent, encoded))
+        self.cuts.append(Cut(self._number, self.unsent, encoded, norm))
         return self.cuts[-1]
 
     def clear(self) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from potluck.peer.protocol.invites import Invite
+from potluck.peer.protocol.invites import Invite, Pass
 from potluck.peer.protocol.manifest import PROTOCOL_VERSION, Run
 from potluck.peer.protocol.messages import Hello
 
@@ -12,29 +12,40 @@ class Credentials:
     me: str
     invite: Invite | None
     run: Run | None
+    version: str  # of Potluck
 
     @property
     def run_id(self) -> str | None:
         return self.run.id if self.run else self.invite.run_id if self.invite else None
 
-    def hello(self, addresses: tuple[str, ...]) -> Hello:
-        return Hello(PROTOCOL_VERSION, self.run_id, self.invite.pass_for(self.me) if self.invite else None, addresses)
+    def hello(self, addresses: tuple[str, ...], now: float) -> Hello:
+        ticket = self.invite.pass_for(self.me) if self.invite else None
+        return Hello(PROTOCOL_VERSION, self.version, run=self.run_id, ticket=ticket, addresses=addresses, time=now)
 
     def objection_to_guest(self, peer: str, hello: Hello, now: float) -> str | None:
         """Why a caller is refused, in words for the caller."""
         if hello.protocol != PROTOCOL_VERSION:
-            return (
-                f"the run speaks protocol {PROTOCOL_VERSION} and this peer {hello.protocol}: "
-                "install the version of Potluck that its founder has"
-            )
+            return f"the run speaks protocol {PROTOCOL_VERSION}, not {hello.protocol}: install Potluck {self.version}"
         if hello.run not in (None, self.run_id):
             return "it is in another run than this peer's invite or output_dir is for: use its invite and a new folder"
-        if self.run and self.run.public:
-            return None
-        if hello.ticket is None or self.invite is None:
-            return "the run is private: pass --invite, from the line that its founder printed"
-        return hello.ticket.fault(self.invite.founder, self.invite.nonce, peer, now)
+        if hello.ticket is None:
+            public = self.run and self.run.public
+            return None if public else "the run is private: pass --invite, from the line that its founder printed"
+        founder, nonce = self._founding
+        return hello.ticket.forgery(founder, nonce, peer) or self.lapse_of(hello.ticket, now)
 
     def objection_to_host(self, peer: str, hello: Hello, now: float) -> str | None:
-        # A newcomer to a public run has nothing yet to check its host against.
-        return self.objection_to_guest(peer, hello, now) if self.run_id else None
+        # Until it has the manifest, a newcomer cannot know whether its host needs an invite.
+        if self.run_id is None or (self.run is None and hello.ticket is None and hello.run == self.run_id):
+            return None
+        return self.objection_to_guest(peer, hello, now)
+
+    def lapse_of(self, ticket: Pass | None, now: float) -> str | None:
+        return ticket.lapse(self.run.manifest.revoked if self.run else {}, now) if ticket else None
+
+    @property
+    def _founding(self) -> tuple[bytes, bytes]:
+        if self.run:
+            return self.run.signed.key, self.run.manifest.nonce
+        assert self.invite is not None
+        return self.invite.founder, self.invite.nonce

@@ -1,6 +1,6 @@
 """Step records, and the chain that they form."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Self
@@ -8,7 +8,7 @@ from typing import Annotated, Self
 from msgspec import Meta, Struct
 
 from potluck.peer.errors import DamagedError
-from potluck.peer.protocol.signing import Signed, digest, peer_id_of
+from potluck.peer.protocol.signing import Key, Signed, digest, peer_id_of, verify
 from potluck.peer.protocol.spans import Spans
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -17,8 +17,11 @@ Finite = Annotated[float, Meta(ge=-1e300, le=1e300)]
 Hash = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 PeerId = Annotated[str, Meta(pattern=r"^[1-9A-HJ-NP-Za-km-z]{32,64}\Z")]
 
+Text = Annotated[str, Meta(max_length=400)]
+
 RECENT_RECORDS = 64
 _ID_BYTES = 32
+_MOST_PROOFS = 2048
 
 
 class Work(Struct, frozen=True):
@@ -29,6 +32,25 @@ class Work(Struct, frozen=True):
     weight: Annotated[float, Meta(gt=0, le=1e30)]
     loss: Finite | None
     positions: Spans
+    batches: Annotated[int, Meta(ge=1, le=2**48)]
+    norm: Amount  # of the contribution as it is sent
+
+
+class Proof(Struct, frozen=True, array_like=True):
+    """A trainer's own word that it worked on top of a step. A leader cannot invent its members."""
+
+    step: Count
+    parent: Hash
+    key: bytes
+    signature: bytes
+
+    @classmethod
+    def by(cls, key: Key, step: int, parent: str) -> Self:
+        return cls(step, parent, key.public, key.sign("work", f"{step} {parent}".encode()))
+
+    def is_by(self, peer: str) -> bool:
+        signed = f"{self.step} {self.parent}".encode()
+        return peer_id_of(self.key) == peer and verify(self.key, "work", signed, self.signature)
 
 
 class Member(Struct, frozen=True, omit_defaults=True):
@@ -40,7 +62,14 @@ class Member(Struct, frozen=True, omit_defaults=True):
     share: Amount = 0.0  # of the all-reduce
     lease: Spans = ()  # the positions that it alone may read next
     late: bool = False  # kept a round waiting in vain, and has not caught up since
-    demoted: bool = False  # claims to be dialable, but another member failed to dial it
+    demoted: bool = False  # claims to be dialable, but failed another member as a reducer
+    proof: Proof | None = None
+    name: Text | None = None  # on its invite
+
+
+class Offence(Struct, frozen=True):
+    name: Text | None
+    reason: Text
 
 
 class Record(Struct, frozen=True):
@@ -52,6 +81,9 @@ class Record(Struct, frozen=True):
     lr_factor: Amount  # recorded, so that a step replays the same after the schedule is amended
     total_samples: Count
     unread: Spans
+    era: Count = 0  # the rollbacks before it
+    offences: dict[PeerId, Offence] = {}
+    barred: dict[PeerId, Count] = {}
 
     @property
     def works(self) -> dict[str, Work]:
@@ -89,34 +121,38 @@ class Step:
 class SavedHistory(Struct, frozen=True):
     ids: bytes
     recent: tuple[Signed, ...]
-    last_worked: dict[PeerId, Count]
+    last_worked: dict[PeerId, Proof]
+    credit: dict[str, Count]
 
 
-@dataclass(frozen=True, order=True)
-class Branch:
-    """One side of a fork. The greater one wins, so a fast peer on its own cannot erase a majority's work."""
+class Evidence(Struct, frozen=True):
+    """What a peer shows for its side of a fork."""
 
-    trainers: int
-    total_samples: int  # both sides count the samples before the fork, so these cancel
-    id: str
+    head: Hash
+    total_samples: Count
+    proofs: Annotated[dict[PeerId, Proof], Meta(max_length=_MOST_PROOFS)]
+    next: Signed | None  # the record after the last shared step
 
 
 class History:
     """The id of every step since the founding, the records of the latest ones, and each trainer's last step."""
 
-    def __init__(self, ids: bytes, recent: Iterable[Step], last_worked: Mapping[str, int]) -> None:
-        self._last_worked = dict(last_worked)
+    def __init__(
+        self, ids: bytes, recent: Iterable[Step], last_worked: Mapping[str, Proof], credit: Mapping[str, int]
+    ) -> None:
+        self._last_worked = dict(last_worked)  # in the order of their steps
+        self.credit = Counter(credit)  # samples, by the name on the invite
         self._ids = bytearray(ids)
         self._recent = deque(recent, maxlen=RECENT_RECORDS)
 
     @classmethod
     def starting_with(cls, founding: Step) -> Self:
-        return cls(bytes.fromhex(founding.id), [founding], {})
+        return cls(bytes.fromhex(founding.id), [founding], {}, {})
 
     @classmethod
     def restore(cls, saved: SavedHistory) -> Self:
         steps: Sequence[Step] = [Step.open(signed) for signed in saved.recent]
-        history = cls(saved.ids, steps, saved.last_worked)
+        history = cls(saved.ids, steps, saved.last_worked, saved.credit)
         whole = bool(steps) and len(saved.ids) == (history.step + 1) * _ID_BYTES
         for number, step in enumerate(steps, start=len(saved.ids) // _ID_BYTES - len(steps)):
             linked = number == 0 or history.id_at(number - 1) == step.record.parent
@@ -126,7 +162,8 @@ class History:
         return history
 
     def save(self) -> SavedHistory:
-        return SavedHistory(bytes(self._ids), tuple(step.signed for step in self._recent), dict(self._last_worked))
+        recent = tuple(step.signed for step in self._recent)
+        return SavedHistory(bytes(self._ids), recent, dict(self._last_worked), dict(self.credit))
 
     @property
     def head(self) -> Step:
@@ -150,8 +187,26 @@ class History:
             raise DamagedError(f"the record of step {step.record.step} does not follow step {self.step}")
         self._ids += bytes.fromhex(step.id)
         self._recent.append(step)
-        self._last_worked |= dict.fromkeys(step.record.works, step.record.step)
+        for member in step.record.members:
+            if member.work and member.name:
+                self.credit[member.name] += member.work.samples
+            if member.work and member.proof:
+                self._last_worked.pop(member.peer, None)
+                self._last_worked[member.peer] = member.proof
+        while len(self._last_worked) > _MOST_PROOFS:
+            del self._last_worked[next(iter(self._last_worked))]
 
-    def branch_since(self, fork: int) -> Branch:
-        trainers = sum(step > fork for step in self._last_worked.values())
-        return Branch(trainers, self.head.record.total_samples, self.head.id)
+    def last_records(self, count: int) -> list[Record]:
+        return [step.record for step in list(self._recent)[-count:]]
+
+    def past_trainers(self) -> list[str]:
+        """The most recent first."""
+        return list(reversed(self._last_worked))
+
+    def trainers_since(self, step: int) -> int:
+        return sum(proof.step > step for proof in self._last_worked.values())
+
+    def evidence_since(self, shared: int) -> Evidence:
+        proofs = {peer: proof for peer, proof in self._last_worked.items() if proof.step > shared}
+        following = self.after(self.id_at(shared) or "")
+        return Evidence(self.head.id, self.head.record.total_samples, proofs, following.signed if following else None)

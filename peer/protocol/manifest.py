@@ -2,16 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from msgspec import Meta, Struct
 
 from potluck.peer.errors import UsageError
-from potluck.peer.protocol.history import Count, Hash
+from potluck.peer.protocol.history import Count, Hash, Step, Text
 from potluck.peer.protocol.signing import Signed, digest
 from potluck.peer.settings.arguments import CollaborativeArguments, UpdateArguments
+from potluck.peer.settings.fields import Settings
 
 PROTOCOL_VERSION = 1
+AMENDABLE = {"learning_rate", "lr_scheduler_type", "warmup_steps", "total_steps", "target_batch_size"}
+
+S = TypeVar("S", bound=Settings)
+Values = dict[str, bool | int | float | str | None]
 
 FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]{0,99}\Z")]  # never a path
 
@@ -47,18 +52,55 @@ class FileSpec(Struct, frozen=True):
     hash: Hash
 
 
+class Amendment(Struct, frozen=True):
+    step: Count  # the first that is made with it
+    settings: Values
+
+
+class Rollback(Struct, frozen=True):
+    step: Count
+    id: Hash
+    credit: dict[str, Count]  # for the work that is undone
+
+
 class Manifest(Struct, frozen=True):
     protocol: int
     nonce: bytes
     revision: Count
-    settings: dict[str, bool | int | float | str | None]
+    settings: Values  # as the run was founded
     model: ModelSpec
     optimizer: OptimizerSpec
     files: dict[FileName, FileSpec]  # the model config, the tokenizer and any shared text
+    amendments: tuple[Amendment, ...] = ()
+    revoked: dict[Text, Count] = {}
+    rollbacks: tuple[Rollback, ...] = ()
 
 
 def run_id(founder: bytes, nonce: bytes) -> str:
     return digest(founder + nonce)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The settings that can be amended, as they stand at some step."""
+
+    settings: Values
+    target_batch_size: int
+    update: UpdateArguments
+    lr_scale: float  # over the rate that the optimizer was founded with
+
+    @classmethod
+    def of(cls, manifest: Manifest, step: int) -> Self:
+        amended: Values = {}
+        for amendment in manifest.amendments:
+            amended |= amendment.settings if amendment.step <= step else {}
+        settings = manifest.settings | amended
+        update = UpdateArguments().within(settings)
+        if update.lr_scheduler_type != "constant" and update.total_steps is None:
+            raise UsageError(f"a {update.lr_scheduler_type} schedule needs total_steps")
+        rate = amended.get("learning_rate")
+        scale = rate / manifest.optimizer.groups[0].settings["lr"] if isinstance(rate, float) else 1.0
+        return cls(settings, CollaborativeArguments().within(settings).target_batch_size, update, scale)
 
 
 @dataclass(frozen=True)
@@ -68,27 +110,57 @@ class Run:
     id: str
     manifest: Manifest
     signed: Signed
-    rules: CollaborativeArguments
-    update: UpdateArguments
+    rules: CollaborativeArguments  # but for target_batch_size, which is in the terms
+    terms: dict[int, Terms]  # by their first step, the latest first
 
     @classmethod
     def open(cls, signed: Signed) -> Self:
         manifest = signed.open(Manifest)
+        if manifest.protocol != PROTOCOL_VERSION:
+            raise UsageError(f"the run is of protocol {manifest.protocol}: install the Potluck that its founder has")
         rules = CollaborativeArguments().within(manifest.settings).settled()
-        update = UpdateArguments().within(manifest.settings)
-        if update.lr_scheduler_type != "constant" and update.total_steps is None:
-            raise UsageError(f"a {update.lr_scheduler_type} schedule needs total_steps")
-        return cls(run_id(signed.key, manifest.nonce), manifest, signed, rules, update)
+        steps = sorted({0, *(amendment.step for amendment in manifest.amendments)}, reverse=True)
+        terms = {step: Terms.of(manifest, step) for step in steps}
+        return cls(run_id(signed.key, manifest.nonce), manifest, signed, rules, terms)
 
     @property
     def public(self) -> bool:
         return self.manifest.settings.get("public") is True
 
+    @property
+    def era(self) -> int:
+        return len(self.manifest.rollbacks)
+
+    @property
+    def stages(self) -> list[Values]:
+        """The founding settings, and then each amendment's."""
+        return [self.manifest.settings, *(amendment.settings for amendment in self.manifest.amendments)]
+
+    def amends(self, other: "Run") -> bool:
+        return self.id == other.id and self.manifest.revision > other.manifest.revision
+
+    def accepts(self, head: Step) -> bool:
+        """False for a history that a rollback has undone."""
+        return head.record.era >= self.era or head.id == self.manifest.rollbacks[-1].id
+
+    def at(self, step: int) -> Terms:
+        return next(terms for first, terms in self.terms.items() if first <= step)
+
     def ends_by(self, step: int) -> bool:
-        return self.update.total_steps is not None and step >= self.update.total_steps
+        end = self.at(step + 1).update.total_steps
+        return end is not None and step >= end
 
     def lr_factor(self, step: int) -> float:
-        return lr_factor(self.update, step)
+        return lr_factor(self.at(step).update, step) * self.at(step).lr_scale
+
+    def has_had(self, name: str, value: object) -> bool:
+        return any(name in stage and stage[name] == value for stage in self.stages)
+
+    def complete(self, settings: S) -> S:
+        """A peer's settings under the founding ones. A value from before or after an amendment contradicts nothing."""
+        stated = settings.stated().items()
+        kept = {name: value for name, value in stated if not (name in AMENDABLE and self.has_had(name, value))}
+        return settings.pick(kept).within(self.manifest.settings)
 
 
 def lr_factor(update: UpdateArguments, step: int) -> float:

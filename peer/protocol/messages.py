@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from potluck.peer.protocol.history import Amount, Count, Finite, Hash, Member, PeerId, Work
+from potluck.peer.protocol.history import Amount, Count, Finite, Hash, Member, PeerId, Proof, Text, Work
 from potluck.peer.protocol.invites import Pass
 from potluck.peer.protocol.manifest import FileName
 from potluck.peer.protocol.signing import Signed
@@ -13,7 +13,6 @@ from potluck.peer.protocol.spans import Spans
 SKETCH_SIZE = 16
 
 Phase = Literal["collecting", "cutting", "exchanging"]
-Text = Annotated[str, Meta(max_length=400)]
 Addresses = Annotated[tuple[Text, ...], Meta(max_length=16)]
 AddressBook = Annotated[dict[PeerId, Addresses], Meta(max_length=1024)]
 
@@ -22,14 +21,25 @@ class Message(Struct, frozen=True, tag=True, omit_defaults=True):
     pass
 
 
+class Greeting(Struct, frozen=True):
+    """What can be read of a Hello in any version of the protocol."""
+
+    protocol: int
+    version: Text
+    refusal: Text | None = None
+
+
 class Hello(Struct, frozen=True):
     """The greeting that each side sends before anything else, and the answer to it."""
 
     protocol: int
+    version: Text
+    refusal: Text | None = None
+    lapsed: bool = False  # the refusal is of an invite that once was good
+    time: Finite | None = None
     run: Hash | None = None
     ticket: Pass | None = None
     addresses: Addresses = ()
-    refusal: Text | None = None
 
 
 class Profile(Struct, frozen=True, array_like=True):
@@ -50,15 +60,18 @@ class Fingerprint(Struct, frozen=True):
 class Offer(Struct, frozen=True):
     weights: Fingerprint
     work: Work | None
+    proof: Proof | None = None
 
 
 class Outcome(Struct, frozen=True):
     """How an exchange ended for one member: with a result's hash, or with a failure."""
 
     result: Hash | None = None
+    squares: Annotated[tuple[Finite, ...], Meta(max_length=1024)] = ()  # of each contribution, in the parts it reduced
     failure: Text | None = None
     undialable: PeerId | None = None
-    malformed: PeerId | None = None
+    bad_reducer: PeerId | None = None
+    bad_sender: PeerId | None = None
 
 
 class Standing(Message, frozen=True):
@@ -69,6 +82,7 @@ class Standing(Message, frozen=True):
     parent: Hash
     profile: Profile
     hold: Annotated[float, Meta(ge=0, le=60)]  # how long the leader may keep the answer back, if it has no news
+    started: Count = 0  # tells two processes with one identity apart
     ready: bool = False  # its replica has applied `parent`
     samples: Count = 0  # that it would offer if asked now
     beats: Count = 0  # rises whenever its training loop shows life
@@ -92,6 +106,8 @@ class Directive(Message, frozen=True):
     lease: Spans
     seconds_left: Amount | None
     trainers: Count
+    company: Count = 0  # trainers that have called lately
+    rejected: Count = 0  # the number of a contribution of this member's that was left out
     counted: Count = 0  # the samples of this member's that the call for offers rests on
     group: tuple[Member, ...] = ()
     addresses: AddressBook = {}
@@ -111,7 +127,11 @@ class NoPlace(Message, frozen=True):
     pass
 
 
-Verdict = Directive | Committed | NotLeading | NoPlace
+class Twin(Message, frozen=True):
+    """Another process with the caller's identity was here first."""
+
+
+Verdict = Directive | Committed | NotLeading | NoPlace | Twin
 
 
 class Status(Message, frozen=True):
@@ -123,6 +143,7 @@ class Status(Message, frozen=True):
     current: bool = False  # not busy catching up, nor leaving
     leader: PeerId | None = None
     revision: Count = 0
+    era: Count = 0
     addresses: AddressBook = {}
 
 
@@ -134,11 +155,15 @@ class AskId(Message, frozen=True):
     step: Count
 
 
-class AskBranch(Message, frozen=True):
-    fork: Count
+class AskEvidence(Message, frozen=True):
+    shared: Count
 
 
-Question = Standing | Status | AskManifest | AskId | AskBranch
+class Announce(Message, frozen=True):
+    manifest: Signed
+
+
+Question = Standing | Status | AskManifest | AskId | AskEvidence | Announce
 
 
 class WantFile(Message, frozen=True):

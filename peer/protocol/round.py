@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from potluck.peer.protocol import spans
-from potluck.peer.protocol.history import Member, Record, Step
+from potluck.peer.protocol import screening, spans
+from potluck.peer.protocol.history import History, Member, Offence, Record, Work
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Directive, Fingerprint, Outcome, Phase, Standing
 from potluck.peer.protocol.spans import Spans
@@ -24,7 +24,9 @@ from potluck.peer.protocol.spans import Spans
 # Unlike processors round a gradient step differently. This is a quarter of bfloat16's own rounding of a weight.
 DRIFT_TOLERANCE = 1e-3
 PARDON_EVERY = 50  # steps after which a member that could not be dialled is tried again
+BAR_STEPS = 10  # for which the work of a peer that sent something malformed is not taken
 _MIN_PATIENCE = 5.0
+_COMPANY_SECONDS = 3.0
 _CLAIM_SECONDS = 3.0  # for which a new leader deals no samples, unless every member has said which it holds
 
 
@@ -47,13 +49,15 @@ class _Seat:
     late: bool = False
     excused: bool = False  # neither counted nor waited for, until it shows progress
     repair_from: str | None = None
+    name: str | None = None
+    rejected: int = 0
 
 
 class Round:
     def __init__(
         self,
         run: Run,
-        parent: Step,
+        history: History,
         leader: str,
         *,
         name: str,
@@ -61,12 +65,16 @@ class Round:
         share_out: Callable[[tuple[float, ...]], Sequence[float]],
         now: float,
     ) -> None:
+        parent = history.head
         self.run, self.parent, self.leader = run, parent, leader
+        self._step, self._era = parent.record.step + 1, run.era
+        self._recent = history.last_records(screening.RECENT_STEPS)
         self.phase: Phase = "collecting"
         self.record: Record | None = None
         self._name, self._attempts, self._directives = name, 0, 0
         self._expiration, self._share_out = averaging_expiration, share_out
         self._deadline = math.inf
+        self._failures, self._retry_at = 0, now
         self._claims_deadline = now if leader == parent.record.leader else now + _CLAIM_SECONDS
         self._counted_on: dict[str, int] = {}
         self._group: tuple[Member, ...] = ()
@@ -77,7 +85,9 @@ class Round:
         self._leases = {member.peer: member.lease for member in members}
         self._rates = {member.peer: member.rate for member in members}
         self._demoted = {member.peer for member in members if member.demoted and parent.record.step % PARDON_EVERY}
-        self._barred: set[str] = set()
+        self._barred = {peer: until for peer, until in parent.record.barred.items() if until > self._step}
+        self._suspects = set(parent.record.offences)
+        self._offences: dict[str, Offence] = {}
 
     @property
     def attempt(self) -> str:
@@ -97,14 +107,14 @@ class Round:
     def silent(self, seconds: float, now: float) -> list[str]:
         return [peer for peer, seat in self._seats.items() if now - seat.heard > seconds and peer != self.leader]
 
-    def hear(self, peer: str, standing: Standing, now: float) -> None:
+    def hear(self, peer: str, standing: Standing, now: float, name: str | None = None) -> None:
         if standing.leaving:
             return self.lose(peer, now)
         seat = self._seats.setdefault(peer, _Seat(now, late=True))
         before = seat.standing
-        if before and before.serial >= standing.serial:
+        if before and before.started == standing.started and before.serial >= standing.serial:
             return
-        seat.heard, seat.standing = now, standing
+        seat.heard, seat.standing, seat.name = now, standing, name
         if not before or standing.offer or (standing.beats, standing.ready) != (before.beats, before.ready):
             seat.excused = False
         if standing.phase is None:  # it has come anew, as it does after a repair
@@ -129,15 +139,18 @@ class Round:
             return
         if self.phase == "exchanging":
             self._judge_exchange()
-        if self.phase == "collecting" and self._enough([standing.samples for standing in self._counted().values()]):
+            if self.phase != "exchanging":  # a fault that nobody is blamed for must not keep the links busy
+                self._failures += 1
+                self._retry_at = now + min(max(self._failures - 3, 0) / 2, self._expiration)
+        if self.phase == "collecting" and now >= self._retry_at and self._enough(list(self._counted().values())):
             self.phase, self._deadline = "cutting", now + self._expiration
-            self._counted_on = {peer: standing.samples for peer, standing in self._counted().items()}
+            self._counted_on = self._counted()
         if self.phase == "cutting" and (now >= self._deadline or not self._awaited()):
             self._close_group()
 
-    def directive_for(self, peer: str) -> Directive:
+    def directive_for(self, peer: str, now: float) -> Directive:
         seat = self._seats[peer]
-        missing = self.run.rules.target_batch_size - sum(standing.samples for standing in self._counted().values())
+        missing = self._target - sum(self._counted().values())
         rate = sum(self._rates.values())
         knows_group = seat.standing and (seat.standing.attempt, seat.standing.phase) == (self.attempt, self.phase)
         self._directives += 1
@@ -148,6 +161,10 @@ class Round:
             lease=self._leases.get(peer, ()),
             seconds_left=min(max(missing, 0) / rate, 1e9) if rate else None,
             trainers=self.trainers,
+            company=sum(
+                s.profile.trains and now - self._seats[p].heard < _COMPANY_SECONDS for p, s in self._standings().items()
+            ),
+            rejected=seat.rejected,
             counted=self._counted_on.get(peer, 0),
             group=() if knows_group else self._group,
             repair_from=seat.repair_from,
@@ -167,17 +184,23 @@ class Round:
     def _standings(self) -> dict[str, Standing]:
         return {peer: seat.standing for peer, seat in self._seats.items() if seat.standing}
 
-    def _counted(self) -> dict[str, Standing]:
-        return {
-            peer: standing
+    @property
+    def _target(self) -> int:
+        return self.run.at(self._step).target_batch_size
+
+    def _counted(self) -> dict[str, int]:
+        counts = {
+            peer: standing.samples
             for peer, standing in self._standings().items()
             if standing.ready
             and not (self._seats[peer].excused or self._seats[peer].repair_from or peer in self._barred)
         }
+        # A step is not planned around samples that will probably be left out again.
+        doubtful = self._suspects if any(count for peer, count in counts.items() if peer not in self._suspects) else ()
+        return {peer: min(count, 1) if peer in doubtful else count for peer, count in counts.items()}
 
     def _enough(self, samples: Sequence[int]) -> bool:
-        rules = self.run.rules
-        return sum(samples) >= rules.target_batch_size and sum(count > 0 for count in samples) >= rules.min_trainers
+        return sum(samples) >= self._target and sum(count > 0 for count in samples) >= self.run.rules.min_trainers
 
     def _awaited(self) -> list[str]:
         return [
@@ -208,12 +231,13 @@ class Round:
         present = {
             peer: standing
             for peer, standing in sorted(self._standings().items())
-            if peer not in self._barred
-            and ((standing.attempt, standing.phase) == (self.attempt, "cutting") or peer == self.leader)
+            if (standing.attempt, standing.phase) == (self.attempt, "cutting") or peer == self.leader
         }
         offers = {peer: s.offer for peer, s in present.items() if s.offer and s.attempt == self.attempt}
         self._find_drifted({peer: offer.weights for peer, offer in offers.items()})
-        works = {peer: offer.work for peer, offer in offers.items() if offer.work and not self._seats[peer].repair_from}
+        works = self._screen(
+            {p: offer.work for p, offer in offers.items() if offer.work and not self._seats[p].repair_from}
+        )
         if not self._enough([work.samples for work in works.values()]):
             return self._start_over(None)
         shares = self._shares(present)
@@ -227,10 +251,22 @@ class Round:
                 share=shares[peer],
                 late=self._seats[peer].late and peer not in offers,
                 demoted=peer in self._demoted,
+                proof=offers[peer].proof if peer in works else None,
+                name=self._seats[peer].name,
             )
             for peer, standing in present.items()
         )
         self.phase = "exchanging"
+
+    def _screen(self, works: dict[str, Work]) -> dict[str, Work]:
+        heard = {peer: work for peer, work in works.items() if peer not in self._barred}
+        found = screening.objections(heard, self._recent, local=self.run.rules.sync == "local", target=self._target)
+        for peer, reason in found.items():
+            self._offences[peer] = Offence(self._seats[peer].name, reason)
+        self._suspects |= found.keys()
+        for peer in found.keys() | (works.keys() - heard.keys()):
+            self._seats[peer].rejected = works[peer].number
+        return {peer: work for peer, work in heard.items() if peer not in found}
 
     def _find_drifted(self, weights: dict[str, Fingerprint]) -> None:
         tolerance = DRIFT_TOLERANCE if self.run.rules.sync == "gradients" else 0.0
@@ -265,17 +301,32 @@ class Round:
             outcomes[member.peer] = standing.outcome if standing.attempt == self.attempt else None
         for peer, outcome in outcomes.items():
             if outcome and not outcome.result:
-                if outcome.undialable and outcome.undialable != self.leader:
-                    self._demoted.add(outcome.undialable)
-                if outcome.malformed and outcome.malformed != self.leader:
-                    self._barred.add(outcome.malformed)
+                self._blame(outcome)
                 return self._start_over(f"{peer} reports: {outcome.failure}")
         if None in outcomes.values():
             return
         results = {outcome.result for outcome in outcomes.values() if outcome and outcome.result}
         if len(results) > 1:
             return self._start_over("the members received different results")
+        measured = [outcome.squares for outcome in outcomes.values() if outcome]
+        for index, member in enumerate(member for member in self._group if member.work):
+            assert member.work is not None
+            if screening.exceeds(
+                sum(abs(squares[index]) for squares in measured if index < len(squares)), member.work.norm
+            ):
+                self._blame(Outcome(failure="its contribution is larger than it declared", bad_sender=member.peer))
+                return self._start_over(f"the contribution of {member.peer} is larger than it declared")
         self._commit(results.pop())
+
+    def _blame(self, outcome: Outcome) -> None:
+        if outcome.undialable and outcome.undialable != self.leader:
+            self._demoted.add(outcome.undialable)
+        if outcome.bad_reducer:
+            self._demoted.add(outcome.bad_reducer)
+        if outcome.bad_sender and outcome.bad_sender in self._seats:
+            self._barred[outcome.bad_sender] = self._step + BAR_STEPS
+        if (offender := outcome.bad_reducer or outcome.bad_sender) in self._seats and offender:
+            self._offences[offender] = Offence(self._seats[offender].name, outcome.failure or "")
 
     def _commit(self, result: str) -> None:
         works = [member.work for member in self._group if member.work]
@@ -290,6 +341,9 @@ class Round:
             lr_factor=self.run.lr_factor(parent.step + 1),
             total_samples=parent.total_samples + sum(work.samples for work in works),
             unread=unread,
+            era=self._era,
+            offences=self._offences,
+            barred=self._barred,
         )
 
     def _unread_lease(self, peer: str, unread: Spans) -> Spans:

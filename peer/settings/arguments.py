@@ -1,5 +1,6 @@
 """Every setting, with its default and its help."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -148,10 +149,15 @@ class BasePeerArguments(Settings):
         [], "Where others should dial this peer, if not where it listens", check=multiaddrs.check_announced
     )
     use_ipfs: bool = setting(False, "Find the initial peers through the public IPFS network", available=False)
-    authorize: bool = setting(False, "Admit peers by their Hugging Face account", available=False)
+    authorize: bool = setting(False, "Admit by Hugging Face account: the invite is kept in invite_repo")
+    invite_repo: str | None = setting(None, "With authorize: a private or gated Hub repository, as OWNER/NAME")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.authorize != bool(self.invite_repo):
+            raise UsageError("authorize and invite_repo go together: name the Hub repository that holds the invite")
+        if self.authorize and (self.public or self.invite):
+            raise UsageError(f"authorize cannot be combined with {'public' if self.public else 'invite'}")
         if self.client_mode and self.announce_maddrs:
             raise UsageError("announce_maddrs is set, but a peer in client_mode cannot be dialled")
         if not self.client_mode and not self.host_maddrs:
@@ -192,6 +198,25 @@ class LocalArguments(Settings):
     """Local swarm"""
 
     peers: int = setting(3, "Trainers to start", least=1, most=64)
+
+
+def seconds_in(duration: str) -> float | None:
+    if duration == "never":
+        return None
+    if not (match := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([smhdw])", duration)):
+        raise ValueError(f"expected a time such as 90m, 12h or 7d, or never, got {duration!r}")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[match[2]]
+
+
+@dataclass(kw_only=True)
+class SteeringArguments(Settings):
+    """Founder"""
+
+    name: str | None = setting(None, "Whom the invite is for. Their work is credited to this name")
+    expires: str = setting("never", "How long the invite admits, such as 12h or 7d", check=seconds_in)
+    from_step: int | None = setting(
+        None, "The first step to make with the change; unset means the next", least=1, most=MAX_COUNT
+    )
 
 
 @dataclass(kw_only=True)

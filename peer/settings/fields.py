@@ -30,7 +30,7 @@ class Spec:
     above: float | None = None
     most: float | None = None
     below: float | None = None
-    check: Callable[[str], None] | None = None  # raises ValueError; a list's items are checked one by one
+    check: Callable[[str], object] | None = None  # raises ValueError; a list's items are checked one by one
     available: bool = True  # an unavailable setting is refused, so that it is never accepted and ignored
 
 

@@ -74,3 +74,9 @@ def reach(text: str) -> int:
         return 2
     address = ipaddress.ip_address(match["host"])
     return 0 if address.is_loopback else 2 if address.is_global else 1
+
+
+def furthest(maddrs: list[str]) -> list[str]:
+    """The one or two that can be dialled from furthest away."""
+    best = max(map(reach, maddrs), default=0)
+    return [maddr for maddr in maddrs if reach(maddr) == best][:2]

@@ -130,20 +130,21 @@ class Parser(configargparse.ArgumentParser):  # type: ignore[misc]
         self,
         command: str,
         description: str,
-        operand: tuple[str, str],
+        operand: tuple[str, str] | None,
         groups: Sequence[type[Settings]],
         flags: set[str],
     ) -> None:
         super().__init__(
             prog=f"potluck {command}",
-            usage=f"potluck {command} {operand[0]} [--setting VALUE ...]",
+            usage=f"potluck {command} {operand[0] + ' ' if operand else ''}[--setting VALUE ...]",
             description=description,
             epilog="--a_b and --a-b are the same flag. [run] marks settings that are the same for all peers of a run.",
             formatter_class=_Help,
             allow_abbrev=False,
             add_config_file_help=False,
         )
-        self.add_argument("operand", nargs="?", metavar=operand[0].strip("[]"), help=operand[1])
+        if operand:
+            self.add_argument("operand", nargs="?", metavar=operand[0].strip("[]"), help=operand[1])
         self.fields: dict[str, Setting] = {}
         for kind in groups:
             group = self.add_argument_group(kind.__doc__)

@@ -25,6 +25,8 @@ _SET_BY_LOCAL = {
     "identity_path",
     "wait_for_trainers",
     "do_train",
+    "authorize",
+    "invite_repo",
 }
 
 PEER_FLAGS = _names(HFTrainerArguments, CollaborativeArguments, TrainingPeerArguments)
@@ -33,4 +35,11 @@ LOCAL_FLAGS = (PEER_FLAGS | AUX_FLAGS | _names(LocalArguments)) - _SET_BY_LOCAL
 EVAL_FLAGS = {
     *("dataset", "encoding", "eval_fraction", "seq_length", "max_eval_samples", "pad_to_multiple_of"),
     *("dataloader_num_workers", "device", "fp16", "bf16", "per_device_eval_batch_size"),
+}
+INVITE_FLAGS = {"output_dir", "name", "expires"}
+REVOKE_FLAGS = {"output_dir"}
+ROLLBACK_FLAGS = {"output_dir", "state_path"}
+AMEND_FLAGS = {
+    *("output_dir", "from_step", "dataset", "encoding", "share_data"),
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "total_steps", "target_batch_size"),
 }

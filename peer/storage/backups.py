@@ -9,17 +9,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from potluck.peer.errors import DamagedError, PotluckError, UsageError
+from potluck.peer.errors import DamagedError, UsageError
 from potluck.peer.storage.archive import Archive
 from potluck.peer.storage.events import Events
+from potluck.peer.storage.files import write_failure
 from potluck.peer.storage.folder import Folder
 
 
 def older_than(backup: Path) -> list[Path]:
     """The kept backups, newest first."""
-    pattern = re.compile(rf"{re.escape(backup.stem)}\.step-(\d+){re.escape(backup.suffix)}")
-    found = ((pattern.fullmatch(path.name), path) for path in backup.parent.glob(f"{glob.escape(backup.stem)}.step-*"))
-    return [path for _, path in sorted(((int(match[1]), path) for match, path in found if match), reverse=True)]
+    pattern = re.compile(rf"{re.escape(backup.stem)}\.step-\d+{re.escape(backup.suffix)}")
+    found = [path for path in backup.parent.glob(f"{glob.escape(backup.stem)}.step-*") if pattern.fullmatch(path.name)]
+    return sorted(found, key=lambda path: path.stat().st_mtime_ns, reverse=True)  # after a rollback, not by step
 
 
 @contextlib.contextmanager
@@ -41,10 +42,10 @@ def _second_name(path: Path, name: Path) -> None:
         os.link(path, name)
     except OSError:  # network drives and FAT have no hard links
         try:
-            shutil.copyfile(path, name)
+            shutil.copy2(path, name)
         except OSError as error:
             name.unlink(missing_ok=True)
-            raise PotluckError(f"cannot write {name}: {error.strerror}") from error
+            raise write_failure(name, error) from error
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from tqdm import tqdm
 
-from potluck.peer.errors import PotluckError
+from potluck.peer.storage.files import write_failure
 
 logger = logging.getLogger("potluck")
 
@@ -27,7 +27,7 @@ class Events:
             with self._lock, self._path.open("a", encoding="utf-8") as file:
                 file.write(line + "\n")
         except OSError as error:
-            raise PotluckError(f"cannot write {self._path}: {error.strerror}") from error
+            raise write_failure(self._path, error) from error
         if text:
             self.say(text, warning=warning)
 

@@ -1,5 +1,6 @@
 """Writing files so that a kill or a full disk leaves the old ones whole."""
 
+import errno
 import hashlib
 import os
 from collections.abc import Iterator
@@ -8,6 +9,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from potluck.peer.errors import PotluckError
+
+
+def write_failure(path: Path, error: OSError) -> PotluckError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    remedy = "; free some space, and run the same command to go on from the last good state" if full else ""
+    return PotluckError(f"cannot write {path}: {error.strerror or error}{remedy}")
 
 
 @contextmanager
@@ -24,7 +31,7 @@ def atomically(path: Path, *, mode: int = 0o644, durable: bool = True) -> Iterat
                 os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise PotluckError(f"cannot write {path}: {error.strerror or error}") from error
+        raise write_failure(path, error) from error
     finally:
         if partial.exists():
             partial.unlink()

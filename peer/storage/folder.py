@@ -1,16 +1,34 @@
-"""The places in a peer's output folder, and its keys."""
+"""The places in a peer's output folder."""
 
+import contextlib
 import os
-import secrets
+import re
 from pathlib import Path
 
 import filelock
+import msgspec
 
-from potluck.peer.errors import UsageError
-from potluck.peer.protocol.signing import Key
+from potluck.peer.errors import DamagedError, UsageError
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.signing import Signed
 from potluck.peer.settings.arguments import BasePeerArguments
 from potluck.peer.storage import files
 from potluck.peer.storage.journal import Journal
+
+_OWN_NAMES = re.compile(
+    r"(identity\.key|founder\.key|invites?|manifest\.json|rollback\.zip|events\.jsonl|model|forks|run-files|journal"
+    r"|addresses\.json|network\.log)(\.partial)?"
+)
+
+
+def is_a_peers_file(path: Path) -> bool:
+    """Whether some peer wrote this file. A folder of text can have output folders in it, and their secrets."""
+    owned = (
+        (_OWN_NAMES.fullmatch(part.name) or part.name == "cache" or part.suffix == ".zip")
+        and (part.parent / ".lock").exists()
+        for part in (path, *path.parents)
+    )
+    return path.suffix in (".tokens", ".lock") or any(owned)
 
 
 class Folder:
@@ -22,6 +40,9 @@ class Folder:
         self.identity = identity or self.root / "identity.key"
         self.founder_key = self.root / "founder.key"
         self.invite = self.root / "invite"
+        self.invites = self.root / "invites"
+        self.manifest = self.root / "manifest.json"
+        self.rollback = self.root / "rollback.zip"
         self.events = self.root / "events.jsonl"
         self.model = self.root / "model"
         self.forks = self.root / "forks"
@@ -29,30 +50,38 @@ class Folder:
         self.addresses = self.root / "addresses.json"
         self.network_log = self.root / "network.log"
         self.journal = Journal(self.root / "journal")
+        inside = Path(os.path.relpath(self.backup, self.root)).parts
+        if inside and _OWN_NAMES.fullmatch(inside[0]):
+            raise UsageError(f"state_path: {inside[0]} is a name that Potluck uses itself; choose another")
 
-    def claim(self) -> filelock.FileLock:
-        """Makes the folder ours until the lock is released or this process ends."""
-        lock = filelock.FileLock(self.root / ".lock", thread_local=False)
-        try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=2)  # a peer that was killed a moment ago may still be ending
-        except filelock.Timeout:
-            raise UsageError(f"another peer is using {self.root}: give each peer its own output_dir") from None
-        except OSError as error:
-            raise UsageError(f"output_dir: cannot use {self.root}: {error.strerror}") from None
+    def claim(self) -> contextlib.ExitStack:
+        """Makes the folder and the identity ours until the result is closed or this process ends."""
         if self.backup.is_dir():
-            lock.release()
             raise UsageError(f"state_path: {self.backup} is a folder; name a file")
-        return lock
+        places = [("output_dir", self.root, self.root / ".lock")]
+        if self.identity.parent != self.root and os.access(self.identity.parent, os.W_OK):
+            places.append(("identity_path", self.identity, self.identity.with_name(f".{self.identity.name}.lock")))
+        with contextlib.ExitStack() as locks:
+            for setting, place, path in places:
+                try:
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    lock = filelock.FileLock(path, thread_local=False)
+                    lock.acquire(timeout=2)  # a peer that was killed a moment ago may still be ending
+                    locks.callback(lock.release)
+                except filelock.Timeout:
+                    raise UsageError(f"another peer is using {place}: give each peer its own {setting}") from None
+                except OSError as error:
+                    raise UsageError(f"{setting}: cannot use {place}: {error.strerror}") from None
+            return locks.pop_all()
 
+    def kept_run(self) -> Run | None:
+        """The newest manifest that this peer has seen. It can be newer than that of any backup."""
+        try:
+            return Run.open(msgspec.json.decode(self.manifest.read_bytes(), type=Signed))
+        except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError, DamagedError):
+            return None
 
-def load_key(path: Path) -> Key:
-    """The key in `path`, which is made if it is missing."""
-    if not os.path.lexists(path):
-        files.write(path, Key.file_contents(secrets.token_bytes(32)), mode=0o600)
-    try:
-        return Key.from_file_contents(path.read_bytes())
-    except OSError as error:
-        raise UsageError(f"cannot read the key {path}: {error.strerror}") from None
-    except ValueError:
-        raise UsageError(f"the key {path} is damaged: restore it, or delete it to have a new one made") from None
+    def keep_manifest(self, signed: Signed) -> None:
+        kept = self.kept_run()
+        if not kept or not (kept.signed == signed or kept.amends(Run.open(signed))):
+            files.write(self.manifest, msgspec.json.encode(signed))

@@ -10,6 +10,7 @@ from typing import Self
 
 from potluck.peer.errors import UsageError
 from potluck.peer.settings.bundled import BUILTIN
+from potluck.peer.storage.folder import is_a_peers_file
 
 STDLIB = f"{BUILTIN}python-stdlib"
 MAX_FILE_BYTES = 2**30  # a file is read whole
@@ -81,6 +82,8 @@ def _files_in(source: str) -> list[Path]:
         # Hidden files are rarely text to learn from, and often secrets.
         visible = [file for file in inside if not any(part.startswith(".") for part in file.relative_to(match).parts)]
         files += [file for file in [match, *visible] if file.is_file()]
+    if not is_a_peers_file(path.absolute()):  # unless the user names them
+        files = [file for file in files if not is_a_peers_file(file.absolute())]
     if not files:
         raise UsageError(f"dataset: {source} holds no files")
     return files

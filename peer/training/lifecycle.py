@@ -11,25 +11,32 @@ from potluck.peer.settings.arguments import AuxiliaryPeerArguments
 from potluck.peer.training import notes
 from potluck.peer.training.evaluation import evaluate
 from potluck.peer.training.hardware import Hardware
-from potluck.peer.training.samples import Samples
 from potluck.peer.training.task import Task
 
 _WHO_CAN_JOIN = ("On this machine only, others", "On this network, others", "Others")
 
 
 class Lifecycle:
-    def __init__(self, task: Task, hardware: Hardware, held_out: Samples | None) -> None:
-        self._task, self._hardware, self._held_out = task, hardware, held_out
+    def __init__(self, task: Task, hardware: Hardware) -> None:
+        self._task, self._hardware = task, hardware
         self._events, self._exported = task.membership.events, 0
 
     def before_founding(self) -> None:
         """Measured before there is a swarm to keep waiting."""
         if self._task.membership.run is None:
             self._evaluate(0)
+            args = self._task.args
+            if args.warmup_steps > args.total_steps:
+                text = f"warmup_steps is {args.warmup_steps}, so the run ends before it reaches its learning_rate"
+                self._events.say(text, warning=True)
+        elif self._task.corpus(0):
+            self._task.samples(0, held_out=True)  # so that a fault in it shows now, and not at the run's end
 
     def arrive(self, participation: Participation) -> None:
         membership = participation.membership
-        hosts = not membership.joining or isinstance(membership.peer_args, AuxiliaryPeerArguments)
+        hosts = isinstance(membership.peer_args, AuxiliaryPeerArguments) or (
+            self._task.args.do_train and not membership.joining
+        )
         if hosts and membership.maddrs and not participation.engine.ended:
             who = _WHO_CAN_JOIN[multiaddrs.reach(membership.maddrs[0])]
             print(f"{who} can join with:\n\n  {self._task.join_line()}\n", flush=True)  # no event: it holds the invite
@@ -55,26 +62,26 @@ class Lifecycle:
         self._events.emit(event, f"{text} step {step}; the model is in {self._task.membership.folder.model}", step=step)
 
     def _evaluate(self, step: int) -> None:
-        if self._held_out:
-            score = evaluate(self._task.model, self._held_out, self._task.args, self._hardware)
+        if self._task.corpus(step):
+            score = evaluate(self._task.model, self._task.samples(step, held_out=True), self._task.args, self._hardware)
             self._events.emit(
                 "eval", f"At step {step}: {score}", step=step, loss=score.loss, perplexity=score.perplexity
             )
 
     def _export(self, step: int) -> None:
         task, target = self._task, self._task.membership.folder.model
-        new, old = target.with_name("model.partial"), target.with_name("model.old")
+        new = target.with_name("model.partial")
         try:
             shutil.rmtree(new, ignore_errors=True)
             task.model.save_pretrained(new)
             for path in task.tokenizer_files():
                 shutil.copyfile(path, new / path.name)
-            (new / notes.NAME).write_bytes(notes.describe(step, task.args, task.corpus))
-            if target.exists():
-                shutil.rmtree(old, ignore_errors=True)
-                target.rename(old)
-            new.rename(target)
-            shutil.rmtree(old, ignore_errors=True)
+            (new / notes.NAME).write_bytes(notes.describe(step, task.args, task.corpus(step)))
+            # File by file, so that a user's model card stays. The notes go first: they mark the folder as ours.
+            target.mkdir(exist_ok=True)
+            for path in sorted(new.iterdir(), key=lambda path: path.name != notes.NAME):
+                path.replace(target / path.name)
+            new.rmdir()
         except (OSError, ValueError, SafetensorError) as error:
             raise PotluckError(f"cannot write {target}: {one_line(error)}") from error
         self._exported = step

@@ -14,7 +14,6 @@ from potluck.peer.storage.events import Events
 from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.lifecycle import Lifecycle
 from potluck.peer.training.plan import Plan
-from potluck.peer.training.samples import Samples
 from potluck.peer.training.stopping import Stop
 from potluck.peer.training.task import Task
 
@@ -23,8 +22,9 @@ def train(plan: Plan, membership: Membership, stop: Stop) -> None:
     hardware = Hardware(plan.trainer_args)
     task = Task.prepare(plan, membership)
     args, model = task.args, task.model.to(hardware.device).train()
-    samples = task.samples(held_out=False) if args.do_train else None
-    lifecycle = Lifecycle(task, hardware, task.samples(held_out=True) if task.corpus else None)
+    if args.do_train:
+        task.samples(0, held_out=False)  # tokenized before there is a swarm to keep waiting
+    lifecycle = Lifecycle(task, hardware)
     lifecycle.before_founding()
     optimizer = CollaborativeOptimizer(
         model,
@@ -36,8 +36,10 @@ def train(plan: Plan, membership: Membership, stop: Stop) -> None:
     torch.manual_seed(zlib.crc32(f"{membership.key.peer_id} {optimizer.global_step}".encode()))  # its own dropout
     try:
         lifecycle.arrive(optimizer.participation)
-        while samples and not optimizer.finished and optimizer.global_step < args.max_steps and not stop.requested:
-            _train_on_batch(task, samples, optimizer, hardware)
+        while (
+            args.do_train and not optimizer.finished and optimizer.global_step < args.max_steps and not stop.requested
+        ):
+            _train_on_batch(task, optimizer, hardware)
             lifecycle.export_if_due(optimizer.participation)
     except torch.OutOfMemoryError:
         size = args.per_device_train_batch_size
@@ -49,8 +51,9 @@ def train(plan: Plan, membership: Membership, stop: Stop) -> None:
         lifecycle.leave(optimizer.participation)
 
 
-def _train_on_batch(task: Task, samples: Samples, optimizer: CollaborativeOptimizer, hardware: Hardware) -> None:
+def _train_on_batch(task: Task, optimizer: CollaborativeOptimizer, hardware: Hardware) -> None:
     args, size = task.args, task.args.per_device_train_batch_size
+    samples = task.samples(optimizer.global_step + 1, held_out=False)
     indices = samples.at(optimizer.take_samples(size * args.gradient_accumulation_steps), args.seed)
     batches = [
         samples.batch(indices[start : start + size], args.pad_to_multiple_of) for start in range(0, len(indices), size)

@@ -6,6 +6,7 @@ from typing import Any, Self
 from potluck.peer.errors import UsageError
 from potluck.peer.settings.arguments import BasePeerArguments, CollaborativeArguments, HFTrainerArguments
 from potluck.peer.storage.folder import Folder
+from potluck.peer.training import notes
 from potluck.peer.training.corpus import STDLIB, Corpus
 from potluck.peer.training.sources import Sources
 
@@ -22,13 +23,14 @@ class Plan:
     def of(cls, values: dict[str, Any], role: type[BasePeerArguments]) -> Self:
         trainer_args, peer_args = HFTrainerArguments.pick(values), role.pick(values)
         folder = Folder(peer_args)
-        founding = not (peer_args.initial_peers or folder.backup.exists() or folder.journal.snapshot.exists())
-        if (
-            founding
-            and "state_path" in peer_args.stated()
-            and not (trainer_args.dataset or values.get("model_config_path"))
-        ):
-            raise UsageError(f"state_path: {folder.backup} does not exist")
+        resuming = folder.backup.exists() or folder.journal.snapshot.exists()
+        founding = not (peer_args.initial_peers or resuming)
+        if any(folder.model.glob("*")) and not (resuming and (folder.model / notes.NAME).exists()):
+            raise UsageError(f"{folder.model} is not this run's, and would be overwritten: choose another output_dir")
+        if founding and not (values.get("operand") or trainer_args.stated() or values.get("model_config_path")):
+            if "state_path" in values:
+                raise UsageError(f"state_path: {folder.backup} does not exist")
+            raise UsageError("name a config to found a run, such as tiny-lm, or join one with --initial_peers")
         sources = Sources.of(trainer_args, peer_args, founding=founding)
         corpus = Corpus.find(trainer_args.dataset, trainer_args.encoding) if trainer_args.dataset else None
         if founding and not corpus:

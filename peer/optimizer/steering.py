@@ -1,0 +1,164 @@
+"""What a founder can do to a run from its folder: invite, revoke, amend and roll back."""
+
+import contextlib
+import shlex
+import shutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from potluck.peer.errors import DamagedError, PotluckError, UsageError
+from potluck.peer.network import ipc
+from potluck.peer.network.addresses import AddressBook
+from potluck.peer.network.link import Link
+from potluck.peer.protocol.history import History
+from potluck.peer.protocol.manifest import Amendment, FileSpec, Rollback, Run, Values
+from potluck.peer.protocol.messages import Profile
+from potluck.peer.protocol.pacing import HEARTBEAT
+from potluck.peer.settings import multiaddrs
+from potluck.peer.settings.arguments import BasePeerArguments
+from potluck.peer.storage import backups, files
+from potluck.peer.storage.archive import Archive
+from potluck.peer.storage.folder import Folder
+from potluck.peer.storage.keyring import FOUNDER, Keyring
+
+
+class Steering:
+    """Works whether or not the founder's own peer is running, and never takes its folder's lock."""
+
+    def __init__(self, args: BasePeerArguments) -> None:
+        self.folder = folder = Folder(args)
+        self._keyring = Keyring(folder)
+        run = folder.kept_run()
+        if run is None:
+            hint = f"; did you mean {folder.root / 'aux'}?" if (folder.root / "aux").is_dir() else ""
+            raise UsageError(f"{folder.root} holds no run: pass the founder's --output_dir{hint}")
+        key = self._keyring.key_of(run)
+        if key is None:
+            raise UsageError(f"only the founder can do this, and {folder.founder_key} is not this run's key")
+        self.run, self._key = run, key
+        self._own, self._others = AddressBook(folder.addresses).maddrs()
+        self._steps: dict[str, int] = {}
+
+    def invite(self, name: str, seconds: float | None) -> str:
+        """The line that the invited paste."""
+        if name == FOUNDER:
+            raise UsageError(f"name: {FOUNDER} is the founder's own; choose another")
+        invite = self._keyring.issue(self._key, self.run, name, seconds)
+        return shlex.join(
+            ["potluck", "peer", "--initial_peers", *multiaddrs.furthest(self._own), "--invite", invite.token]
+        )
+
+    def revoke(self, name: str) -> str:
+        if name == FOUNDER or self.run.public:
+            raise UsageError("a public run admits everyone" if self.run.public else "the founder cannot be revoked")
+        known = sorted({*self._keyring.issued_names(), *self._history().credit} - {FOUNDER})
+        if name not in known:
+            raise UsageError(f"no invite is known under the name {name!r}; there are: {', '.join(known)}")
+        last = self._keyring.issued(self.run, name)
+        with self._in_touch() as link:
+            until = max(time.time_ns() // 10**6, last.issued if last else 0)
+            return self._send(link, revoked=self.run.manifest.revoked | {name: until})
+
+    def amend(self, settings: Values, from_step: int | None, new_files: dict[str, bytes]) -> str:
+        with self._in_touch() as link:
+            now = max([self._history().step, *self._steps.values()])
+            if from_step is not None and from_step <= now:
+                raise UsageError(f"from_step is {from_step}, but the run is already at step {now}")
+            if from_step is not None and self.run.ends_by(from_step - 2):
+                raise UsageError(f"from_step is {from_step}, but the run ends before that")
+            manifest, specs = self.run.manifest, {}
+            for name, data in new_files.items():
+                files.write(self.folder.run_files / name, data)
+                specs[name] = FileSpec(len(data), files.hash_of(self.folder.run_files / name))
+            amendments = (*manifest.amendments, Amendment(from_step or 0, settings))
+            return self._send(link, amendments=amendments, files=manifest.files | specs)
+
+    def roll_back(self, step: int) -> str:
+        kept = self._checkpoints()
+        if step not in kept:
+            raise UsageError(
+                f"no checkpoint of step {step} is kept; there are: {', '.join(map(str, sorted(kept))) or 'none'}"
+            )
+        with kept[step].open("rb") as source, files.atomically(self.folder.rollback, mode=0o600) as copy:
+            shutil.copyfileobj(source, copy)
+        checkpoint = Archive.open(self.folder.rollback).verified().history
+        if checkpoint.step != step:
+            raise PotluckError("the checkpoint was replaced by a newer one just now: look again at which are kept")
+        with self._in_touch() as link:
+            undone = self._history().credit - Counter(checkpoint.credit)
+            # The others would stop and wait for the checkpoint, so they hear of it only from the peer that has it.
+            own = {multiaddrs.split_peer(maddr)[1] for maddr in self._own}
+            self._steps = {peer: at for peer, at in self._steps.items() if peer in own}
+            return self._send(
+                link, rollbacks=(*self.run.manifest.rollbacks, Rollback(step, checkpoint.head.id, dict(undone)))
+            )
+
+    def _checkpoints(self) -> dict[int, Path]:
+        found, history = {}, self._history()
+        for path in (*backups.older_than(self.folder.backup), self.folder.backup):
+            with contextlib.suppress(DamagedError, FileNotFoundError):
+                saved = Archive.open(path).history
+                if history.holds(saved.step, saved.head.id):
+                    found[saved.step] = path
+        return found
+
+    def _history(self) -> History:
+        history = Archive.open(self.folder.journal.snapshot).history
+        while entry := self.folder.journal.read_after(history.head):
+            history.append(entry[0])
+        return history
+
+    @contextlib.contextmanager
+    def _in_touch(self) -> Iterator[Link]:
+        """Learns the newest manifest, and which peers answer, through a network process with a throw-away identity."""
+        with tempfile.TemporaryDirectory() as scratch:
+            settings = {
+                "output_dir": scratch,
+                "client_mode": True,
+                "initial_peers": _usable([*self._own, *self._others]),
+            }
+            self.folder.run_files.mkdir(exist_ok=True)
+            Folder(BasePeerArguments.pick(settings)).run_files.symlink_to(self.folder.run_files)
+            invite = self._keyring.issue(self._key, self.run, FOUNDER, keep=False)
+            link = Link(Path(scratch) / "network.log")
+            try:
+                profile = Profile(trains=False, dialable=False, assists=False, bandwidth=0)
+                link.send(ipc.Start(dict(settings), {}, profile, HEARTBEAT, invite.token, self.run.signed, "carry"))
+                survey: ipc.Surveyed = _next(link, ipc.Surveyed)
+                self.run, self._steps = Run.open(survey.manifest), survey.steps
+                yield link
+            finally:
+                link.close()
+
+    def _send(self, link: Link, **changes: Any) -> str:
+        self.run = Run.open(
+            self._key.seal(replace(self.run.manifest, revision=self.run.manifest.revision + 1, **changes))
+        )
+        self.folder.keep_manifest(self.run.signed)
+        link.send(ipc.Deliver(self.run.signed, list(self._steps)))
+        if count := _next(link, ipc.Delivered).peers:
+            return f"Delivered to {count} peer{'s' * (count > 1)}; the others hear of it from there"
+        return "No peer has it yet: it takes effect when the founder's peer next starts"
+
+
+def _usable(maddrs: list[str]) -> list[str]:
+    """Other peers told us these, so some may be of no kind that we dial."""
+    usable = []
+    for maddr in maddrs:
+        with contextlib.suppress(ValueError):
+            multiaddrs.check_peer(maddr)
+            usable.append(maddr)
+    return usable
+
+
+def _next(link: Link, kind: type) -> Any:
+    while not isinstance(note := link.inbox.get(), kind):
+        if isinstance(note, ipc.Failed | ipc.Lost):
+            raise PotluckError(f"cannot reach the run: {note.text if isinstance(note, ipc.Failed) else note.cause}")
+    return note

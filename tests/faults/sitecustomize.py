@@ -1,0 +1,161 @@
+"""Makes a real peer misbehave. With this on PYTHONPATH, its network process obeys the file `fault` in its folder.
+
+The file holds one JSON object, such as {"kind": "scale", "by": -10}. Each time it acts, `fault.fired` grows by a line.
+"""
+
+import json
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def armed(*kinds, **where):
+    path = Path(os.environ["FAULT_FOLDER"]) / "fault"
+    try:
+        fault = json.loads(path.read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+    if fault["kind"] not in kinds or any(fault.get(key) != value for key, value in where.items()):
+        return None
+    if random.random() > fault.get("chance", 1):
+        return None
+    with path.with_suffix(".fired").open("a") as file:
+        print(time.time(), file=file)
+    if fault["kind"] in ("kill", "freeze"):
+        path.unlink()
+    return fault
+
+
+def strike(phase):
+    if fault := armed("kill", "freeze", phase=phase):
+        number = signal.SIGKILL if fault["kind"] == "kill" else signal.SIGSTOP
+        os.kill(os.getppid(), number)
+        os.killpg(0, number)
+
+
+def wrap(owner, name):
+    def install(wrapper):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    return install
+
+
+def spoil(note, scheme, fault):
+    import numpy as np
+    from msgspec.structs import replace
+
+    work, parts, kind = note.offer.work, list(note.parts), fault["kind"]
+    if kind in ("scale", "noise"):
+        pieces = [values for _, values in scheme.decode(parts)]
+        if kind == "noise":
+            size = work.norm / scheme.size**0.5
+            pieces = [np.random.standard_normal(len(values)).astype("f4") * np.float32(size) for values in pieces]
+        parts[:-1] = [scheme._codec.encode(values * np.float32(fault["by"])) for values in pieces]
+        work = work if fault.get("hidden") else replace(work, norm=scheme.norm(parts))
+    elif kind == "claim":
+        work = replace(work, **{fault["field"]: getattr(work, fault["field"]) * 10_000})
+    else:
+        spoilt = {
+            "nan": lambda part: b"\xff" * len(part),
+            "shape": lambda part: part[:-64],
+            "oversized": lambda _: bytes(2**22),
+        }
+        parts[:-1] = map(spoilt[kind], parts[:-1])
+    return replace(note, offer=replace(note.offer, work=work), parts=parts)
+
+
+def forge(state):
+    """A hundred steps that name all the members, and that none of them made."""
+    from msgspec.structs import replace
+
+    from potluck.peer.protocol.history import History, Step
+
+    history = History.restore(state.history.save())
+    for _ in range(100):
+        head = history.head.record
+        members = tuple(replace(m, proof=m.proof and replace(m.proof, step=head.step + 1)) for m in head.members)
+        record = replace(head, step=head.step + 1, parent=history.head.id, leader=state.me, members=members)
+        history.append(Step.open(state.key.seal(replace(record, total_samples=head.total_samples + 10**6))))
+    return history
+
+
+def install():
+    from msgspec.structs import replace
+
+    from potluck.peer.network import attendance, desk, donor, exchange, ipc, node, participant
+    from potluck.peer.protocol import messages
+
+    @wrap(node.Node, "handle")
+    def _(handle, self, note):
+        kinds = ("scale", "noise", "claim", "nan", "shape", "oversized")
+        if isinstance(note, ipc.Contribution) and note.offer.work and (fault := armed(*kinds)):
+            note = spoil(note, self._state.scheme, fault)
+        return handle(self, note)
+
+    @wrap(attendance.Attendance, "_follow")
+    def _(follow, self, directive):
+        strike(directive.phase)
+        return follow(self, directive)
+
+    @wrap(exchange.Exchange, "_reduce")
+    async def _(reduce, self, sender, index, part):
+        reduced = await reduce(self, sender, index, part)
+        strike("reducing")
+        if not armed("reducer"):
+            return reduced
+        if index == self._scheme.part_count - 1:
+            return b"rubbish"
+        codec, piece = self._scheme._codec, self._scheme._pieces[index]
+        values = codec.decode_result(reduced, self._shares, piece.stop - piece.start)
+        return self._scheme.reduce(index, [codec.encode(values * 1000)] * len(self._shares), self._shares)[0]
+
+    @wrap(exchange.Exchange, "complete")
+    async def _(complete, self):
+        outcome = await complete(self)
+        strike("exchanged")
+        return messages.Outcome(failure="on purpose") if outcome.result and armed("fail") else outcome
+
+    @wrap(desk.Desk, "hear")
+    async def _(hear, self, peer, standing):
+        verdict = await hear(self, peer, standing)
+        if isinstance(verdict, messages.Committed) and peer == self._state.me:
+            strike("committed")  # the others may or may not have been told
+        return verdict
+
+    @wrap(donor, "_chunks")
+    async def _(chunks, file, header):
+        async for chunk in chunks(file, header):
+            yield chunk
+            if header.id:
+                strike("serving")
+
+    forged = []
+
+    @wrap(participant.Participant, "answer")
+    async def _(answer, self, peer, question):
+        if isinstance(question, messages.Status | messages.AskId | messages.AskEvidence) and armed("forge"):
+            forged[:] = forged or [forge(self._state)]
+            if isinstance(question, messages.Status):
+                return replace(self.scout.status(), step=forged[0].step, head=forged[0].head.id)
+            ask = forged[0].id_at if isinstance(question, messages.AskId) else forged[0].evidence_since
+            return ask(question.step if isinstance(question, messages.AskId) else question.shared)
+        return await answer(self, peer, question)
+
+    @wrap(attendance.Attendance, "attend")
+    async def _(attend, self):
+        if armed("forge"):
+            for peer in list(self._service.gate.admitted):
+                boast = messages.Status(self._state.profile, self._state.history.step + 100, "f" * 64, True)
+                self._state.tasks.spawn(self._service.ask(peer, boast, messages.Status, 30))
+        await attend(self)
+
+    if skew := os.environ.get("FAULT_CLOCK_SKEW"):
+        wrap(time, "time")(lambda now: now() + float(skew))
+
+
+if "potluck.peer.network.process" in sys.orig_argv:
+    install()
