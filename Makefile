@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint lock
+.PHONY: install demo test soak offenders leaks lint lock
 
 install: $(VENV)/installed
 
@@ -19,6 +19,12 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+soak: install
+	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py $(MINUTES)
+
+offenders leaks: install
+	PYTHONPATH=tests $(BIN)/python benchmarks/$@.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,49 +1,102 @@
-"""Enough of the Hugging Face Hub for the real client to keep one small file in one private repository."""
+"""Enough of the Hugging Face Hub, on loopback, for the real client to keep files in the one repository lab/run.
+
+The token "owner" may write, and "member" may read.
+"""
 
 import base64
-import contextlib
+import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
 
-COMMIT = "a" * 40
 
+class Hub:
+    def __init__(self):
+        hub = self
 
-@contextlib.contextmanager
-def hub(tokens):
-    files = {}
+        class Handler(BaseHTTPRequestHandler):
+            def answer(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+                status, reply = hub.answer(self.command, unquote(urlparse(self.path).path), token, body)
+                data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+                self.send_response(status)
+                self.send_header("Content-Length", len(data))
+                self.send_header("ETag", f'"{hashlib.sha1(data).hexdigest()}"')
+                self.send_header("X-Repo-Commit", hub.head)
+                if status == 404:
+                    self.send_header("X-Error-Code", "EntryNotFound" if hub.commits else "RepoNotFound")
+                self.end_headers()
+                self.wfile.write(data * (self.command != "HEAD"))
 
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, reply, name = 200, {"id": "lab/run", "private": True}, self.path.rpartition("/")[2]
-            if self.headers.get("Authorization", "").removeprefix("Bearer ") not in tokens:
-                status, reply = 401, {"error": "no"}
-            elif self.path == "/api/repos/create":
-                assert json.loads(body).get("private") or json.loads(body).get("visibility") == "private"
-                reply = {"url": f"{url}/lab/run"}
-            elif "/preupload/" in self.path:
-                reply = {
-                    "files": [{**f, "uploadMode": "regular", "shouldIgnore": False} for f in json.loads(body)["files"]]
-                }
-            elif "/commit/" in self.path:
-                added = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-                files.update({file["path"]: base64.b64decode(file["content"]) for file in added})
-                reply = {"commitUrl": f"{url}/lab/run/commit/{COMMIT}", "commitOid": COMMIT}
-            data = files[name] if status == 200 and "/resolve/" in self.path else json.dumps(reply).encode()
-            self.send_response(status)
-            for header in (("Content-Length", len(data)), ("ETag", '"1"'), ("X-Repo-Commit", COMMIT)):
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(data * (self.command != "HEAD"))
+            do_GET = do_HEAD = do_POST = do_PUT = answer
 
-        do_GET = do_HEAD = do_POST = answer
+            def log_message(self, *_):
+                pass
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        url = f"http://127.0.0.1:{server.server_port}"
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server.handle_error = lambda *_: None  # a client that gave up on a hang
+        self.url = f"http://127.0.0.1:{server.server_port}"
+        self.reset()
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield url
-        server.shutdown()
+
+    def reset(self):
+        self.commits, self.private, self._blobs = [], None, {}
+        self.troubles = []  # what the next attempts to commit meet: a status, or "hang"
+
+    @property
+    def head(self):
+        return f"{len(self.commits):040x}"
+
+    def answer(self, method, path, token, body):
+        if path.startswith("/blobs/"):
+            self._blobs[hashlib.sha256(body).hexdigest()] = body
+            return 200, {}
+        if token not in ("owner", "member"):
+            return 401, {"error": "Invalid credentials"}
+        if token != "owner" and (method == "POST" or path.endswith("/write")):
+            return 403, {"error": "This token cannot write"}
+        if path == "/api/repos/create":
+            if self.commits:
+                return 409, {"url": f"{self.url}/lab/run"}
+            self.commits, self.private = [{}], json.loads(body).get("visibility") == "private"
+            return 200, {"url": f"{self.url}/lab/run"}
+        if not self.commits:
+            return 404, {}
+        if "/preupload/" in path:
+            files = json.loads(body)["files"]
+            modes = [{"uploadMode": "lfs" if file["size"] > 10_000 else "regular"} for file in files]
+            return 200, {
+                "files": [file | mode | {"shouldIgnore": False} for file, mode in zip(files, modes, strict=True)]
+            }
+        if path.endswith("/objects/batch"):
+            actions = {"actions": {"upload": {"href": f"{self.url}/blobs/"}}}
+            return 200, {"objects": [blob | actions for blob in json.loads(body)["objects"]]}
+        if "/commit/" in path:
+            return self._commit([json.loads(line) for line in body.splitlines()])
+        if "/resolve/" in path:
+            revision, _, name = path.partition("/resolve/")[2].partition("/")
+            files = self.commits[-1 if revision == "main" else int(revision, 16) - 1]
+            return (200, files[name]) if name in files else (404, {})
+        siblings = [{"rfilename": name} for name in self.commits[-1]]
+        return 200, {"id": "lab/run", "sha": self.head, "private": self.private, "siblings": siblings}
+
+    def _commit(self, lines):
+        if self.troubles:
+            trouble = self.troubles.pop(0)
+            time.sleep(60 * (trouble == "hang"))
+            return 504 if trouble == "hang" else trouble, {"error": "Not now"}
+        if lines[0]["value"].get("parentCommit", self.head) != self.head:
+            return 412, {"error": "A commit has happened since"}
+        files = dict(self.commits[-1])
+        for kind, file in ((line["key"], line["value"]) for line in lines[1:]):
+            if kind == "deletedFile":
+                del files[file["path"]]
+            else:
+                files[file["path"]] = (
+                    self._blobs[file["oid"]] if kind == "lfsFile" else base64.b64decode(file["content"])
+                )
+        self.commits.append(files)
+        return 200, {"commitUrl": f"{self.url}/lab/run/commit/{self.head}", "commitOid": self.head}

@@ -22,7 +22,7 @@ model = Toy(batch_norm=options.get("batch_norm", True))
 
 with CollaborativeOptimizer(
     model,
-    optimizer=lambda params: torch.optim.AdamW(params, lr=1e-2, weight_decay=0.1),
+    optimizer=lambda params: torch.optim.AdamW(params, lr=3e-3, weight_decay=0.1),
     collab_args=CollaborativeArguments(**options["rounds"]),
     peer_args=TrainingPeerArguments(**options["peer"]),
     update_args=UpdateArguments(**options["update"]),

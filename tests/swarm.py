@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import psutil
+from warm_start import WarmProcess
 
 POTLUCK = [sys.executable, "-m", "potluck"]
 SCRIPT = Path(__file__).with_name("script_peer.py")
@@ -35,18 +36,22 @@ def wait_until(condition, what, timeout=PATIENCE):
 
 
 class Peer:
-    def __init__(self, command, folder, env):
+    def __init__(self, command, folder, env, warm):
         self.command, self.folder, self.env = command, folder, env
         self.log = folder.with_suffix(".log")
         self._first, self._last = len(self._all_events()), None
-        with self.log.open("w") as log:
+        self.log.write_text("")
+        # Libraries read their own variables when they are imported, and a warm process is past that.
+        warm &= command[0] == sys.executable and all(
+            name.startswith(("PYTHONPATH", "FAULT", "POTLUCK", "HF_TOKEN")) for name in env
+        )
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "FAULT_FOLDER": str(folder), **env}
+        if warm:
+            self.process = WarmProcess(command, self.log, folder.parent, env)
+            return
+        with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                command,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                stdin=subprocess.DEVNULL,
-                cwd=folder.parent,
-                env={**os.environ, "OMP_NUM_THREADS": "1", "FAULT_FOLDER": str(folder), **env},
+                command, stdout=log, stderr=subprocess.STDOUT, stdin=subprocess.DEVNULL, cwd=folder.parent, env=env
             )
 
     def _all_events(self):
@@ -130,12 +135,12 @@ class Peer:
 
 
 class Swarm:
-    def __init__(self, root):
-        self.root, self.peers = root, []
+    def __init__(self, root, warm=False):
+        self.root, self.peers, self.warm = root, [], warm
         self.launcher = lambda name: []  # words before a peer's command, to run it on another host
 
     def start(self, name, command, env=None):
-        self.peers.append(Peer(command, self.root / name, env or {}))
+        self.peers.append(Peer(command, self.root / name, env or {}, self.warm))
         return self.peers[-1]
 
     def command(self, name, *words, env=None, **settings):

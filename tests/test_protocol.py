@@ -68,8 +68,8 @@ def test_one_peers_longer_history_does_not_move_a_working_majority():
         assert not follows(ours, alone, evidence=replace(evidence, proofs=evidence.proofs | proofs))
 
 
-def work(norm=1.0, samples=64, batches=8, loss=2.0, weight=None):
-    return Work(1, samples, weight or samples, loss, (), batches, norm)
+def work(norm=1.0, samples=64, batches=8, loss=2.0, weight=None, carried=1.0):
+    return Work(1, samples, weight or samples, loss, (), batches, norm, carried)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,8 @@ def work(norm=1.0, samples=64, batches=8, loss=2.0, weight=None):
         (False, work(norm=20, samples=1), None),
         (False, work(norm=9, loss=7), None),
         (False, work(samples=2000, norm=0.2), None),
+        (True, work(norm=6, carried=5), None),
+        (True, work(norm=20, carried=10**6), "norm is 5 times"),
         (True, work(norm=25, samples=2000, batches=250), None),
     ],
 )

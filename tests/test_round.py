@@ -21,10 +21,10 @@ def weights(offset=0.0):
 class Table:
     """A round, and members that tell it things."""
 
-    def __init__(self, profiles=None, leader=A, **rules):
+    def __init__(self, profiles=None, leader=A, worked=None, **rules):
         self.profiles = profiles or dict.fromkeys((A, B, C), TRAINER)
         self.now, self._serials = 0.0, itertools.count()
-        parent = make_step(*map(member, self.profiles))
+        parent = make_step(*map(member, self.profiles), *filter(None, [worked]))
         self.round = Round(
             make_run(**rules),
             History.starting_with(parent),
@@ -155,7 +155,7 @@ def test_a_failed_exchange_commits_nothing(fault):
 def test_a_reducer_that_cannot_be_dialled_gets_no_share_next_time():
     table = Table().start_exchange()
     assert table.group[C].share > 0
-    table.say(B, outcome=Outcome(failure="no", undialable=C))
+    table.say(B, outcome=Outcome(failure="no", other=C, fault="dialling"))
     assert table.start_exchange().group[C].share == 0
 
 
@@ -201,3 +201,53 @@ def test_target_group_size_caps_admission():
     table = Table(target_group_size=3)
     assert table.round.has_place_for(C)
     assert not table.round.has_place_for(D)
+
+
+@pytest.mark.parametrize("outcome", [Outcome(failure="no"), Outcome(failure="no", other=A), Outcome(result="1" * 64)])
+def test_a_member_with_which_every_exchange_fails_is_left_out(outcome):
+    table = Table()
+    for _ in range(4):
+        assert C in table.start_exchange().group
+        for peer in (A, B, C):
+            table.say(peer, outcome=outcome if peer == C else Outcome(result=HASH))
+        table.wait(1)
+    assert table.start_exchange().group.keys() == {A, B}
+    for peer in (A, B):
+        table.say(peer, outcome=Outcome(result=HASH))
+    assert table.round.record.offences.keys() == table.round.record.barred.keys() == {C}
+
+
+def test_two_members_that_cannot_reach_each_other_both_stay():
+    table = Table()
+    for _ in range(2):
+        table.start_exchange().say(C, outcome=Outcome(failure="no", other=B))
+    assert {peer: member.share for peer, member in table.start_exchange().group.items()} == {A: 1, B: 0, C: 0}
+
+
+def test_a_leader_whose_results_are_the_odd_ones_finds_itself_unfit():
+    table = Table()
+    for _ in range(4):
+        assert not table.round.conduct.leader_is_unfit
+        table.start_exchange()
+        for peer in (A, B, C):
+            table.say(peer, outcome=Outcome(result="1" * 64 if peer == A else HASH))
+    assert table.round.conduct.leader_is_unfit
+
+
+def test_a_bar_does_not_stop_a_run_that_needs_the_barred():
+    table = Table(min_trainers=3).start_exchange()
+    table.say(B, outcome=Outcome(failure="no", other=C, fault="contribution"))
+    assert table.round.directive_for(C, 0).rejected
+    assert table.start_exchange().group[C].work
+
+
+@pytest.mark.parametrize(("norm", "believed"), [(20, True), (1000, False)])
+def test_a_lone_trainer_is_believed_in_the_end_within_reason(norm, believed):
+    table = Table({A: TRAINER}, worked=member(B, 10))
+    table.round.lose(B, 0)
+    for _ in range(10):
+        if table.round.phase != "exchanging":
+            table.say(A, samples=10)
+            table.offer(A, 10, norm=norm)
+    assert table.round.conduct.rejections[A] > 1
+    assert (table.round.phase == "exchanging") == believed

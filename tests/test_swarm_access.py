@@ -5,7 +5,6 @@ import base64
 import shlex
 import signal
 import stat
-import subprocess
 import time
 
 import pytest
@@ -13,20 +12,17 @@ from google.protobuf.wrappers_pb2 import BytesValue
 from hivemind.dht.node import DHTNode
 from hivemind.p2p import P2P, P2PHandlerError, PeerID
 from hivemind.proto import averaging_pb2
-from hub_stand_in import hub
 from msgspec import msgpack
-from swarm import POTLUCK, assert_one_history
+from swarm import POTLUCK, Peer, assert_one_history
 
 from potluck.peer.network.service import Service
 from potluck.peer.protocol.messages import AskManifest, WantSnapshot
 from potluck.peer.storage.archive import Archive
 
 
-def as_founder(founder, *words, status=0, **more):
-    command = [*POTLUCK, *map(str, words), "--output_dir", founder.folder]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120, **more)
-    assert result.returncode == status, result.stderr
-    return result.stdout + result.stderr
+def as_founder(founder, *words, status=0, env=None):
+    command = [*POTLUCK, *map(str, words), "--output_dir", str(founder.folder)]
+    return Peer(command, founder.folder.with_name("steering"), env or {}, warm=True).finish(status).output
 
 
 async def try_everything_as_a_stranger(maddr, dht_key):
@@ -38,6 +34,8 @@ async def try_everything_as_a_stranger(maddr, dht_key):
         stub = Service.get_stub(p2p, PeerID.from_base58(maddr.rpartition("/")[2]))
         with pytest.raises(P2PHandlerError):
             await stub.rpc_ask(BytesValue(value=msgpack.encode(AskManifest())))
+        with pytest.raises(P2PHandlerError):
+            await p2p.call_protobuf_handler(stub._peer, "potluck.hello", BytesValue(value=bytes(2**20)), BytesValue)
         for call, request in (
             (stub.rpc_download, BytesValue(value=msgpack.encode(WantSnapshot()))),
             (stub.rpc_aggregate_part, averaging_pb2.AveragingData()),
@@ -51,22 +49,15 @@ async def try_everything_as_a_stranger(maddr, dht_key):
         await p2p.shutdown()
 
 
-def test_only_the_invited_get_in_and_only_while_they_are_invited(swarm):
-    with hub(tokens={"owner", "member"}) as url:
-        by_account = {"authorize": True, "invite_repo": "lab/run"}
-        account = {"HF_ENDPOINT": url, "HF_HUB_DISABLE_XET": "1", "HF_HOME": str(swarm.root / "hf")}
-        founder = swarm.script(
-            "founder",
-            rounds={"target_batch_size": 32},
-            peer=by_account,
-            seconds=0.05,
-            env=account | {"HF_TOKEN": "owner"},
-        )
-        address = {"initial_peers": founder.address["initial_peers"]}
-        member = swarm.script("member", peer=address | by_account, seconds=0.05, env=account | {"HF_TOKEN": "member"})
-        stranger = swarm.command("stranger", "aux", **address, **by_account, env=account | {"HF_TOKEN": "other"})
-        assert "the Hub refuses lab/run" in stranger.finish(2).output
-        member.wait_for("ready")
+def test_only_the_invited_get_in_and_only_while_they_are_invited(swarm, hub):
+    by_account, rounds = {"authorize": True, "invite_repo": "lab/run"}, {"target_batch_size": 32}
+    founder = swarm.script("founder", rounds=rounds, peer=by_account, seconds=0.05, env={"HF_TOKEN": "owner"})
+    address = {"initial_peers": founder.address["initial_peers"]}
+    member = swarm.script("member", peer=address | by_account, seconds=0.05, env={"HF_TOKEN": "member"})
+    stranger = swarm.command("stranger", "aux", **address, **by_account, env={"HF_TOKEN": "other"})
+    assert "the Hub refuses lab/run" in stranger.finish(2).output
+    assert hub.private
+    member.wait_for("step", lambda event: event["own_samples"])
 
     token = shlex.split(as_founder(founder, "invite", "--name", "Ada L.", "--expires", "7d"))[-1]
     ada = swarm.script("ada", peer=address, seconds=0.05, env={"POTLUCK_INVITE": token})

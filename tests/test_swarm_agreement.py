@@ -21,7 +21,7 @@ def test_three_unequal_trainers_match_one_process(swarm):
     assert_one_history(*[peer.finish() for peer in peers])
 
     model = Toy()
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-2, weight_decay=0.1)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-3, weight_decay=0.1)
     read, norms = [], []
     for step in range(1, 11):
         event, batch = first.steps[step], [position for peer in peers for position in positions(peer, step)]
@@ -31,7 +31,7 @@ def test_three_unequal_trainers_match_one_process(swarm):
         loss, _ = loss_at(model, batch)
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5))
-        optimizer.param_groups[0]["lr"] = rate = 1e-2 * (step / 3 if step <= 3 else (11 - step) / 7)
+        optimizer.param_groups[0]["lr"] = rate = 3e-3 * (step / 3 if step <= 3 else (11 - step) / 7)
         optimizer.step()
         optimizer.zero_grad()
         assert event["loss"] == pytest.approx(loss.item(), abs=1e-5)

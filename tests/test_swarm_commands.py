@@ -65,6 +65,7 @@ def test_clients_train_through_an_auxiliary_peer_and_resume_from_its_backup(swar
         share_data=True,
         assist_in_averaging=False,
         save_total_limit=3,
+        save_checkpoint_step_interval=1,
         **settings,
     )
     line = aux.printed_line
@@ -138,7 +139,7 @@ def test_a_joiner_waits_for_its_peer_and_is_told_why_it_is_refused(swarm, text):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_no_process_behind(swarm, text, number):
     # SIGKILL goes to `local`, whose children have children too, and then to a trainer itself.
-    settings = QUICK | {"dataset": text, "total_steps": 100_000}
+    settings, swarm.warm = QUICK | {"dataset": text, "total_steps": 100_000}, False
     peer = swarm.command("peer", "peer", "tiny-lm", sync="local", **settings)
     peer.wait_for_step(2)
     victims = [peer]

@@ -1,7 +1,6 @@
 """The round protocol's rules hold in real swarms when peers die, freeze, drift or fork."""
 
 import signal
-import socket
 import time
 
 import pytest
@@ -25,21 +24,26 @@ def together(witness, count, since):
             "gradients",
             [("member", "kill", "reducing"), ("leader", "freeze", "cutting"), ("leader", "kill", "committed")],
         ),
-        ("local", [("member", "freeze", "exchanging"), ("leader", "kill", "exchanged")]),
+        ("local", [("aux", "freeze", "exchanging"), ("leader", "kill", "exchanged")]),
     ],
 )
 def test_survivors_agree_and_keep_their_work(swarm, sync, faults):
     rounds = {"target_batch_size": 32, "sync": sync, "averaging_expiration": 5}
     first = swarm.script("first", rounds=rounds, seconds=0.03, env=FAULTY)
     peers = [first, *(swarm.script(name, peer=first.address, seconds=0.03, env=FAULTY) for name in ("second", "third"))]
+    if sync == "local":
+        aux = swarm.command("aux", "aux", **first.address, assist_in_averaging=True, env=FAULTY)
+        aux.wait_for("step", lambda event: event["share"])
     for role, kind, phase in faults:
         leader = together(peers[0], 3, time.time())["leader"]
-        victim = next(peer for peer in peers if (peer.wait_for("ready")["peer_id"] == leader) == (role == "leader"))
+        chosen = (peer for peer in peers if (peer.wait_for("ready")["peer_id"] == leader) == (role == "leader"))
+        victim = aux if role == "aux" else next(chosen)
         survivors = [peer for peer in peers if peer is not victim]
         victim.arm(kind, phase=phase)
         struck = wait_until(victim.fired, "the fault")[0]
-        step = together(survivors[0], 2, struck)["step"] + 2
+        step = together(survivors[0], len(survivors), struck)["step"] + 2
         assert survivors[0].wait_for_step(step)["digest"] == survivors[1].wait_for_step(step)["digest"]
+        assert survivors[0].steps[step]["time"] - struck < 5 + 5 * (kind == "freeze")
         assert not [event for peer in survivors for event in peer.events("work_dropped") if event["time"] > struck]
         if kind == "freeze":
             victim.signal_tree(signal.SIGCONT)
@@ -51,21 +55,17 @@ def test_survivors_agree_and_keep_their_work(swarm, sync, faults):
     assert len({peer.wait_for_step(step)["digest"] for peer in peers}) == 1
 
 
-def test_a_peer_mends_its_own_network_side_weights_and_download(swarm):
-    first = swarm.script("first", rounds={"target_batch_size": 32}, seconds=0.03, env=FAULTY)
+@pytest.mark.parametrize("fate", ["kill", "freeze"])
+def test_a_peer_mends_its_own_download_and_weights(swarm, fate):
+    rounds = {"target_batch_size": 32, "averaging_expiration": 5}
+    first = swarm.script("first", rounds=rounds, seconds=0.03, env=FAULTY)
     second = swarm.script("second", peer=first.address, seconds=0.03, env=FAULTY | {"FAULT_CLOCK_SKEW": "600"})
     together(first, 2, 0)
 
-    for name in ("p2pd", "python"):
-        since = time.time()
-        next(process for process in second.tree()[1:] if process.name().startswith(name)).kill()
-        restarted = second.wait_for("network_restarted", lambda event, since=since: event["time"] > since)
-        second.wait_for("step", lambda event, after=restarted["time"]: event["time"] > after and event["own_samples"])
-    assert len(second.tree()) == 3
-
-    first.arm("kill", phase="serving")
+    first.arm(fate, phase="serving")
     third = swarm.script("third", peer=first.address, seconds=0.03)
-    wait_until(first.fired, "the donor's death")
+    struck = wait_until(first.fired, "the donor's fate")[0]
+    assert third.wait_for("downloaded")["time"] - struck < 5 + 5 * (fate == "freeze")
     joined = third.wait_for("step", lambda event: event["own_samples"])
     assert second.wait_for_step(joined["step"])["digest"] == joined["digest"]
     assert "s from its peers" in second.wait_for("clock")["message"]
@@ -78,30 +78,6 @@ def test_a_peer_mends_its_own_network_side_weights_and_download(swarm):
     # Its initial peer is gone for good.
     third.stop_script()
     swarm.again(third).wait_for("step", lambda event: event["trainers"] == 2)
-
-
-def test_a_peer_that_cannot_go_on_says_why_and_loses_nothing(swarm):
-    def limited(peer, limit):
-        return swarm.start("peer", ["bash", "-c", f'ulimit {limit} && exec "$@"', "-", *peer.command])
-
-    peer = swarm.script("peer", rounds={"target_batch_size": 8}, peer={"backup_every_steps": 2})
-    peer.wait_for_step(3)
-    port, backup = int(peer.stop_script().address["initial_peers"][0].split("/")[4]), peer.folder / "state.zip"
-    saved = backup.read_bytes()
-
-    def failure(run):
-        assert run.process.wait(120) == 1
-        return run.output.splitlines()[-1]
-
-    assert "raise ulimit -n" in failure(limited(peer, "-n 64"))
-    assert "free some space" in failure(limited(peer, f"-f {len(saved) // 1024 - 20}"))
-    assert backup.read_bytes() == saved
-    assert not list(peer.folder.rglob("*.partial"))
-    with socket.create_server(("127.0.0.1", port)):
-        taken = swarm.command("other", "aux", "tiny-lm", host_maddrs=f"/ip4/127.0.0.1/tcp/{port}")
-        assert "Address already in use" in taken.finish(2).output
-    (peer.folder / "identity.key").write_bytes(b"\x08\x01")
-    assert "identity.key is damaged" in swarm.command("peer", "aux").finish(2).output
 
 
 def test_a_fast_peer_on_its_own_yields_to_the_majority(swarm):

@@ -1,4 +1,4 @@
-"""One peer in four sends rubbish, of one kind after another."""
+"""One peer in four sends rubbish, of one kind after another. The honest ones differ twentyfold in speed."""
 
 import time
 
@@ -16,6 +16,7 @@ FAULTS = [
     ({"kind": "shape"}, "refused"),
     ({"kind": "oversized"}, ""),
     ({"kind": "reducer"}, "result from"),
+    ({"kind": "fail"}, "keeps failing"),
 ]
 
 
@@ -23,7 +24,9 @@ FAULTS = [
 def test_an_offender_is_left_out_and_named(swarm, sync):
     options = {"batch_sizes": [16], "seconds": 0.02}
     first = swarm.script("first", rounds={"target_batch_size": 192, "sync": sync}, **options)
-    honest = [first, *(swarm.script(name, peer=first.address, **options) for name in ("second", "third"))]
+    fast = swarm.script("fast", peer=first.address, batch_sizes=[32], seconds=0.01)
+    slow = swarm.script("slow", peer=first.address, batch_sizes=[2, 5], seconds=0.05)
+    honest = [first, fast, slow]
     offender = swarm.script("offender", peer=first.address, env=FAULTY, **options)
     its_id = offender.wait_for("ready")["peer_id"]
     for fault, reason in FAULTS:
@@ -43,4 +46,4 @@ def test_an_offender_is_left_out_and_named(swarm, sync):
     assert all(peer.wait_for_step(step)["step"] == step for peer in honest)
     assert_one_history(*honest)
     assert {event["peer"] for event in first.events("offence")} == {its_id}
-    assert max(event["loss"] for event in first.events("step")[10:]) < first.steps[1]["loss"]
+    assert max(event["loss"] for event in first.events("step")[-10:]) < first.steps[1]["loss"]

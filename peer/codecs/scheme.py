@@ -93,11 +93,11 @@ class Scheme:
         self.extras_in([part], len(shares))
         return 0.0
 
-    def check_result(self, result: Sequence[bytes], shares: Vector) -> None:
+    def check_result(self, result: Sequence[bytes], shares: Vector) -> float:
+        """Returns its sum of squares."""
         if len(result) != self.part_count or not len(shares):
             raise DamagedError("it does not have the parts of a result")
-        for index, part in enumerate(result):
-            self.check_result_part(index, part, shares)
+        return sum(self.check_result_part(index, part, shares) for index, part in enumerate(result))
 
     def decode_result(self, result: Sequence[bytes], shares: Vector) -> Iterator[tuple[slice, Vector]]:
         for piece, part in zip(self._pieces, result, strict=False):

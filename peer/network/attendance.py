@@ -170,7 +170,7 @@ class Attendance:
         else:
             parts = contribution.parts if work and contribution else None
             works = [member.work for member in directive.group if member.work]
-            largest = screening.largest_result(works, sparse=state.run.rules.compression == "sparse")
+            largest = screening.largest_result(works, state.run.rules.compression)
             timeout = state.args.averaging_timeout
             exchange = Exchange(
                 self._service, directive.attempt, directive.group, state.scheme, parts, timeout, largest

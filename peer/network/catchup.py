@@ -14,10 +14,10 @@ import msgspec
 from potluck.peer.codecs.scheme import shares_of
 from potluck.peer.errors import DamagedError
 from potluck.peer.network import ipc
-from potluck.peer.network.gate import UnreachableError
+from potluck.peer.network.gate import SilentError, UnreachableError
 from potluck.peer.network.service import Service
 from potluck.peer.network.state import State
-from potluck.peer.protocol import spans
+from potluck.peer.protocol import screening, spans
 from potluck.peer.protocol.forks import Lead
 from potluck.peer.protocol.history import RECENT_RECORDS, Step
 from potluck.peer.protocol.manifest import Run
@@ -54,12 +54,15 @@ class CatchUp:
             and not (lead.forks or state.needs_state)
             and self._replay_is_cheaper(lead.step - state.history.step)
         ):
-            with contextlib.suppress(UnreachableError):  # it may no longer have them
+            try:
                 while state.history.step < lead.step:
-                    await self._advance(
-                        await self._fetch_step(lead.peer, state.history.step + 1, state.history.head.id)
-                    )
+                    step = await self._fetch_step(lead.peer, state.history.step + 1, state.history.head.id)
+                    await self._advance(step)
                 return
+            except SilentError:
+                raise
+            except UnreachableError:
+                pass  # it may no longer have them
         await self.load_snapshot(lead.peer, abandons_branch=lead.forks)
 
     def _replay_is_cheaper(self, steps: int) -> bool:
@@ -150,7 +153,9 @@ class CatchUp:
 
         def check_and_store() -> Step:
             step, result = unpack_step(buffer.getvalue(), number, parent)
-            scheme.check_result(result, shares_of(step.record.members))
+            squares, works = scheme.check_result(result, shares_of(step.record.members)), step.record.works.values()
+            if screening.exceeds(squares, screening.largest_result(works, self._state.run.rules.compression)):
+                raise DamagedError(f"the result of step {number} is larger than any merge of its contributions can be")
             self._journal.write(step, result)
             return step
 
@@ -179,7 +184,7 @@ class CatchUp:
     ) -> None:
         state, done, shown_at = self._state, 0, 0.0
         stall_timeout = max(state.args.averaging_timeout, 2 * state.patience)  # a donor may first write its snapshot
-        async with contextlib.aclosing(self._service.download(donor, want, stall_timeout)) as chunks:
+        async with contextlib.aclosing(self._service.download(donor, want, state.patience, stall_timeout)) as chunks:
             try:
                 parcel = msgspec.msgpack.decode(await anext(chunks, b""), type=Parcel)
             except msgspec.DecodeError:

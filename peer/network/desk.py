@@ -7,6 +7,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
+from potluck.peer.network import ipc
 from potluck.peer.network.exchange import share_out
 from potluck.peer.network.scout import Scout
 from potluck.peer.network.state import Signal, State
@@ -53,7 +54,12 @@ class Desk:
         probes: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
+                slept_at = time.monotonic()
                 await asyncio.sleep(_TICK)
+                if time.monotonic() - slept_at > state.patience / 2:  # we were frozen, and the others may have gone on
+                    await self._scout.survey()
+                if round.conduct.leader_is_unfit:  # while we restart, the others elect another
+                    return state.tell(ipc.Lost("its exchanges keep failing"))
                 now = time.monotonic()
                 round.run = state.run
                 for peer in round.silent(state.patience, now):

@@ -23,7 +23,7 @@ from potluck.peer.network.gate import PEER_FAULTS, UnreachableError
 from potluck.peer.network.service import Service, let_caller_close
 from potluck.peer.protocol import screening
 from potluck.peer.protocol.history import Member
-from potluck.peer.protocol.messages import Outcome
+from potluck.peer.protocol.messages import Fault, Outcome
 
 # hivemind deals out, orders and waits for tensors. Our parts are already encoded, so it does that with a stand-in
 # for each, and the bytes travel beside them.
@@ -96,19 +96,19 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
     def should_delay_results(self, peer_id: PeerID) -> bool:
         return False  # a client's download runs beside its upload
 
-    def _fail(self, failure: str, **blame: Any) -> None:
+    def _fail(self, failure: str, other: object, fault: Fault = "stream") -> None:
         if not self._failure.done():
-            self._failure.set_result(Outcome(failure=failure[:400], **blame))
+            self._failure.set_result(Outcome(failure=failure[:400], other=str(other), fault=fault))
 
     def refuse_oversized(self, peer: str) -> None:
         if peer in self._contributors.values():
-            self._fail(f"{peer} sent a message over the size limit", bad_sender=peer)
+            self._fail(f"{peer} sent a message over the size limit", peer, "contribution")
 
     async def _ban_sender(self, peer_id: PeerID) -> None:
         # hivemind would average on without the sender, and give a result that matches no record.
         reducer = self.tensor_part_reducer
         if reducer.num_parts_received[self.sender_peer_ids.index(peer_id)] < reducer.num_parts:
-            self._fail(f"{peer_id} did not send all of its contribution")
+            self._fail(f"{peer_id} did not send all of its contribution", peer_id)
 
     def _reduce_and_measure(self, index: int, parts: list[bytes]) -> bytes:
         reduced, squares = self._scheme.reduce(index, parts, self._shares)
@@ -131,7 +131,7 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
             return await asyncio.shield(self._reductions[index])
         except MalformedPartError as error:
             offender = list(self._contributors.values())[error.sender]
-            self._fail(f"the contribution of {offender} was refused: {error}", bad_sender=offender)
+            self._fail(f"the contribution of {offender} was refused: {error}", offender, "contribution")
             await asyncio.wait([self._running], timeout=self.sender_timeout)
             raise
 
@@ -162,9 +162,9 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
                     self.result[index] = await anext(parts)
                     self.tensor_part_container.register_processed_part(reducer, count, _STAND_IN)
         except DamagedError as error:
-            self._fail(f"the result from {peer_id} was refused: {error}", bad_reducer=str(peer_id))
+            self._fail(f"the result from {peer_id} was refused: {error}", peer_id, "result")
         except (*PEER_FAULTS, StopAsyncIteration) as error:
-            self._fail(f"no whole result came from {peer_id}: {one_line(error)}")
+            self._fail(f"no whole result came from {peer_id}: {one_line(error)}", peer_id)
 
     async def _reduce_own(self, me: int) -> AsyncGenerator[bytes, None]:
         for index in self._dealt[self.peer_id]:
@@ -175,7 +175,7 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
             opening = self._get_peer_stub(peer_id).rpc_aggregate_part(self._generate_input_for_peer(reducer))
             stream = await asyncio.wait_for(opening, self.sender_timeout)
         except PEER_FAULTS as error:
-            self._fail(f"cannot dial {peer_id}: {one_line(error)}", undialable=str(peer_id))
+            self._fail(f"cannot dial {peer_id}: {one_line(error)}", peer_id, "dialling")
             raise
         indices, measured = iter(self._dealt[peer_id]), 0.0
         async with contextlib.aclosing(stream):

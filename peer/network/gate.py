@@ -21,6 +21,7 @@ from potluck.peer.settings import multiaddrs
 
 _GREETING = "potluck.hello"
 _DIAL_SECONDS = 10.0
+_DIAL_BACK_SECONDS = 4.0
 _FRAMING_BYTES = 2**19  # also covers a chunk of a download
 _ABANDONED_CALL_SECONDS = 30.0
 
@@ -31,6 +32,10 @@ class UnreachableError(Exception):
 
 class SilentError(UnreachableError):
     """A peer kept us waiting, as a frozen one does. One that has died fails a call at once."""
+
+    def __init__(self, peer: str, seconds: float) -> None:
+        super().__init__(f"no answer in {seconds:.0f} s")
+        self.peer = peer
 
 
 class RefusedError(UnreachableError):
@@ -128,7 +133,7 @@ class Gate(P2P):  # type: ignore[misc]
                 reply = await self._call(PeerID.from_base58(peer), _GREETING, self._own_hello(), BytesValue)
             hello = _read_hello(reply.value)
         except TimeoutError:
-            raise SilentError(f"no answer in {_DIAL_SECONDS:.0f} s") from None
+            raise SilentError(peer, _DIAL_SECONDS) from None
         except (P2PDaemonError, P2PHandlerError, ControlFailure, msgspec.DecodeError, ValueError) as error:
             text = one_line(error)
             if "peer id mismatch" in text.lower() or "peer ids don't match" in text.lower():
@@ -145,12 +150,20 @@ class Gate(P2P):  # type: ignore[misc]
     async def _connect(self, peer: str) -> None:
         if any(info.peer_id == peer for info in await self.list_peers()):
             return
-        addresses = self.book.of(peer)
-        endpoints = [multiaddrs.tcp_endpoint(address) for address in addresses]
-        # After a failed dial libp2p refuses to try again for up to five minutes, so knock first.
-        if endpoints and all(endpoints):
-            await _knock([endpoint for endpoint in endpoints if endpoint])
+        if not (
+            addresses := self.book.of(peer)
+        ):  # at once, or a caller that has just learnt some would share the failure
+            raise UnreachableError("no address of it is known")
+        await _knock(addresses)  # after a failed dial libp2p refuses to try again for up to five minutes
         await self._client.connect(PeerID.from_base58(peer), [Multiaddr(address) for address in addresses])
+
+    async def can_dial(self, peer: str) -> bool:
+        """On a new connection: libp2p would use the one that the peer has made to us."""
+        try:
+            await asyncio.wait_for(_knock(self.book.of(peer)), _DIAL_BACK_SECONDS)
+        except (UnreachableError, TimeoutError):
+            return False
+        return True
 
     async def _on_hello(self, request: BytesValue, context: P2PContext) -> BytesValue:
         peer, hello = str(context.remote_id), _read_hello(request.value)
@@ -240,10 +253,15 @@ def _retrieve(task: asyncio.Task[Any]) -> None:
         task.exception()
 
 
-async def _knock(endpoints: list[tuple[str, int]]) -> None:
+async def _knock(addresses: tuple[str, ...]) -> None:
+    """Raises if all the addresses are TCP ports, and none is open."""
+
     async def knock(host: str, port: int) -> None:
         (await asyncio.open_connection(host, port))[1].close()
 
+    endpoints = [endpoint for address in addresses if (endpoint := multiaddrs.tcp_endpoint(address))]
+    if not addresses or len(endpoints) < len(addresses):
+        return
     knocks = [asyncio.create_task(knock(*endpoint)) for endpoint in endpoints]
     try:
         cause = ""

@@ -125,6 +125,8 @@ class Node:
             return self._tell(await courier.deliver(await self._deliver))
         if start.errand == "join":
             await participant.reach_swarm()
+        if not state.profile.dialable:
+            gate.addresses = ()
         maddrs = [f"{address}/p2p/{state.me}" for address in sorted(gate.addresses, key=multiaddrs.reach, reverse=True)]
         gate.book.note_own(maddrs)
         self._tell(ipc.Connected(maddrs, state.known_run.signed if state.known_run else None))
@@ -138,7 +140,7 @@ class Node:
         state.known_history = History.restore(begin.history) if begin.history else None
         gate.credentials.invite = Invite.parse(begin.invite) if begin.invite else None
         participant.scout.directory = directory = await Directory.create(
-            gate, state.key, state.run, peer_args.client_mode
+            gate, state.key, state.run, not state.profile.dialable
         )
         self._taking_part = self.tasks.spawn(participant.take_part())
         self.tasks.spawn(participant.scout.keep_watch(directory))
@@ -166,7 +168,7 @@ class Node:
                 host_maddrs=None if args.client_mode else [book.with_port(address) for address in args.host_maddrs],
                 announce_maddrs=args.announce_maddrs,
                 no_listen=args.client_mode,
-                dht_mode="client" if args.client_mode else "server",
+                dht_mode="client",  # libp2p's own DHT is not behind the gate, and would tell strangers our members
                 use_relay=False,
                 auto_nat=False,
                 nat_port_map=False,

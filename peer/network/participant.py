@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import time
 
+from msgspec.structs import replace
+
 from potluck.peer.errors import DamagedError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.network.attendance import Attendance
@@ -22,7 +24,9 @@ from potluck.peer.protocol.messages import (
     AskId,
     AskManifest,
     Committed,
+    DialBack,
     NoPlace,
+    Ping,
     Question,
     Standing,
     Status,
@@ -42,7 +46,7 @@ class Participant:
         self.scout = Scout(state, service, self._catch_up)
         self._desk = Desk(state, self.scout)
         self._attendance: Attendance | None = None
-        self._leaving = False
+        self._leaving = self._offended = False
 
     async def answer(self, peer: str, question: Question) -> object:
         state = self._state
@@ -54,6 +58,10 @@ class Participant:
                 if self.scout.is_news(question):
                     self.scout.look_at(peer)
                 return self.scout.status()
+            case Ping():
+                return True
+            case DialBack():
+                return await self._service.gate.can_dial(peer)
             case AskManifest():
                 return state.run.signed
             case AskId(step):
@@ -103,6 +111,13 @@ class Participant:
         if self._service.gate.admitted.get(peer) is None and not state.run.public:
             raise RefusedError("it has no invite to this private run")
         await self._catch_up.fetch_files(state.run, peer)
+        if state.profile.dialable and not await self._service.ask(peer, DialBack(), bool, state.patience):
+            text = (
+                f"This peer cannot be dialled at {', '.join(self._service.gate.addresses)}, so it works through those "
+                "that can. To have it share the averaging, forward a port to it and set announce_maddrs"
+            )
+            state.notice("undialable", text)
+            state.profile = replace(state.profile, dialable=False)
 
     async def take_part(self) -> None:
         state, leader, repair_from, pause = self._state, None, None, _RETRY_SECONDS
@@ -122,6 +137,8 @@ class Participant:
                 leader, repair_from = await self._conclude(attendance), attendance.repair_from
                 pause = _RETRY_SECONDS
             except (UnreachableError, DamagedError) as error:
+                if isinstance(error, SilentError):
+                    self.scout.found_silent(error.peer)
                 state.waiting(f"Catching up failed, and is tried again: {error}")
                 state.tell(ipc.Resume())
                 leader = repair_from = state.leader = None
@@ -223,8 +240,9 @@ class Participant:
             step = Step.open(ending.record)
             await self._catch_up.adopt(step, attendance.leader)
             member, state.has_committed = step.record.member(state.me), True
-            if member and member.demoted and state.me not in step.record.offences:
-                text = "Others cannot dial this peer, so it does no averaging: check announce_maddrs and the firewall"
+            self._offended |= state.me in step.record.offences
+            if member and member.demoted and not self._offended:
+                text = "Others cannot reach this peer, so it does no averaging: check announce_maddrs and the firewall"
                 state.remind("undialable", text)
             if not state.current or self.scout.lead:
                 return None

@@ -23,6 +23,7 @@ from potluck.peer.protocol.signing import Signed
 
 SURVEY_SECONDS = 4.0
 SURVEY_SIZE = 32
+_STRANGER_SECONDS = 0.5
 _VISITS_PER_REFRESH = 4
 _SEEK_SECONDS = 5.0
 _SEEK_SIZE = 8
@@ -82,25 +83,23 @@ class Scout:
     def heard_from(self, peer: str) -> None:
         self._silent.pop(peer, None)
 
-    async def ask_status(self, peer: str, timeout: float) -> Status:
-        try:
-            status: Status = await self._service.ask(peer, self.status(), Status, timeout)
-        except SilentError:
-            self.found_silent(peer)
-            raise
+    async def _ask_status(self, peer: str, timeout: float) -> Status:
+        status: Status = await self._service.ask(peer, self.status(), Status, timeout)
         self.heard_from(peer)
         self._book.learn({other: found for other, found in status.addresses.items() if other != self._state.me})
         return status
 
     async def visit(self, peer: str, timeout: float = SURVEY_SECONDS) -> Status | None:
         try:
-            status = await self.ask_status(peer, timeout)
+            status = await self._ask_status(peer, timeout)
             if self.directory and status.profile.dialable:
                 self._state.tasks.spawn(self.directory.introduce(peer))
             if status.revision > self._state.run.manifest.revision:
                 await self.take_manifest(await self._service.ask(peer, AskManifest(), Signed, timeout), peer)
             await self._compare(peer, status)
-        except UnreachableError:
+        except UnreachableError as error:
+            if isinstance(error, SilentError):
+                self.found_silent(peer)
             self._check_not_expelled()
             return None
         return status
@@ -131,13 +130,22 @@ class Scout:
         """The status of every peer that answers, this one included."""
         state = self._state
         members = state.history.head.record.members if state.known_history else ()
-        known = [*(m.peer for m in members if m.dialable), *self._service.gate.admitted, *self._book.peers()]
+        near = dict.fromkeys([*(m.peer for m in members if m.dialable), *self._service.gate.admitted])
         skipped = {state.me, *self.silent_peers()}
-        peers = [peer for peer in dict.fromkeys(known) if peer not in skipped][:SURVEY_SIZE]
-        statuses = dict(zip(peers, await asyncio.gather(*map(self.visit, peers)), strict=True))
+        peers = [peer for peer in near | dict.fromkeys(self._book.peers()) if peer not in skipped][:SURVEY_SIZE]
+        visits = {peer: state.tasks.spawn(self.visit(peer)) for peer in peers}
+        found = await asyncio.gather(*(visit for peer, visit in visits.items() if peer in near))
+        # Most of the peers that a long run remembers have gone for good, and their routers do not say so.
+        in_touch = state.has_committed or any(status and status.current for status in found)
+        if visits:
+            await asyncio.wait(visits.values(), timeout=_STRANGER_SECONDS if in_touch else None)
+        statuses = {peer: visit.result() for peer, visit in visits.items() if visit.done()}
         # A newcomer knows only its initial peer, which names the leader.
-        for leader in {status.leader for status in statuses.values() if status and status.leader} - {*skipped, *peers}:
+        named = {status.leader for status in statuses.values() if status and status.leader}
+        for leader in named - skipped - statuses.keys():
             statuses[leader] = await self.visit(leader)
+        for peer in skipped & {*near, *named}:  # it may have been we who were frozen
+            self.look_at(peer)
         answers = {peer: status for peer, status in statuses.items() if status} | {state.me: self.status()}
         company = sum(status.profile.trains and status.head == answers[state.me].head for status in answers.values())
         state.company = company, time.monotonic()

@@ -14,7 +14,8 @@ from hivemind.utils.asyncio import achain, as_aiter
 from potluck.peer.errors import one_line
 from potluck.peer.network.gate import PEER_FAULTS, Gate, SilentError, UnreachableError
 from potluck.peer.network.state import Signal
-from potluck.peer.protocol.messages import Question, Want
+from potluck.peer.protocol.messages import Ping, Question, Want
+from potluck.peer.protocol.pacing import HEARTBEAT
 
 _QUESTIONS, _WANTS = msgspec.msgpack.Decoder(Question), msgspec.msgpack.Decoder(Want)
 
@@ -74,25 +75,46 @@ class Service(ServicerBase):  # type: ignore[misc]
             return msgspec.msgpack.decode(reply.value, type=answer_type)
         except TimeoutError:
             self.gate.drop_if_silent(peer)
-            raise SilentError(f"no answer in {timeout:.0f} s") from None
+            raise SilentError(peer, timeout) from None
         except UnreachableError:
             raise
         except PEER_FAULTS as error:
             raise UnreachableError(one_line(error)) from None
 
-    async def download(self, peer: str, want: Want, stall_timeout: float) -> AsyncGenerator[bytes, None]:
+    async def download(
+        self, peer: str, want: Want, patience: float, stall_timeout: float
+    ) -> AsyncGenerator[bytes, None]:
         """Yields chunks for as long as they keep coming."""
+
+        async def wait_for(awaitable: Awaitable[Any]) -> Any:
+            async with asyncio.timeout(patience) as deadline:
+                vouching = asyncio.create_task(self._extend_while_alive(peer, deadline, patience, stall_timeout))
+                try:
+                    return await awaitable
+                finally:
+                    vouching.cancel()
+
         try:
             request = BytesValue(value=msgspec.msgpack.encode(want))
-            stream = await asyncio.wait_for(self._stub(peer).rpc_download(request), stall_timeout)
-            async with contextlib.aclosing(stream):
-                while chunk := await asyncio.wait_for(anext(stream, None), stall_timeout):
+            async with contextlib.aclosing(await wait_for(self._stub(peer).rpc_download(request))) as stream:
+                while chunk := await wait_for(anext(stream, None)):
                     self.gate.received_bytes += len(chunk.value)
                     yield chunk.value
-        except TimeoutError:
-            raise SilentError(f"no data for {stall_timeout:.0f} s") from None
+        except (TimeoutError, SilentError):
+            raise SilentError(peer, patience) from None
         except PEER_FAULTS as error:
             raise UnreachableError(one_line(error)) from None
+
+    async def _extend_while_alive(self, peer: str, deadline: asyncio.Timeout, patience: float, most: float) -> None:
+        """A slow donor gets `most` seconds for a chunk, but a frozen one only `patience`."""
+        now = asyncio.get_running_loop().time
+        end = now() + most
+        with contextlib.suppress(UnreachableError):
+            while now() < end:
+                await asyncio.sleep(HEARTBEAT)
+                await self.ask(peer, Ping(), bool, patience)
+                if not deadline.expired():
+                    deadline.reschedule(min(now() + patience, end))
 
     def _stub(self, peer: str) -> Any:
         return self.get_stub(self.gate, PeerID.from_base58(peer))

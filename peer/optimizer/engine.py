@@ -49,9 +49,7 @@ class Engine:
     def __init__(self, membership: Membership, replica: Replica, on_step: Callable[[StepReport], None] | None) -> None:
         self.membership, self.replica, self._on_step = membership, replica, on_step
         self._link, self._events, self._args = membership.link, membership.events, membership.peer_args
-        self._log = StepLog(
-            self._events, membership.key.peer_id, replica.run.manifest.optimizer.groups[0].settings["lr"]
-        )
+        self._log = StepLog(self._events, membership.key.peer_id, replica.run.manifest.optimizer.rate)
         self.turn = threading.Condition()
         self._thread = threading.Thread(target=self._serve, name="potluck-engine", daemon=True)
         self._backlog: deque[ipc.ToMain] = deque()

@@ -67,7 +67,8 @@ class LocalMode(Mode):
             return None
         everything = np.packbits(np.ones(len(self.tensors.parameters), np.uint8)).tobytes()
         extras = Extras(everything, self.tensors.changed_buffers(since=self._anchor_buffers))
-        return Encoded(self._scheme.encode(unsent.numpy(), 1.0, extras), weight, vector=unsent)
+        carried = float((unsent.norm() / torch.dist(unsent, self._error)).nan_to_num(1.0).clamp(max=1e6))
+        return Encoded(self._scheme.encode(unsent.numpy(), 1.0, extras), weight, vector=unsent, carried=carried)
 
     def settle(self, sent: Encoded) -> None:
         assert sent.vector is not None

@@ -158,6 +158,7 @@ class Membership:
             note = self.link.inbox.get()
             if isinstance(note, ipc.Connected):
                 self._connected, self.maddrs = True, note.maddrs
+                self.profile = replace(self.profile, dialable=bool(note.maddrs))
                 self.run = Run.open(note.manifest) if note.manifest else None
             elif note:
                 self.report(note)

@@ -23,6 +23,7 @@ class Encoded:
     weight: float
     batches: int = 0  # gradients: how many had been taken
     vector: Tensor | None = None  # local: what was encoded
+    carried: float = 1.0  # local: its norm, over that of the new progress in it
 
 
 class Mode(ABC):

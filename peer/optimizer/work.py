@@ -51,7 +51,16 @@ class Cut:
     def work(self) -> Work:
         tally = self.tally
         loss = tally.loss_sum / tally.loss_weight if tally.loss_weight > 0 else None
-        return Work(self.number, tally.samples, tally.weight, loss, tally.positions, tally.batches, self.norm)
+        return Work(
+            self.number,
+            tally.samples,
+            tally.weight,
+            loss,
+            tally.positions,
+            tally.batches,
+            self.norm,
+            self.encoded.carried,
+        )
 
 
 class Workbook:

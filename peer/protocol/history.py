@@ -34,6 +34,7 @@ class Work(Struct, frozen=True):
     positions: Spans
     batches: Annotated[int, Meta(ge=1, le=2**48)]
     norm: Amount  # of the contribution as it is sent
+    carried: Amount = 1.0  # how many times larger error feedback has made it
 
 
 class Proof(Struct, frozen=True, array_like=True):

@@ -46,6 +46,12 @@ class OptimizerSpec(Struct, frozen=True):
     name: str
     groups: tuple[GroupSpec, ...]
 
+    @property
+    def rate(self) -> float:
+        """The first group's learning rate, which stands for all of them."""
+        rate = self.groups[0].settings.get("lr") if self.groups else None
+        return float(rate) if isinstance(rate, int | float) else 0.0
+
 
 class FileSpec(Struct, frozen=True):
     size: Count
@@ -98,8 +104,11 @@ class Terms:
         update = UpdateArguments().within(settings)
         if update.lr_scheduler_type != "constant" and update.total_steps is None:
             raise UsageError(f"a {update.lr_scheduler_type} schedule needs total_steps")
-        rate = amended.get("learning_rate")
-        scale = rate / manifest.optimizer.groups[0].settings["lr"] if isinstance(rate, float) else 1.0
+        scale = 1.0
+        if "learning_rate" in amended:
+            rate, founded_with = amended["learning_rate"], manifest.optimizer.rate
+            if not (isinstance(rate, float) and founded_with > 0 and 0 < (scale := rate / founded_with) < 1e30):
+                raise UsageError(f"learning_rate cannot be changed from {founded_with} to {rate}")
         return cls(settings, CollaborativeArguments().within(settings).target_batch_size, update, scale)
 
 

@@ -13,6 +13,7 @@ from potluck.peer.protocol.spans import Spans
 SKETCH_SIZE = 16
 
 Phase = Literal["collecting", "cutting", "exchanging"]
+Fault = Literal["dialling", "stream", "contribution", "result"]
 Addresses = Annotated[tuple[Text, ...], Meta(max_length=16)]
 AddressBook = Annotated[dict[PeerId, Addresses], Meta(max_length=1024)]
 
@@ -69,9 +70,8 @@ class Outcome(Struct, frozen=True):
     result: Hash | None = None
     squares: Annotated[tuple[Finite, ...], Meta(max_length=1024)] = ()  # of each contribution, in the parts it reduced
     failure: Text | None = None
-    undialable: PeerId | None = None
-    bad_reducer: PeerId | None = None
-    bad_sender: PeerId | None = None
+    other: PeerId | None = None  # the member with which it failed
+    fault: Fault = "stream"
 
 
 class Standing(Message, frozen=True):
@@ -147,6 +147,14 @@ class Status(Message, frozen=True):
     addresses: AddressBook = {}
 
 
+class Ping(Message, frozen=True):
+    pass
+
+
+class DialBack(Message, frozen=True):
+    """Asks whether the addresses in the caller's greeting can be dialled."""
+
+
 class AskManifest(Message, frozen=True):
     pass
 
@@ -163,7 +171,7 @@ class Announce(Message, frozen=True):
     manifest: Signed
 
 
-Question = Standing | Status | AskManifest | AskId | AskEvidence | Announce
+Question = Standing | Status | Ping | DialBack | AskManifest | AskId | AskEvidence | Announce
 
 
 class WantFile(Message, frozen=True):

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from potluck.peer.protocol import screening, spans
+from potluck.peer.protocol.conduct import Conduct
 from potluck.peer.protocol.history import History, Member, Offence, Record, Work
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Directive, Fingerprint, Outcome, Phase, Standing
@@ -23,8 +24,6 @@ from potluck.peer.protocol.spans import Spans
 
 # Unlike processors round a gradient step differently. This is a quarter of bfloat16's own rounding of a weight.
 DRIFT_TOLERANCE = 1e-3
-PARDON_EVERY = 50  # steps after which a member that could not be dialled is tried again
-BAR_STEPS = 10  # for which the work of a peer that sent something malformed is not taken
 _MIN_PATIENCE = 5.0
 _COMPANY_SECONDS = 3.0
 _CLAIM_SECONDS = 3.0  # for which a new leader deals no samples, unless every member has said which it holds
@@ -49,7 +48,6 @@ class _Seat:
     late: bool = False
     excused: bool = False  # neither counted nor waited for, until it shows progress
     repair_from: str | None = None
-    name: str | None = None
     rejected: int = 0
 
 
@@ -84,10 +82,8 @@ class Round:
         self._seats.setdefault(leader, _Seat(now))
         self._leases = {member.peer: member.lease for member in members}
         self._rates = {member.peer: member.rate for member in members}
-        self._demoted = {member.peer for member in members if member.demoted and parent.record.step % PARDON_EVERY}
-        self._barred = {peer: until for peer, until in parent.record.barred.items() if until > self._step}
-        self._suspects = set(parent.record.offences)
-        self._offences: dict[str, Offence] = {}
+        self._names = {member.peer: member.name for member in members}
+        self.conduct = Conduct(parent.record, leader)
 
     @property
     def attempt(self) -> str:
@@ -114,7 +110,7 @@ class Round:
         before = seat.standing
         if before and before.started == standing.started and before.serial >= standing.serial:
             return
-        seat.heard, seat.standing, seat.name = now, standing, name
+        seat.heard, seat.standing, self._names[peer] = now, standing, name
         if not before or standing.offer or (standing.beats, standing.ready) != (before.beats, before.ready):
             seat.excused = False
         if standing.phase is None:  # it has come anew, as it does after a repair
@@ -188,25 +184,35 @@ class Round:
     def _target(self) -> int:
         return self.run.at(self._step).target_batch_size
 
+    def _barred(self) -> set[str]:
+        """A bar lasts for a number of steps, so it is lifted when no step could be made."""
+        barred = set(self.conduct.barred)
+        kept_out = sum(bool(seat.standing and seat.standing.profile.trains) for seat in self._seats_of(barred))
+        return barred if not kept_out or self.trainers - kept_out >= self.run.rules.min_trainers else set()
+
+    def _seats_of(self, peers: set[str]) -> list[_Seat]:
+        return [self._seats[peer] for peer in peers if peer in self._seats]
+
     def _counted(self) -> dict[str, int]:
+        barred, suspects = self._barred(), self.conduct.suspects
         counts = {
             peer: standing.samples
             for peer, standing in self._standings().items()
-            if standing.ready
-            and not (self._seats[peer].excused or self._seats[peer].repair_from or peer in self._barred)
+            if standing.ready and not (self._seats[peer].excused or self._seats[peer].repair_from or peer in barred)
         }
         # A step is not planned around samples that will probably be left out again.
-        doubtful = self._suspects if any(count for peer, count in counts.items() if peer not in self._suspects) else ()
+        doubtful = suspects if any(count for peer, count in counts.items() if peer not in suspects) else ()
         return {peer: min(count, 1) if peer in doubtful else count for peer, count in counts.items()}
 
     def _enough(self, samples: Sequence[int]) -> bool:
         return sum(samples) >= self._target and sum(count > 0 for count in samples) >= self.run.rules.min_trainers
 
     def _awaited(self) -> list[str]:
+        barred = self._barred()
         return [
             peer
             for peer, seat in self._seats.items()
-            if not (seat.excused or seat.repair_from or peer in self._barred)
+            if not (seat.excused or seat.repair_from or peer in barred)
             and (not seat.late or (seat.standing and seat.standing.ready))
             and not (seat.standing and seat.standing.offer and seat.standing.attempt == self.attempt)
         ]
@@ -227,17 +233,18 @@ class Round:
     def _close_group(self) -> None:
         for peer in self._awaited():
             self._seats[peer].late = self._seats[peer].excused = True
+        barred = self._barred()
         # Only those that answered the call for offers are known to be there for the exchange.
         present = {
             peer: standing
             for peer, standing in sorted(self._standings().items())
-            if (standing.attempt, standing.phase) == (self.attempt, "cutting") or peer == self.leader
+            if peer == self.leader
+            or (peer not in barred and (standing.attempt, standing.phase) == (self.attempt, "cutting"))
         }
         offers = {peer: s.offer for peer, s in present.items() if s.offer and s.attempt == self.attempt}
         self._find_drifted({peer: offer.weights for peer, offer in offers.items()})
-        works = self._screen(
-            {p: offer.work for p, offer in offers.items() if offer.work and not self._seats[p].repair_from}
-        )
+        sound = [peer for peer in offers if peer not in barred and not self._seats[peer].repair_from]
+        works = self._screen({peer: work for peer in sound if (work := offers[peer].work)})
         if not self._enough([work.samples for work in works.values()]):
             return self._start_over(None)
         shares = self._shares(present)
@@ -250,23 +257,23 @@ class Round:
                 rate=standing.rate,
                 share=shares[peer],
                 late=self._seats[peer].late and peer not in offers,
-                demoted=peer in self._demoted,
+                demoted=peer in self.conduct.demoted,
                 proof=offers[peer].proof if peer in works else None,
-                name=self._seats[peer].name,
+                name=self._names.get(peer),
             )
             for peer, standing in present.items()
         )
         self.phase = "exchanging"
 
     def _screen(self, works: dict[str, Work]) -> dict[str, Work]:
-        heard = {peer: work for peer, work in works.items() if peer not in self._barred}
-        found = screening.objections(heard, self._recent, local=self.run.rules.sync == "local", target=self._target)
+        # History moves on only with steps, so a lone trainer whose norm has really risen has to be believed in the end.
+        leniency = 2 ** min(self.conduct.rejections[next(iter(works))], 4) if self.trainers == len(works) == 1 else 1
+        local = self.run.rules.sync == "local"
+        found = screening.objections(works, self._recent, local=local, target=self._target, leniency=leniency)
         for peer, reason in found.items():
-            self._offences[peer] = Offence(self._seats[peer].name, reason)
-        self._suspects |= found.keys()
-        for peer in found.keys() | (works.keys() - heard.keys()):
+            self.conduct.reject(peer, reason)
             self._seats[peer].rejected = works[peer].number
-        return {peer: work for peer, work in heard.items() if peer not in found}
+        return {peer: work for peer, work in works.items() if peer not in found}
 
     def _find_drifted(self, weights: dict[str, Fingerprint]) -> None:
         tolerance = DRIFT_TOLERANCE if self.run.rules.sync == "gradients" else 0.0
@@ -283,7 +290,7 @@ class Round:
         def link(peer: str, *, as_last_resort: bool) -> float:
             profile = present[peer].profile
             willing = profile.trains or profile.assists or as_last_resort
-            return profile.bandwidth if willing and profile.dialable and peer not in self._demoted else 0.0
+            return profile.bandwidth if willing and profile.dialable and peer not in self.conduct.demoted else 0.0
 
         for as_last_resort in (False, True):
             links = tuple(link(peer, as_last_resort=as_last_resort) for peer in present)
@@ -301,32 +308,26 @@ class Round:
             outcomes[member.peer] = standing.outcome if standing.attempt == self.attempt else None
         for peer, outcome in outcomes.items():
             if outcome and not outcome.result:
-                self._blame(outcome)
-                return self._start_over(f"{peer} reports: {outcome.failure}")
-        if None in outcomes.values():
+                return self._fail(peer, outcome, f"{peer} reports: {outcome.failure}")
+        results = {peer: outcome.result for peer, outcome in outcomes.items() if outcome and outcome.result}
+        if len(results) < len(outcomes):
             return
-        results = {outcome.result for outcome in outcomes.values() if outcome and outcome.result}
-        if len(results) > 1:
+        if len(set(results.values())) > 1:
+            self.conduct.weigh_results(results)
             return self._start_over("the members received different results")
         measured = [outcome.squares for outcome in outcomes.values() if outcome]
-        for index, member in enumerate(member for member in self._group if member.work):
-            assert member.work is not None
-            if screening.exceeds(
-                sum(abs(squares[index]) for squares in measured if index < len(squares)), member.work.norm
-            ):
-                self._blame(Outcome(failure="its contribution is larger than it declared", bad_sender=member.peer))
-                return self._start_over(f"the contribution of {member.peer} is larger than it declared")
-        self._commit(results.pop())
+        for index, (peer, work) in enumerate((member.peer, member.work) for member in self._group if member.work):
+            if screening.exceeds(sum(abs(squares[index]) for squares in measured if index < len(squares)), work.norm):
+                failure = f"the contribution of {peer} is larger than it declared"
+                return self._fail(self.leader, Outcome(failure=failure, other=peer, fault="contribution"), failure)
+        self._commit(results[self.leader])
 
-    def _blame(self, outcome: Outcome) -> None:
-        if outcome.undialable and outcome.undialable != self.leader:
-            self._demoted.add(outcome.undialable)
-        if outcome.bad_reducer:
-            self._demoted.add(outcome.bad_reducer)
-        if outcome.bad_sender and outcome.bad_sender in self._seats:
-            self._barred[outcome.bad_sender] = self._step + BAR_STEPS
-        if (offender := outcome.bad_reducer or outcome.bad_sender) in self._seats and offender:
-            self._offences[offender] = Offence(self._seats[offender].name, outcome.failure or "")
+    def _fail(self, reporter: str, outcome: Outcome, failure: str) -> None:
+        other = next((member for member in self._group if member.peer == outcome.other), None)
+        self.conduct.weigh_failure(reporter, outcome if other else Outcome(failure=outcome.failure))
+        if other and other.work and outcome.fault == "contribution":
+            self._seats[other.peer].rejected = other.work.number
+        self._start_over(failure)
 
     def _commit(self, result: str) -> None:
         works = [member.work for member in self._group if member.work]
@@ -342,8 +343,8 @@ class Round:
             total_samples=parent.total_samples + sum(work.samples for work in works),
             unread=unread,
             era=self._era,
-            offences=self._offences,
-            barred=self._barred,
+            offences={peer: Offence(self._names.get(peer), why[:400]) for peer, why in self.conduct.offences.items()},
+            barred=self.conduct.barred,
         )
 
     def _unread_lease(self, peer: str, unread: Spans) -> Spans:

@@ -6,7 +6,7 @@ is left out whole.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from statistics import median_high
 
 from potluck.peer.protocol.history import Record, Work
@@ -14,23 +14,27 @@ from potluck.peer.protocol.history import Record, Work
 RECENT_STEPS = 3
 _NORM_FACTOR = 4.0
 _MOST_FOR_LOSS = 4.0  # harder data gives larger gradients, but the loss is only a claim
+_MOST_CARRIED = 4.0  # likewise a claim
 _SAMPLES_FACTOR = 8
 _WEIGHT_FACTOR = 100  # one peer's samples can be words, and another's pages
 _ROUNDING = 1.02
 
 
-def objections(works: Mapping[str, Work], recent: Sequence[Record], *, local: bool, target: int) -> dict[str, str]:
+def objections(
+    works: Mapping[str, Work], recent: Sequence[Record], *, local: bool, target: int, leniency: float = 1
+) -> dict[str, str]:
     past = [(peer, work) for record in recent for peer, work in record.works.items()]
     found = {}
     for peer, work in works.items():
         references = [[w for other, w in entries if other != peer and w.norm] for entries in (works.items(), past)]
-        offences = sum(peer in record.offences for record in recent)
-        if reason := _objection(work, [some for some in references if some], local, target, offences > 1):
+        repeats = sum(peer in record.offences for record in recent) > 1
+        slack = leniency / 2 if repeats else leniency
+        if reason := _objection(work, [some for some in references if some], local, target, slack):
             found[peer] = reason
     return found
 
 
-def _objection(work: Work, references: list[list[Work]], local: bool, target: int, repeats: bool) -> str | None:
+def _objection(work: Work, references: list[list[Work]], local: bool, target: int, slack: float) -> str | None:
     def times_usual(claimed: float, measure: Callable[[Work], float]) -> float:
         return claimed / max(median_high(map(measure, some)) for some in references)
 
@@ -41,7 +45,7 @@ def _objection(work: Work, references: list[list[Work]], local: bool, target: in
     if (ratio := times_usual(work.weight / work.samples, lambda other: other.weight / other.samples)) > _WEIGHT_FACTOR:
         return f"it claims {ratio:.0f} times the usual weight for a sample"
     # A handful of samples is noisy beyond what the square root law says.
-    limit = (_NORM_FACTOR + 8 / work.samples) / (2 if repeats else 1)
+    limit = (_NORM_FACTOR + 8 / work.samples) * slack
     if (ratio := times_usual(work.norm, lambda other: _norm_like(other, work, local))) > limit:
         return f"its norm is {ratio:.0f} times the usual"
     return None
@@ -49,8 +53,9 @@ def _objection(work: Work, references: list[list[Work]], local: bool, target: in
 
 def _norm_like(other: Work, work: Work, local: bool) -> float:
     """The norm that `other` could have had with the amount and the difficulty of `work`."""
-    if local:  # a weight change grows with the optimizer steps in it
-        return other.norm * max(1.0, min(work.batches, work.samples) / other.batches)
+    if local:  # a weight change grows with the optimizer steps in it, and with the error feedback that it carries
+        own, others = (min(max(each.carried, 1.0), _MOST_CARRIED) for each in (work, other))
+        return other.norm * max(1.0, min(work.batches, work.samples) / other.batches) * own / others
     harder = work.loss / other.loss if work.loss and other.loss and other.loss > 0 else 1.0
     return other.norm * math.sqrt(max(1.0, other.samples / work.samples)) * min(max(harder, 1.0), _MOST_FOR_LOSS)
 
@@ -60,8 +65,8 @@ def exceeds(squares: float, norm: float) -> bool:
     return math.sqrt(squares) > norm * _ROUNDING + 1e-15
 
 
-def largest_result(works: Sequence[Work], *, sparse: bool) -> float:
+def largest_result(works: Collection[Work], compression: str | None) -> float:
     """The norm that no honest merge of these contributions can pass."""
-    if sparse:  # each value is a mean over its senders only
+    if compression == "sparse":  # each value is a mean over its senders only
         return math.hypot(*(work.norm for work in works))
     return sum(work.weight * work.norm for work in works) / sum(work.weight for work in works)

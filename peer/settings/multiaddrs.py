@@ -69,10 +69,10 @@ def tcp_endpoint(text: str) -> tuple[str, int] | None:
 
 def reach(text: str) -> int:
     """From how far an address can be dialled: 0 this machine, 1 its network, 2 anywhere."""
-    match = _MULTIADDR.fullmatch(text)
-    if not match or match["family"].startswith("dns"):
-        return 2
-    address = ipaddress.ip_address(match["host"])
+    try:
+        address = ipaddress.ip_address(_parse(text)["host"])
+    except ValueError:
+        return 2  # a name
     return 0 if address.is_loopback else 2 if address.is_global else 1
 
 

@@ -1,5 +1,6 @@
 """The zip file that backups and snapshots are. docs/state.md describes the format; nothing in it is pickled."""
 
+import errno
 import hashlib
 import shutil
 import zipfile
@@ -19,6 +20,15 @@ from potluck.peer.storage import files
 
 FORMAT_VERSION = 1
 _INDEX = "state.json"
+_SIGNS_OF_DAMAGE = (
+    zipfile.BadZipFile,
+    EOFError,
+    KeyError,
+    NotImplementedError,
+    UnicodeError,
+    msgspec.DecodeError,
+    DamagedError,
+)
 
 
 class _Version(msgspec.Struct):
@@ -56,7 +66,9 @@ def _opened(path: Path, file: IO[bytes] | None = None) -> Iterator[zipfile.ZipFi
             if any(entry.compress_type != zipfile.ZIP_STORED or entry.flag_bits & 1 for entry in archive.infolist()):
                 raise DamagedError("it has been compressed or encrypted")  # so nothing unpacks larger than the file
             yield archive
-    except (zipfile.BadZipFile, EOFError, KeyError, msgspec.DecodeError, DamagedError) as error:
+    except (*_SIGNS_OF_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # that one is a seek to a damaged offset
+            raise
         raise DamagedError(f"{path} is damaged, or is not a Potluck backup ({one_line(error)})") from None
 
 

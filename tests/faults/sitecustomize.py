@@ -3,6 +3,7 @@
 The file holds one JSON object, such as {"kind": "scale", "by": -10}. Each time it acts, `fault.fired` grows by a line.
 """
 
+import asyncio
 import json
 import os
 import random
@@ -86,8 +87,8 @@ def forge(state):
 def install():
     from msgspec.structs import replace
 
-    from potluck.peer.network import attendance, desk, donor, exchange, ipc, node, participant
-    from potluck.peer.protocol import messages
+    from potluck.peer.network import attendance, desk, donor, exchange, gate, ipc, node, participant
+    from potluck.peer.protocol import admission, messages
 
     @wrap(node.Node, "handle")
     def _(handle, self, note):
@@ -132,6 +133,8 @@ def install():
             yield chunk
             if header.id:
                 strike("serving")
+                if armed("slow"):
+                    await asyncio.sleep(1.5)
 
     forged = []
 
@@ -153,6 +156,8 @@ def install():
                 self._state.tasks.spawn(self._service.ask(peer, boast, messages.Status, 30))
         await attend(self)
 
+    if protocol := os.environ.get("FAULT_PROTOCOL"):
+        admission.PROTOCOL_VERSION = gate.PROTOCOL_VERSION = int(protocol)
     if skew := os.environ.get("FAULT_CLOCK_SKEW"):
         wrap(time, "time")(lambda now: now() + float(skew))
 
