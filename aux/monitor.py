@@ -1,4 +1,4 @@
-"""The trainers' signed metrics, as the auxiliary peer gathers them from the DHT."""
+"""Who comes and goes, and the trainers' signed metrics, as the auxiliary peer gathers them."""
 
 import time
 
@@ -6,15 +6,17 @@ import msgspec
 
 from potluck.peer.network import ipc
 from potluck.peer.optimizer.participation import Participation
-from potluck.peer.protocol.messages import Metrics
+from potluck.peer.protocol.messages import Metrics, Roster
 
 
 class Monitor:
     def __init__(self, participation: Participation, refresh_period: float) -> None:
         self._participation, self._period = participation, refresh_period
+        self._events = participation.membership.events
         self._due = time.monotonic()
         self._reported: dict[str, Metrics] = {}
-        participation.engine.on_metrics = self._report
+        self._present: Roster = {}
+        participation.engine.on_gathered = self._take
 
     def gather_if_due(self) -> float:
         """Returns the seconds until it is next due."""
@@ -23,18 +25,23 @@ class Monitor:
             self._participation.membership.link.send(ipc.GatherMetrics())
         return self._due - time.monotonic()
 
-    def _report(self, metrics: dict[str, Metrics]) -> None:
-        if not metrics or metrics == self._reported:
+    def _take(self, gathered: ipc.Gathered) -> None:
+        if gathered.roster is None:
             return
-        self._reported = metrics
-        head = self._participation.replica.history.head.record
-        # Metrics outlive their trainer by statistics_expiration, so only those in the last step count as present.
-        speeds = [entry.samples_per_second for peer, entry in metrics.items() if head.member(peer)]
-        self._participation.membership.events.emit(
-            "metrics",
-            f"Trainers reporting: {len(speeds)}, able to process {sum(speeds):.1f} samples/s",
-            step=head.step,
-            trainers=len(speeds),
-            samples_per_second=sum(speeds),
-            peers=msgspec.to_builtins(metrics),
-        )
+        step = self._participation.replica.history.step
+        for peer in self._present.keys() - gathered.roster.keys():
+            name = self._present[peer].nickname or self._present[peer].name
+            self._events.emit("peer_left", f"{name} has left, or lost its link", step=step, peer=peer)
+        self._present = gathered.roster
+        # Metrics outlive their trainer by statistics_expiration.
+        speeds = [entry.samples_per_second for peer, entry in gathered.metrics.items() if peer in self._present]
+        if gathered.metrics and gathered.metrics != self._reported:
+            self._reported = gathered.metrics
+            self._events.emit(
+                "metrics",
+                f"Trainers reporting: {len(speeds)}, able to process {sum(speeds):.1f} samples/s",
+                step=step,
+                trainers=len(speeds),
+                samples_per_second=sum(speeds),
+                peers=msgspec.to_builtins(gathered.metrics),
+            )

@@ -19,3 +19,4 @@ per_device_eval_batch_size: 64
 assist_in_averaging: true
 store_checkpoints: true
 save_checkpoint_step_interval: 25
+eval_steps: 50

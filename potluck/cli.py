@@ -19,6 +19,7 @@ from potluck.peer.settings.arguments import (
     CollaborativeArguments,
     HFTrainerArguments,
     LocalArguments,
+    StatusArguments,
     SteeringArguments,
     TrainingPeerArguments,
 )
@@ -48,12 +49,25 @@ def _aux(values: dict[str, Any], stop: Stop) -> None:
     from potluck.peer.optimizer.membership import Membership
     from potluck.peer.training.plan import Plan
 
+    args = AuxiliaryPeerArguments.pick(values)
+    if args.relay_only:
+        from potluck.aux.relay import serve_relay
+
+        return serve_relay(values)
+    if args.repo_url:
+        from potluck.aux import restoring
+        from potluck.aux.repository import Repository
+
+        repository = Repository(args.repo_url, CollaborativeArguments.pick(values).averaging_timeout)
+        restoring.restore_if_lost(repository, args)
     plan = Plan.of(values, AuxiliaryPeerArguments)
-    with Membership(plan.peer_args, plan.collab_args, trains=False) as membership:
+    if args.repo_url:
+        restoring.check_writable(repository, args)
+    with Membership(args, plan.collab_args, trains=False) as membership:
         with slow_imports():
             from potluck.aux.service import serve
 
-        serve(plan, membership, stop)
+        serve(plan, args, membership, stop)
 
 
 def _local(values: dict[str, Any], stop: Stop) -> None:
@@ -75,8 +89,8 @@ def _eval(values: dict[str, Any], stop: Stop) -> None:
     print(evaluate_folder(folder, args, corpus)[0])
 
 
-def _as_founder(action: str) -> Callable[[dict[str, Any], Stop], None]:
-    return lambda values, _: getattr(importlib.import_module("potluck.founder"), action)(values)
+def _lazy(module: str, function: str) -> Callable[[dict[str, Any], Stop], None]:
+    return lambda values, _: getattr(importlib.import_module(f"potluck.{module}"), function)(values)
 
 
 @dataclass(frozen=True)
@@ -111,30 +125,42 @@ COMMANDS = {
         roles.EVAL_FLAGS,
         ("MODEL_DIR", "An exported model, such as outputs/model. Its run's settings replace the defaults below"),
     ),
+    "status": Command(
+        "Print how a run stands. Name it with the flags of its line, or with a peer's output_dir",
+        _lazy("status", "status"),
+        (StatusArguments, BasePeerArguments),
+        roles.STATUS_FLAGS,
+    ),
+    "doctor": Command(
+        "Check this machine, and the way to a run and back. Add the flags of the run's line",
+        _lazy("doctor", "doctor"),
+        (BasePeerArguments, HFTrainerArguments),
+        roles.DOCTOR_FLAGS,
+    ),
     "invite": Command(
         "Make an invite, and print the line that joins with it",
-        _as_founder("invite"),
+        _lazy("founder", "invite"),
         _FOUNDER_GROUPS,
         roles.INVITE_FLAGS,
         ("[NAME]", "The same as --name"),
     ),
     "revoke": Command(
         "Remove every peer that joined under a name",
-        _as_founder("revoke"),
+        _lazy("founder", "revoke"),
         _FOUNDER_GROUPS,
         roles.REVOKE_FLAGS,
         ("NAME", "The name on the invite. That of the founder's printed line is guest"),
     ),
     "amend": Command(
         "Change the learning rate, schedule, batch size or text of a run. Only the settings given change",
-        _as_founder("amend"),
+        _lazy("founder", "amend"),
         _FOUNDER_GROUPS,
         roles.AMEND_FLAGS,
         None,
     ),
     "rollback": Command(
         "Take the whole run back to a checkpoint that the founder has kept",
-        _as_founder("rollback"),
+        _lazy("founder", "rollback"),
         _FOUNDER_GROUPS,
         roles.ROLLBACK_FLAGS,
         ("STEP", "The step of state.zip, or of a state.step-N.zip"),

@@ -4,7 +4,7 @@ from typing import Any
 
 from potluck.peer.errors import UsageError
 from potluck.peer.optimizer.steering import Steering
-from potluck.peer.protocol.manifest import AMENDABLE
+from potluck.peer.protocol.manifest import AMENDABLE, OWN_TEXT
 from potluck.peer.settings.arguments import BasePeerArguments, HFTrainerArguments, SteeringArguments, seconds_in
 from potluck.peer.training import texts
 from potluck.peer.training.corpus import Corpus
@@ -15,12 +15,12 @@ def _steering(values: dict[str, Any]) -> Steering:
 
 
 def invite(values: dict[str, Any]) -> None:
-    args = SteeringArguments.pick(values)
-    if not (name := args.name or values["operand"]):
+    args = SteeringArguments.pick({"name": values["operand"]} | values)
+    if not (name := args.name):
         raise UsageError("name the invite, as in: potluck invite --name ada --expires 7d")
     steering = _steering(values)
     line = steering.invite(name, seconds_in(args.expires))
-    print(f"{line} --dataset YOUR_TEXT" if steering.run.manifest.settings.get("dataset") == texts.OWN else line)
+    print(f"{line} --dataset YOUR_TEXT" if steering.run.manifest.settings.get("dataset") == OWN_TEXT else line)
 
 
 def revoke(values: dict[str, Any]) -> None:
@@ -38,7 +38,7 @@ def amend(values: dict[str, Any]) -> None:
             raise UsageError("dataset: this run was founded by a script, which reads its own data")
         corpus = Corpus.find(args.dataset, args.encoding)
         described, new_files = texts.describe(corpus, args.share_data, steering.run.manifest.revision + 1)
-        if described["dataset"] == texts.OWN:
+        if described["dataset"] == OWN_TEXT:
             raise UsageError("dataset: new text has to be sent to every member; pass --share_data to allow that")
         settings |= described
     if not settings:

@@ -76,6 +76,8 @@ class Hub:
             return 200, {"objects": [blob | actions for blob in json.loads(body)["objects"]]}
         if "/commit/" in path:
             return self._commit([json.loads(line) for line in body.splitlines()])
+        if "/tree/" in path:
+            return 200, []  # asked only for chat templates
         if "/resolve/" in path:
             revision, _, name = path.partition("/resolve/")[2].partition("/")
             files = self.commits[-1 if revision == "main" else int(revision, 16) - 1]

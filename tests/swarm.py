@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 from warm_start import WarmProcess
 
 POTLUCK = [sys.executable, "-m", "potluck"]
@@ -18,6 +20,12 @@ SCRIPT = Path(__file__).with_name("script_peer.py")
 LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
 PATIENCE = int(os.environ.get("POTLUCK_TEST_PATIENCE", 120))
 FAULTY = {"PYTHONPATH": str(Path(__file__).with_name("faults"))}
+
+
+def needs(*programs, root=False):
+    missing = [program for program in programs if not shutil.which(program)] + ["root"] * (root and os.geteuid() > 0)
+    skip = bool(missing) and not os.environ.get("POTLUCK_TEST_EVERYTHING")
+    return pytest.mark.skipif(skip, reason=f"needs {', '.join(missing)}")
 
 
 def flags(settings):
@@ -36,22 +44,23 @@ def wait_until(condition, what, timeout=PATIENCE):
 
 
 class Peer:
-    def __init__(self, command, folder, env, warm):
+    def __init__(self, command, folder, env, warm, cwd=None):
         self.command, self.folder, self.env = command, folder, env
-        self.log = folder.with_suffix(".log")
+        self.cwd = cwd or folder.parent
+        self.log = self.cwd / f"{folder.name}.log"
         self._first, self._last = len(self._all_events()), None
         self.log.write_text("")
         # Libraries read their own variables when they are imported, and a warm process is past that.
-        warm &= command[0] == sys.executable and all(
-            name.startswith(("PYTHONPATH", "FAULT", "POTLUCK", "HF_TOKEN")) for name in env
+        warm &= sys.executable in (command[0], command[0] == "ip" and command[4]) and all(
+            name.startswith(("PYTHONPATH", "FAULT", "POTLUCK", "HF_TOKEN", "WANDB")) for name in env
         )
         env = {**os.environ, "OMP_NUM_THREADS": "1", "FAULT_FOLDER": str(folder), **env}
         if warm:
-            self.process = WarmProcess(command, self.log, folder.parent, env)
+            self.process = WarmProcess(command, self.log, self.cwd, env)
             return
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                command, stdout=log, stderr=subprocess.STDOUT, stdin=subprocess.DEVNULL, cwd=folder.parent, env=env
+                command, stdout=log, stderr=subprocess.STDOUT, stdin=subprocess.DEVNULL, cwd=self.cwd, env=env
             )
 
     def _all_events(self):
@@ -91,7 +100,7 @@ class Peer:
     @property
     def printed_line(self):
         lines = wait_until(
-            lambda: [line for line in self.output.split("\n")[:-1] if "potluck peer" in line], "the line"
+            lambda: [line for line in self.output.split("\n")[:-1] if line.startswith("  potluck peer")], "the line"
         )
         return shlex.split(lines[0])
 
@@ -139,8 +148,8 @@ class Swarm:
         self.root, self.peers, self.warm = root, [], warm
         self.launcher = lambda name: []  # words before a peer's command, to run it on another host
 
-    def start(self, name, command, env=None):
-        self.peers.append(Peer(command, self.root / name, env or {}, self.warm))
+    def start(self, name, command, env=None, cwd=None):
+        self.peers.append(Peer(command, self.root / name, env or {}, self.warm, cwd))
         return self.peers[-1]
 
     def command(self, name, *words, env=None, **settings):
@@ -157,7 +166,7 @@ class Swarm:
     def again(self, peer):
         peer.process.wait(PATIENCE)
         peer._last = len(peer._all_events())
-        return self.start(peer.folder.name, peer.command, peer.env)
+        return self.start(peer.folder, peer.command, peer.env, peer.cwd)
 
     def close(self):
         for peer in self.peers:

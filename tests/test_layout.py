@@ -9,6 +9,7 @@ import pytest
 from hivemind.averaging.allreduce import AllReduceRunner
 from hivemind.p2p import P2P, PeerID
 
+from potluck.peer.network import daemon
 from potluck.peer.network.exchange import Exchange
 from potluck.peer.network.gate import Gate
 from potluck.peer.storage.keyring import load_key
@@ -39,6 +40,7 @@ def test_imports_go_one_way():
         (Exchange, AllReduceRunner, "_communicate_with_peer"),
         (Gate, P2P, "_call_unary_protobuf_handler"),
         (Gate, P2P, "_add_protobuf_unary_handler"),
+        (daemon._PeerGate, P2P, "_make_process_args"),
     ],
 )
 def test_hivemind_still_calls_what_we_override(ours, theirs, name):

@@ -63,7 +63,7 @@ def test_flags_in_either_spelling_override_the_file(tmp_path):
         (b"", ["--client_mode", "maybe"], "expected true or false"),
         (b"fp16_opt_level: O2", [], "use fp16 or bf16"),
         (b"", ["--fp16_opt_level", "O2"], "use fp16 or bf16"),
-        (b"", ["--use_ipfs"], "not available in this version"),
+        (b"", ["--nickname", "<b>"], "nickname: '<b>' must be up to 48 letters"),
         (b"", ["--store_checkpoints"], "has no effect on potluck peer"),
         (b"", ["--initial_peers", "1.2.3.4:5"], "is not a multiaddr"),
         (b"", ["--initial_peers", "/ip4/127.0.0.1/tcp/5"], "must end in /p2p/"),
@@ -151,7 +151,7 @@ def test_only_a_stated_setting_contradicts_a_run():
         CollaborativeArguments(sync="gradients").within(run)
 
 
-def test_every_available_setting_is_read_somewhere():
+def test_every_setting_is_read_somewhere():
     sources = [
         path for folder in ("peer", "aux") for path in (ROOT / folder).rglob("*.py") if path.name != "arguments.py"
     ]
@@ -160,4 +160,4 @@ def test_every_available_setting_is_read_somewhere():
     ]
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     used |= {node.value for node in nodes if isinstance(node, ast.Constant)}
-    assert {name for name, field in ALL_SETTINGS.items() if field.spec.available} <= used
+    assert ALL_SETTINGS.keys() <= used

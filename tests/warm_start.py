@@ -1,8 +1,9 @@
 """Starts a peer, and then its network process, by forking a process that has already made the slow imports.
 
-That takes a tenth of the time. Tests of signals, of `potluck local` and of the docs start their peers as users do.
+That takes a tenth of the time. Tests of signals, `potluck local` and Docker start their peers as users do.
 """
 
+import ctypes
 import logging
 import multiprocessing
 import os
@@ -40,13 +41,16 @@ class _NetworkProcess:
         self.returncode = os.waitpid(self.pid, 0)[1]
 
 
-def _become(words, log, cwd, env):
+def _become(command, log, cwd, env):
     import torch
 
     from potluck.peer.network import link
 
     link.subprocess = types.SimpleNamespace(Popen=_NetworkProcess, DEVNULL=None)
     torch.set_num_threads(1)
+    words = command[command.index(sys.executable) + 1 :]
+    if command[:3] == ["ip", "netns", "exec"]:
+        assert ctypes.CDLL(None).setns(os.open(f"/run/netns/{command[3]}", os.O_RDONLY), 0) == 0
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(descriptor, stream.fileno())
@@ -61,7 +65,7 @@ class WarmProcess:
     """As much of Popen as the tests use."""
 
     def __init__(self, command, log, cwd, env):
-        self._process = _context.Process(target=_become, args=(command[1:], log, cwd, env))
+        self._process = _context.Process(target=_become, args=(command, log, cwd, env))
         self._process.start()
         self.pid = self._process.pid
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import secrets
 import time
 
 from msgspec.structs import replace
@@ -18,7 +17,6 @@ from potluck.peer.protocol.messages import Committed, Directive, NoPlace, NotLea
 from potluck.peer.protocol.pacing import report_delay
 
 _serials = itertools.count(1)
-_STARTED = secrets.randbits(60)
 _MOST_CALLS = 3  # in flight for progress alone
 _WAIT_BEFORE_SAYING_SO = 3.0
 
@@ -73,7 +71,7 @@ class Attendance:
             parent=self._parent.id,
             profile=state.profile,
             hold=state.heartbeat,
-            started=_STARTED,
+            started=state.started,
             ready=ready,
             samples=state.progress.samples if ready else 0,
             beats=state.progress.beats,

@@ -1,19 +1,21 @@
-"""Carries a founder's new manifest to the run's peers, for a command that is not a peer itself."""
+"""Errands in a run for a command that is not a peer itself: steering, `potluck status` and `potluck doctor`."""
 
 import asyncio
 import contextlib
+import time
 
-from potluck.peer.errors import UsageError
+from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
-from potluck.peer.network.gate import UnreachableError
+from potluck.peer.network.gate import RefusedError, UnreachableError
 from potluck.peer.network.scout import SURVEY_SECONDS, SURVEY_SIZE
 from potluck.peer.network.service import Service
 from potluck.peer.network.state import State
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.messages import Announce, AskManifest, Status
+from potluck.peer.protocol.messages import Announce, AskManifest, AskSummary, DialBack, Status
 from potluck.peer.protocol.signing import Signed
+from potluck.peer.protocol.summary import Summary
 
-_DELIVERY_SECONDS = 3600  # a peer answers once it has fetched any new text
+DELIVERY_SECONDS = 3600  # a peer answers once it has fetched any new text
 
 
 class Courier:
@@ -39,7 +41,50 @@ class Courier:
 
         async def deliver_to(peer: str) -> bool:
             with contextlib.suppress(UnreachableError):
-                return bool(await self._service.ask(peer, Announce(note.manifest), bool, _DELIVERY_SECONDS))
+                return bool(await self._service.ask(peer, Announce(note.manifest), bool, DELIVERY_SECONDS))
             return False
 
         return ipc.Delivered(sum(await asyncio.gather(*map(deliver_to, note.peers))))
+
+    async def fetch_summary(self) -> ipc.Summarised:
+        """From an auxiliary peer if there is one, since only those know the held-out loss."""
+        book, found = self._service.gate.book, dict[str, Status | UnreachableError]()
+
+        async def ask(peer: str) -> None:
+            try:
+                found[peer] = status = await self._service.ask(
+                    peer, Status(self._state.profile), Status, SURVEY_SECONDS
+                )
+                book.learn(status.addresses)
+            except UnreachableError as error:
+                found[peer] = error
+
+        for _ in ("those that we know", "those that they name"):
+            if not any(isinstance(s, Status) and s.current and not s.profile.trains for s in found.values()):
+                await asyncio.gather(*(ask(peer) for peer in book.peers()[:SURVEY_SIZE] if peer not in found))
+        current = {peer: status for peer, status in found.items() if isinstance(status, Status) and status.current}
+        for peer in sorted(current, key=lambda peer: current[peer].profile.trains):
+            with contextlib.suppress(UnreachableError):
+                return ipc.Summarised(await self._service.ask(peer, AskSummary(), Summary, 2 * self._state.patience))
+        first = found[book.peers()[0]]
+        cause = "no peer that holds the run answers" if isinstance(first, Status) else first
+        raise (UsageError if isinstance(first, RefusedError) else PotluckError)(
+            f"cannot read the run's status: {cause}"
+        )
+
+    async def probe(self) -> ipc.Probed:
+        gate = self._service.gate
+        return ipc.Probed(list(gate.addresses), await asyncio.gather(*map(self._probe, gate.book.initial)))
+
+    async def _probe(self, peer: str) -> ipc.Probe:
+        state, gate = self._state, self._service.gate
+        address = gate.book.initial[peer][0] or peer
+        try:
+            await gate.admit(peer)
+            began = time.monotonic()
+            status = await self._service.ask(peer, Status(state.profile), Status, state.patience)
+            seconds = time.monotonic() - began
+            back = state.profile.dialable and await self._service.ask(peer, DialBack(), bool, state.patience)
+        except UnreachableError as error:
+            return ipc.Probe(address, str(error), refused=isinstance(error, RefusedError))
+        return ipc.Probe(address, None, False, seconds, gate.clock_offsets[peer], back, status.profile.relays)

@@ -11,7 +11,7 @@ from potluck.peer.network import ipc
 from potluck.peer.network.exchange import share_out
 from potluck.peer.network.scout import Scout
 from potluck.peer.network.state import Signal, State
-from potluck.peer.protocol.messages import Committed, NoPlace, NotLeading, Standing, Twin, Verdict
+from potluck.peer.protocol.messages import Attendee, Committed, NoPlace, NotLeading, Roster, Standing, Twin, Verdict
 from potluck.peer.protocol.pacing import HEARTBEAT
 from potluck.peer.protocol.round import Round
 
@@ -24,6 +24,7 @@ class Desk:
         self._state, self._scout = state, scout
         self._round: Round | None = None
         self._committed: dict[str, Committed] = {}  # by parent: our last record, perhaps not yet in our own history
+        self._committed_at = 0.0
         self._changed = Signal()
         self._calls: dict[str, Signal] = {}
         self._known: object = None
@@ -47,6 +48,7 @@ class Desk:
             averaging_expiration=state.args.averaging_expiration,
             share_out=share_out,
             now=time.monotonic(),
+            began=self._committed_at if state.history.head.record.parent in self._committed else None,
         )
         self._changed.fire()
         for peer in self._scout.silent_peers():
@@ -104,7 +106,7 @@ class Desk:
                 ),
                 standing.hold,
             )
-            if leading() is round and round.record is None and round.is_seated(peer):
+            if leading() is round and round.record is None and peer in round.seated:
                 directive = round.directive_for(peer, time.monotonic())
                 reducers = [member.peer for member in directive.group if member.share]
                 return replace(directive, addresses=self._scout.addresses_of(reducers))
@@ -113,6 +115,20 @@ class Desk:
         if self._state.known_history and not self._state.history.holds(standing.step, standing.parent):
             self._scout.look_at(peer)
         return NotLeading()
+
+    async def roster(self) -> Roster | None:
+        def all_have_called() -> bool:
+            return self._round is not None and all(map(self._round.standings().get, self._round.seated))
+
+        deadline = time.monotonic() + HEARTBEAT
+        while not all_have_called() and time.monotonic() < deadline:  # as they do within moments of a step
+            await asyncio.sleep(_TICK / 10)
+        if self._round is None:
+            return None
+        return {
+            peer: Attendee(self._scout.name_of(peer), self._scout.nickname_of(peer), s.profile, s.rate, s.samples)
+            for peer, s in self._round.standings().items()
+        }
 
     def _is_twin(self, peer: str, started: int) -> bool:
         """A restart replaces a process for good. If the earlier one calls again, both are running."""
@@ -137,5 +153,6 @@ class Desk:
             self._known = known
             if round.record:
                 self._committed = {round.parent.id: Committed(self._state.key.seal(round.record))}
+                self._committed_at = round.committed_at
             for call in self._calls.values():
                 call.fire()

@@ -20,6 +20,7 @@ from potluck.peer.protocol.messages import Greeting, Hello
 from potluck.peer.settings import multiaddrs
 
 _GREETING = "potluck.hello"
+_P2P_PROTOCOL = b"\xa5\x03"
 _DIAL_SECONDS = 10.0
 _DIAL_BACK_SECONDS = 4.0
 _FRAMING_BYTES = 2**19  # also covers a chunk of a download
@@ -87,6 +88,8 @@ class Gate(P2P):  # type: ignore[misc]
         self.expelled_by: dict[str, str] = {}  # peers that say that our own invite has lapsed, and why
         self.clock_offsets: dict[str, float] = {}
         self.heard: dict[str, float] = {}
+        self.nicknames: dict[str, str | None] = {}
+        self.finds_by_id = False  # through IPFS
         self._dropping: set[asyncio.Task[None]] = set()
         self._greetings: dict[str, asyncio.Task[None]] = {}
 
@@ -100,7 +103,7 @@ class Gate(P2P):  # type: ignore[misc]
 
     async def forget_departed(self) -> None:
         connected = {str(info.peer_id) for info in await self.list_peers()}
-        for table in (self.admitted, self.clock_offsets, self.heard):
+        for table in (self.admitted, self.clock_offsets, self.heard, self.nicknames):
             for peer in table.keys() - connected - self._greetings.keys():
                 del table[peer]
 
@@ -150,18 +153,19 @@ class Gate(P2P):  # type: ignore[misc]
     async def _connect(self, peer: str) -> None:
         if any(info.peer_id == peer for info in await self.list_peers()):
             return
-        if not (
-            addresses := self.book.of(peer)
-        ):  # at once, or a caller that has just learnt some would share the failure
-            raise UnreachableError("no address of it is known")
-        await _knock(addresses)  # after a failed dial libp2p refuses to try again for up to five minutes
-        await self._client.connect(PeerID.from_base58(peer), [Multiaddr(address) for address in addresses])
+        addresses = self.book.of(peer)
+        if not self.finds_by_id:
+            if not addresses:  # at once, or a caller that has just learnt some would share the failure
+                raise UnreachableError("no address of it is known")
+            await _knock(addresses)  # after a failed dial libp2p refuses to try again for up to five minutes
+        await self._client.connect(PeerID.from_base58(peer), list(map(_multiaddr, addresses)))
 
     async def can_dial(self, peer: str) -> bool:
         """On a new connection: libp2p would use the one that the peer has made to us."""
         try:
             await asyncio.wait_for(_knock(self.book.of(peer)), _DIAL_BACK_SECONDS)
         except (UnreachableError, TimeoutError):
+            self.book.forget(peer)
             return False
         return True
 
@@ -180,6 +184,7 @@ class Gate(P2P):  # type: ignore[misc]
     def _let_in(self, peer: str, hello: Hello) -> None:
         self.admitted[peer], self.heard[peer] = hello.ticket, time.monotonic()
         self.clock_offsets[peer] = time.time() - (hello.time or time.time())
+        self.nicknames[peer] = hello.nickname
         self.book.learn({peer: hello.addresses})
 
     async def _call(self, peer_id: PeerID, name: str, request: Any, response_type: Any) -> Any:
@@ -238,6 +243,15 @@ class Gate(P2P):  # type: ignore[misc]
                 await handler(info, _CappedReader(reader, self, str(info.peer_id), incoming=True), writer)
 
         await super().add_binary_stream_handler(name, guarded, balanced)
+
+
+def _multiaddr(address: str) -> Multiaddr:
+    """hivemind would encode a relay's id as a CID, which p2pd cannot read."""
+    way, _, relay = address.removesuffix("/p2p-circuit").partition("/p2p/")
+    if not relay:
+        return Multiaddr(address)
+    id = PeerID.from_base58(relay).to_bytes()
+    return Multiaddr.join(way, _P2P_PROTOCOL + bytes([len(id)]) + id, "/p2p-circuit")
 
 
 def _read_hello(data: bytes) -> Hello:

@@ -5,11 +5,13 @@ from typing import Literal
 import msgspec
 
 from potluck.peer.protocol.history import SavedHistory
-from potluck.peer.protocol.messages import Metrics, Offer, Profile
+from potluck.peer.protocol.messages import Metrics, Offer, Profile, Roster
 from potluck.peer.protocol.signing import Signed
 from potluck.peer.protocol.spans import Spans
+from potluck.peer.protocol.summary import Summary
 
 HEADER_BYTES = 8
+Errand = Literal["join", "rejoin", "carry", "status", "probe"]
 
 
 class Note(msgspec.Struct, frozen=True, tag=True):
@@ -25,7 +27,8 @@ class Start(Note, frozen=True):
     heartbeat: float
     invite: str | None
     manifest: Signed | None
-    errand: Literal["join", "rejoin", "carry"] = "join"
+    errand: Errand = "join"
+    relay: str | None = None  # the multiaddr of the relay to be dialled through
 
 
 class Begin(Note, frozen=True):
@@ -78,6 +81,12 @@ class Deliver(Note, frozen=True):
     peers: list[str]
 
 
+class Summarised(Note, frozen=True):
+    """From the main process for a caller, and to the main process of `potluck status`."""
+
+    summary: Summary
+
+
 class Leave(Note, frozen=True):
     linger: float
 
@@ -93,6 +102,7 @@ ToNetwork = (
     | Publish
     | GatherMetrics
     | Deliver
+    | Summarised
     | Leave
 )
 
@@ -105,6 +115,22 @@ class Lost(Note, frozen=True):
     """They have died or hung, and can be replaced."""
 
     cause: str
+    relay: str | None = None  # they have asked for it, since p2pd takes a relay only when it starts
+
+
+class Probe(msgspec.Struct, frozen=True):
+    address: str
+    failure: str | None = None
+    refused: bool = False
+    seconds: float = 0.0
+    clock_offset: float = 0.0
+    dials_back: bool = False
+    relays: bool = False
+
+
+class Probed(Note, frozen=True):
+    addresses: list[str]
+    probes: list[Probe]
 
 
 class Surveyed(Note, frozen=True):
@@ -124,6 +150,8 @@ class Reject(Note, frozen=True):
 
 class Connected(Note, frozen=True):
     maddrs: list[str]
+    entrances: list[str]  # where newcomers should go: here, or to those that this peer depends on
+    profile: Profile
     manifest: Signed | None  # the newest known; None for a peer that is founding
 
 
@@ -183,6 +211,8 @@ class Downloading(Note, frozen=True):
 
 class Gathered(Note, frozen=True):
     metrics: dict[str, Metrics]
+    roster: Roster | None  # None if no leader answers
+    for_caller: bool = False
 
 
 class Failed(Note, frozen=True):
@@ -193,6 +223,8 @@ class Failed(Note, frozen=True):
 ToMain = (
     Alive
     | Lost
+    | Probed
+    | Summarised
     | Surveyed
     | Delivered
     | Reject

@@ -16,7 +16,7 @@ import msgspec
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
 
-_FEWEST_DESCRIPTORS = 128
+FEWEST_DESCRIPTORS = 128
 _SILENT_SECONDS, _STARTING_SECONDS = 15, 180
 
 
@@ -25,8 +25,8 @@ class Link:
 
     def __init__(self, log: Path) -> None:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        if most != resource.RLIM_INFINITY and most < _FEWEST_DESCRIPTORS:
-            raise UsageError(f"only {most} files may be open, and a peer needs {_FEWEST_DESCRIPTORS}: raise ulimit -n")
+        if most != resource.RLIM_INFINITY and most < FEWEST_DESCRIPTORS:
+            raise UsageError(f"only {most} files may be open, and a peer needs {FEWEST_DESCRIPTORS}: raise ulimit -n")
         self.inbox: queue.SimpleQueue[ipc.ToMain | None] = queue.SimpleQueue()
         self.log = log
         self._connection = _Connection(self.inbox, log, "wb")
@@ -52,7 +52,7 @@ class Link:
 class _Connection:
     def __init__(self, inbox: "queue.SimpleQueue[ipc.ToMain | None]", log: Path, log_mode: str) -> None:
         self.outbox: queue.SimpleQueue[ipc.ToNetwork | None] = queue.SimpleQueue()
-        self._inbox, self._cause = inbox, "it has ended"
+        self._inbox, self._loss = inbox, ipc.Lost("it has ended")
         self._seconds_left, self._over = _STARTING_SECONDS, threading.Event()
         self._socket, theirs = socket.socketpair()
         # A fresh interpreter, not a fork: that is safe beside threads and CUDA, and needs no main guard in a script.
@@ -92,13 +92,13 @@ class _Connection:
             while header := stream.read(ipc.HEADER_BYTES):
                 note = decoder.decode(stream.read(int.from_bytes(header, "little")))
                 if isinstance(note, ipc.Lost):
-                    self._cause = note.cause
+                    self._loss = note
                     break
                 if isinstance(note, ipc.Alive):
                     self._seconds_left = _SILENT_SECONDS
                 else:
                     self._inbox.put(note)
-        self._inbox.put(ipc.Lost(self._cause))
+        self._inbox.put(self._loss)
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):  # the reader reports a process that has ended
@@ -111,6 +111,6 @@ class _Connection:
         while not self._over.wait(1):
             self._seconds_left -= 1
             if self._seconds_left == 0:
-                self._cause = "it stopped answering"
+                self._loss = ipc.Lost("it stopped answering")
                 with contextlib.suppress(OSError):
                     self._socket.shutdown(socket.SHUT_RDWR)

@@ -6,11 +6,9 @@ import importlib.metadata
 from collections.abc import Callable
 from typing import Any
 
-from hivemind.p2p import P2PDaemonError
 from msgspec.structs import replace
 
-from potluck.peer.errors import PotluckError, one_line
-from potluck.peer.network import ipc
+from potluck.peer.network import daemon, ipc
 from potluck.peer.network.addresses import AddressBook
 from potluck.peer.network.courier import Courier
 from potluck.peer.network.directory import Directory
@@ -23,14 +21,12 @@ from potluck.peer.protocol.admission import Credentials
 from potluck.peer.protocol.history import History, Proof
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.messages import Metrics
 from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import BasePeerArguments, CollaborativeArguments
 from potluck.peer.storage.folder import Folder
 from potluck.peer.storage.keyring import load_key
 
 _METRICS_SPACING = 1.0
-_DAEMON_START_SECONDS = 60
 
 
 class Node:
@@ -64,7 +60,9 @@ class Node:
                 self._metrics = note
                 return self._metrics_changed.fire()
             case ipc.GatherMetrics():
-                self.tasks.spawn(self._gather_metrics())
+                self.tasks.spawn(self._participant.lookout.gather())
+            case ipc.Summarised():
+                self._participant.lookout.take(note.summary)
             case ipc.Progress():
                 self._state.progress = note
             case ipc.Contribution():
@@ -113,23 +111,20 @@ class Node:
         )
         if start.manifest:
             state.adopt_run(Run.open(start.manifest))
-        gate = await self._open_gate(peer_args, Invite.parse(start.invite) if start.invite else None)
+        book = AddressBook(folder.addresses)
+        listen = [] if peer_args.client_mode else [book.with_port(address) for address in peer_args.host_maddrs]
+        gate = await self._open_gate(start, peer_args, book, listen)
         service = Service(gate, state.args.averaging_timeout)
-        self._participant = participant = Participant(state, service)
+        self._participant = participant = Participant(state, service, start.relay)
         service.answer, service.serve = participant.answer, Donor(state).serve
         await service.add_p2p_handlers(gate)
         self.tasks.spawn(self._show_life(gate))
-        if start.errand == "carry":
-            courier = Courier(state, service)
-            self._tell(await courier.look_around())
-            return self._tell(await courier.deliver(await self._deliver))
+        if start.errand not in ("join", "rejoin"):
+            return await self._run_errand(start.errand, Courier(state, service))
         if start.errand == "join":
             await participant.reach_swarm()
-        if not state.profile.dialable:
-            gate.addresses = ()
-        maddrs = [f"{address}/p2p/{state.me}" for address in sorted(gate.addresses, key=multiaddrs.reach, reverse=True)]
-        gate.book.note_own(maddrs)
-        self._tell(ipc.Connected(maddrs, state.known_run.signed if state.known_run else None))
+        self.tasks.spawn(participant.reach.keep_relay())
+        self._report_connected(gate, peer_args, listen)
 
         begin = await self._begin
         if state.known_run and state.run.amends(Run.open(begin.manifest)):
@@ -142,10 +137,29 @@ class Node:
         participant.scout.directory = directory = await Directory.create(
             gate, state.key, state.run, not state.profile.dialable
         )
-        self._taking_part = self.tasks.spawn(participant.take_part())
+        if not state.profile.relays:
+            self._taking_part = self.tasks.spawn(participant.take_part())
         self.tasks.spawn(participant.scout.keep_watch(directory))
         self.tasks.spawn(self._publish_metrics(directory))
         self.tasks.spawn(participant.scout.seek_the_lost())
+
+    async def _run_errand(self, errand: ipc.Errand, courier: Courier) -> None:
+        if errand == "carry":
+            self._tell(await courier.look_around())
+            self._tell(await courier.deliver(await self._deliver))
+        else:
+            self._tell(await (courier.fetch_summary() if errand == "status" else courier.probe()))
+
+    def _report_connected(self, gate: Gate, args: BasePeerArguments, listen: list[str]) -> None:
+        state = self._state
+        if not state.profile.dialable:
+            gate.addresses = ()
+        maddrs = [f"{address}/p2p/{state.me}" for address in sorted(gate.addresses, key=multiaddrs.reach, reverse=True)]
+        entrances = maddrs if maddrs and not state.profile.relayed else args.initial_peers
+        # The founder's commands run on this machine, which may not reach its own public address.
+        nearby = [f"{multiaddrs.on_this_machine(address)}/p2p/{state.me}" for address in listen]
+        gate.book.note_own([*nearby, *maddrs], entrances)
+        self._tell(ipc.Connected(maddrs, entrances, state.profile, state.known_run.signed if state.known_run else None))
 
     async def _show_life(self, gate: Gate) -> None:
         """The main process replaces us when this falls silent, as it does if either our loop or p2pd hangs."""
@@ -157,28 +171,13 @@ class Node:
             await asyncio.wait([broken], timeout=1)
         self._tell(ipc.Lost("p2pd has ended"))
 
-    async def _open_gate(self, args: BasePeerArguments, invite: Invite | None) -> Gate:
-        state = self._state
-        book = AddressBook(state.folder.addresses)
+    async def _open_gate(self, start: ipc.Start, args: BasePeerArguments, book: AddressBook, listen: list[str]) -> Gate:
+        state, invite = self._state, Invite.parse(start.invite) if start.invite else None
         for address, peer in map(multiaddrs.split_peer, args.initial_peers):
             book.initial[peer] = (*book.initial.get(peer, ()), address)
-        try:
-            gate: Gate = await Gate.create(
-                identity_path=str(state.folder.identity),
-                host_maddrs=None if args.client_mode else [book.with_port(address) for address in args.host_maddrs],
-                announce_maddrs=args.announce_maddrs,
-                no_listen=args.client_mode,
-                dht_mode="client",  # libp2p's own DHT is not behind the gate, and would tell strangers our members
-                use_relay=False,
-                auto_nat=False,
-                nat_port_map=False,
-                check_if_identity_free=False,
-                startup_timeout=_DAEMON_START_SECONDS,
-            )
-        except P2PDaemonError as error:
-            raise PotluckError(f"the libp2p daemon did not start: {one_line(error)}") from None
-        self._gate = gate
-        await gate.open_gate(Credentials(state.me, invite, None, importlib.metadata.version("potluck")), book)
+        identity, version = str(state.folder.identity), importlib.metadata.version("potluck")
+        self._gate = gate = await daemon.start(args, identity, listen, relays=state.profile.relays, relay=start.relay)
+        await gate.open_gate(Credentials(state.me, invite, None, version, args.nickname), book)
 
         def follow_run() -> None:
             gate.credentials.run = state.run
@@ -195,7 +194,3 @@ class Node:
             assert note is not None
             await directory.publish(note.metrics, note.lifetime)
             await asyncio.sleep(_METRICS_SPACING)
-
-    async def _gather_metrics(self) -> None:
-        directory = self._participant.scout.directory
-        self._tell(ipc.Gathered(await directory.gather(Metrics) if directory else {}))

@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import time
 
-from msgspec.structs import replace
-
 from potluck.peer.errors import DamagedError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.network.attendance import Attendance
 from potluck.peer.network.catchup import CatchUp
+from potluck.peer.network.courier import DELIVERY_SECONDS
 from potluck.peer.network.desk import Desk
 from potluck.peer.network.gate import RefusedError, SilentError, UnreachableError
+from potluck.peer.network.lookout import Lookout
+from potluck.peer.network.reach import Reach
 from potluck.peer.network.scout import Scout
 from potluck.peer.network.service import Service
 from potluck.peer.network.state import State
@@ -23,6 +24,8 @@ from potluck.peer.protocol.messages import (
     AskEvidence,
     AskId,
     AskManifest,
+    AskRoster,
+    AskSummary,
     Committed,
     DialBack,
     NoPlace,
@@ -40,10 +43,11 @@ _REMEMBERED_TRIED = 16
 
 
 class Participant:
-    def __init__(self, state: State, service: Service) -> None:
+    def __init__(self, state: State, service: Service, relay: str | None) -> None:
         self._state, self._service = state, service
         self._catch_up = CatchUp(state, service)
         self.scout = Scout(state, service, self._catch_up)
+        self.reach, self.lookout = Reach(state, service, relay), Lookout(state, service, self.scout)
         self._desk = Desk(state, self.scout)
         self._attendance: Attendance | None = None
         self._leaving = self._offended = False
@@ -59,11 +63,15 @@ class Participant:
                     self.scout.look_at(peer)
                 return self.scout.status()
             case Ping():
-                return True
+                return state.started
+            case AskRoster():
+                return await self._desk.roster()
+            case AskSummary():
+                return await self.lookout.summary()
             case DialBack():
                 return await self._service.gate.can_dial(peer)
             case AskManifest():
-                return state.run.signed
+                return state.known_run.signed if state.known_run else None
             case AskId(step):
                 return state.history.id_at(step)
             case AskEvidence(shared):
@@ -89,17 +97,22 @@ class Participant:
             errors = {peer: calls[peer].exception() for peer in book.initial}
             if all(isinstance(error, RefusedError) for error in errors.values()):
                 peer, error = errors.popitem()
-                raise UsageError(f"cannot join through {book.initial[peer][0]}: {error}")
+                raise UsageError(f"cannot join through {book.initial[peer][0] or peer}: {error}")
             for peer, error in errors.items():
                 cause = error or "it did not send the run's files"
-                self._state.waiting(f"Waiting for the initial peer at {book.initial[peer][0]}: {cause}")
+                self._state.waiting(f"Waiting for the initial peer at {book.initial[peer][0] or peer}: {cause}")
             await asyncio.sleep(2 * _RETRY_SECONDS)
 
     async def _ask_for_run(self, peer: str) -> tuple[str, Run]:
         if peer == self._state.me:
             raise RefusedError("that is this peer's own id; two peers must not share an identity")
         await self._service.gate.admit(peer)
-        run = Run.open(await self._service.ask(peer, AskManifest(), Signed, self._state.patience))
+        signed = await self._service.ask(peer, AskManifest(), Signed | None, self._state.patience)
+        if signed is None:
+            if self._state.known_run is None:
+                raise UnreachableError("it is a relay that no member has reached yet")
+            await self._service.ask(peer, Announce(signed := self._state.run.signed), bool, DELIVERY_SECONDS)
+        run = Run.open(signed)
         if self._service.gate.credentials.run_id not in (None, run.id):
             raise RefusedError("it sent the manifest of another run")
         return peer, run
@@ -111,13 +124,7 @@ class Participant:
         if self._service.gate.admitted.get(peer) is None and not state.run.public:
             raise RefusedError("it has no invite to this private run")
         await self._catch_up.fetch_files(state.run, peer)
-        if state.profile.dialable and not await self._service.ask(peer, DialBack(), bool, state.patience):
-            text = (
-                f"This peer cannot be dialled at {', '.join(self._service.gate.addresses)}, so it works through those "
-                "that can. To have it share the averaging, forward a port to it and set announce_maddrs"
-            )
-            state.notice("undialable", text)
-            state.profile = replace(state.profile, dialable=False)
+        await self.reach.check(peer)
 
     async def take_part(self) -> None:
         state, leader, repair_from, pause = self._state, None, None, _RETRY_SECONDS
@@ -283,4 +290,6 @@ class Participant:
     async def _others_lag(self) -> bool:
         peers = self._service.gate.admitted.keys() - set(self.scout.silent_peers())
         statuses = await asyncio.gather(*map(self.scout.visit, peers))
-        return any(status and status.step < self._state.history.step for status in statuses)
+        return any(
+            status and not status.profile.relays and status.step < self._state.history.step for status in statuses
+        )

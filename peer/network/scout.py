@@ -18,7 +18,7 @@ from potluck.peer.protocol.forks import Claim, Lead, choose
 from potluck.peer.protocol.history import Evidence
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import AskEvidence, AskId, AskManifest, Presence, Status
-from potluck.peer.protocol.pacing import refresh_delay
+from potluck.peer.protocol.pacing import MOST_CLOCK_SKEW, refresh_delay
 from potluck.peer.protocol.signing import Signed
 
 SURVEY_SECONDS = 4.0
@@ -28,7 +28,6 @@ _VISITS_PER_REFRESH = 4
 _SEEK_SECONDS = 5.0
 _SEEK_SIZE = 8
 _COMPANY_SECONDS = 3.0
-_SKEW_SECONDS = 30
 
 
 class Scout:
@@ -51,16 +50,24 @@ class Scout:
         working = state.has_committed and time.monotonic() - known_at < _COMPANY_SECONDS
         return choose(state.history, self.claims.values(), company if working else 0)
 
-    def name_of(self, peer: str) -> str | None:
+    def name_of(self, peer: str) -> str:
+        """The name that its work is credited to."""
         gate = self._service.gate
         holder = gate.credentials.invite if peer == self._state.me else gate.admitted.get(peer)
-        return holder.name if holder else None
+        return holder.name if holder else self.nickname_of(peer) or f"peer {peer[-6:]}"
+
+    def nickname_of(self, peer: str) -> str | None:
+        gate = self._service.gate
+        return gate.credentials.nickname if peer == self._state.me else gate.nicknames.get(peer)
 
     def status(self) -> Status:
         state = self._state
         revision = state.known_run.manifest.revision if state.known_run else 0
         if state.known_history is None:
-            return Status(state.profile, revision=revision)
+            present = (
+                [peer for peer in self._service.gate.admitted if self._book.of(peer)] if state.profile.relays else []
+            )
+            return Status(state.profile, revision=revision, addresses=self.addresses_of(present[:SURVEY_SIZE]))
         head = state.history.head
         peers = [head.record.leader, *(member.peer for member in head.record.members if member.dialable)]
         addresses = self.addresses_of(peers[:8])
@@ -140,10 +147,11 @@ class Scout:
         if visits:
             await asyncio.wait(visits.values(), timeout=_STRANGER_SECONDS if in_touch else None)
         statuses = {peer: visit.result() for peer, visit in visits.items() if visit.done()}
-        # A newcomer knows only its initial peer, which names the leader.
+        # A newcomer knows only its initial peer, which names the leader or, if it is a relay, those present.
         named = {status.leader for status in statuses.values() if status and status.leader}
-        for leader in named - skipped - statuses.keys():
-            statuses[leader] = await self.visit(leader)
+        named |= {peer for status in statuses.values() if status and status.profile.relays for peer in status.addresses}
+        unvisited = list(named - skipped - statuses.keys())
+        statuses |= zip(unvisited, await asyncio.gather(*map(self.visit, unvisited)), strict=True)
         for peer in skipped & {*near, *named}:  # it may have been we who were frozen
             self.look_at(peer)
         answers = {peer: status for peer, status in statuses.items() if status} | {state.me: self.status()}
@@ -157,11 +165,16 @@ class Scout:
         async with self._amending:
             try:
                 run = Run.open(signed)
-                if not run.amends(state.run):
+                if state.known_run is None:  # a new relay, which knows the run only from its invite
+                    if run.id != self._service.gate.credentials.run_id:
+                        return False
+                elif not run.amends(state.run):
                     return run.signed == state.run.signed
                 await self._catch_up.fetch_files(run, donor)
             except UsageError as error:
                 raise UnreachableError(str(error)) from None
+            if state.known_run is None:
+                self._service.gate.admitted.clear()
             state.folder.keep_manifest(signed)
             state.adopt_run(run)
             state.tell(ipc.Amended(signed))
@@ -205,7 +218,7 @@ class Scout:
             await gate.forget_departed()
             self._check_not_expelled()
             offsets = list(gate.clock_offsets.values())
-            if offsets and abs(offset := statistics.median_low(offsets)) > _SKEW_SECONDS:
+            if offsets and abs(offset := statistics.median_low(offsets)) > MOST_CLOCK_SKEW:
                 text = (
                     f"This machine's clock is {offset:+.0f} s from its peers', so its metrics may be lost: turn on NTP"
                 )

@@ -112,7 +112,7 @@ class Service(ServicerBase):  # type: ignore[misc]
         with contextlib.suppress(UnreachableError):
             while now() < end:
                 await asyncio.sleep(HEARTBEAT)
-                await self.ask(peer, Ping(), bool, patience)
+                await self.ask(peer, Ping(), int, patience)
                 if not deadline.expired():
                     deadline.reschedule(min(now() + patience, end))
 

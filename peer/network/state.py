@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
@@ -78,6 +79,7 @@ class State:
     tasks: Tasks
     on_run: Callable[[], None] = lambda: None
     changed: Signal = field(default_factory=Signal)
+    started: int = field(default_factory=lambda: secrets.randbits(60))  # tells this process from others with its id
 
     known_run: Run | None = None
     known_history: History | None = None

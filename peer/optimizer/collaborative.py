@@ -85,7 +85,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     @property
     def maddrs(self) -> list[str]:
         """What others pass as `initial_peers`."""
-        return self._membership.maddrs
+        return self._membership.entrances
 
     @property
     def invite(self) -> str | None:

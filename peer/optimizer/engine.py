@@ -17,9 +17,10 @@ import torch
 from potluck.peer.errors import DamagedError, PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.optimizer.membership import Membership
+from potluck.peer.optimizer.overview import Overview
 from potluck.peer.optimizer.replica import Replica, SpoiltError
 from potluck.peer.optimizer.reports import StepLog, StepReport, describe_change
-from potluck.peer.optimizer.timing import CutTiming
+from potluck.peer.optimizer.timing import CutTiming, Occupancy
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Metrics, Offer
 from potluck.peer.settings.arguments import AuxiliaryPeerArguments, BasePeerArguments, TrainingPeerArguments
@@ -57,6 +58,7 @@ class Engine:
         self._parked, self._closing = True, False
         self._cut_wanted: str | None = None
         self._timing = CutTiming(membership.collab_args.averaging_expiration)
+        self._occupancy = Occupancy(time.monotonic())
         self._beats = 0
         self._restore_wanted = False
         self._logged_through = 0
@@ -70,7 +72,8 @@ class Engine:
         self.offered = False  # a cut is on its way into a step
         self.rate = 0.0  # samples a second
         self.reserve = 0  # positions to keep leased beyond those held
-        self.on_metrics: Callable[[dict[str, Metrics]], None] | None = None
+        self.overview = Overview(membership, replica)
+        self.on_gathered: Callable[[ipc.Gathered], None] | None = None
 
     @property
     def ended(self) -> bool:
@@ -146,6 +149,7 @@ class Engine:
 
     def count_batch(self, size: int, seconds: float) -> None:
         self._timing.batch_size, self._timing.batch_seconds = size, seconds
+        self._occupancy.add_batch(seconds, time.monotonic())
         self._beats += 1
 
     def report_progress(self) -> None:
@@ -255,8 +259,12 @@ class Engine:
                     self.report_progress()
             case ipc.Ended():
                 self._seated = self.begun = True
-            case ipc.Gathered() if self.on_metrics:
-                self.on_metrics(note.metrics)
+            case ipc.Gathered() if replica.known_history:
+                self.overview.take(note)
+                if note.for_caller:
+                    self._link.send(ipc.Summarised(self.overview.summary()))
+                elif self.on_gathered:
+                    self.on_gathered(note)
             case _:
                 self.membership.report(note)
 
@@ -306,8 +314,10 @@ class Engine:
     def _report_step(self, report: StepReport) -> None:
         if self._trainer_args:
             work = self.replica.history.head.record.works.get(self.membership.key.peer_id)
-            device = self.replica.mode.tensors.parameters[0].device.type
-            metrics = Metrics(report.step, work.loss if work else None, self.rate, self._log.own_samples, device)
+            device = self.replica.mode.tensors.parameters[0].device
+            name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+            loss, waiting = work.loss if work else None, self._occupancy.waiting_share()
+            metrics = Metrics(report.step, loss, self.rate, self._log.own_samples, name, waiting)
             self._link.send(ipc.Publish(metrics, self._trainer_args.statistics_expiration))
         if self._on_step:
             self._on_step(report)

@@ -1,9 +1,7 @@
 """Which run this peer belongs to: the one in its folder, the one that its initial peers are in, or a new one."""
 
 import contextlib
-import os
 import secrets
-import shlex
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -15,8 +13,11 @@ from msgspec.structs import replace
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.network.link import Link
+from potluck.peer.optimizer.invitation import Invitation
+from potluck.peer.protocol import sealing
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import (
+    OWN_TEXT,
     PROTOCOL_VERSION,
     Amendment,
     FileSpec,
@@ -27,13 +28,12 @@ from potluck.peer.protocol.manifest import (
 )
 from potluck.peer.protocol.messages import Profile
 from potluck.peer.protocol.pacing import HEARTBEAT
-from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import MAX_COUNT, AuxiliaryPeerArguments, BasePeerArguments, CollaborativeArguments
 from potluck.peer.storage import backups, files, hub
 from potluck.peer.storage.archive import Archive
 from potluck.peer.storage.events import Events
 from potluck.peer.storage.folder import Folder
-from potluck.peer.storage.keyring import FOUNDER, GUEST, Keyring
+from potluck.peer.storage.keyring import FOUNDER, GUEST, Keyring, stated_invite
 
 _NONCE_BYTES = 8
 _MOST_RESTARTS, _RESTART_WINDOW = 5, 600
@@ -46,10 +46,11 @@ class Membership:
         self.peer_args, self.collab_args = peer_args, collab_args
         self.folder = Folder(peer_args)
         aux = peer_args if isinstance(peer_args, AuxiliaryPeerArguments) else None
-        self.profile = Profile(
-            trains, not peer_args.client_mode, bool(aux and aux.assist_in_averaging), collab_args.bandwidth
-        )
+        assists, relays = bool(aux and aux.assist_in_averaging), bool(aux and aux.relay_only)
+        self.profile = Profile(trains, not peer_args.client_mode, assists, collab_args.bandwidth, relays=relays)
         self.maddrs: list[str] = []
+        self.entrances: list[str] = []
+        self._relay: str | None = None
         self.guest_invite: Invite | None = None
         self.extra_settings: dict[str, Any] = {}  # a founder's, for the manifest
         self.extra_files: list[str] = []  # likewise; they are in folder.run_files
@@ -57,11 +58,7 @@ class Membership:
         self._keyring = Keyring(self.folder)
         self._heartbeat = min(aux.assist_refresh, HEARTBEAT) if aux else HEARTBEAT
         self._restarts: deque[float] = deque(maxlen=_MOST_RESTARTS)
-        token = peer_args.invite
-        if self.joining and not token:
-            repo = peer_args.invite_repo
-            token = hub.fetch_invite(repo) if repo else os.environ.get("POTLUCK_INVITE")
-        self.invite = Invite.parse(token) if token else None
+        self.invite = stated_invite(peer_args) if self.joining or peer_args.invite else None
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(self.folder.claim())
             self.events = Events(self.folder.events)
@@ -86,15 +83,21 @@ class Membership:
                 invite=self.invite.token if self.invite else None,
                 manifest=self.run.signed if self.run else None,
                 errand="rejoin" if self._connected else "join",
+                relay=self._relay,
             )
         )
 
-    def replace_network(self, cause: str) -> None:
-        now = time.monotonic()
-        if len(self._restarts) == _MOST_RESTARTS and now - self._restarts[0] < _RESTART_WINDOW:
+    def replace_network(self, loss: ipc.Lost) -> None:
+        now, cause = time.monotonic(), loss.cause
+        if loss.relay:
+            self._relay = loss.relay
+            text = f"This peer cannot be dialled, so others reach it through the relay at {loss.relay}"
+            self.events.emit("relayed", text, relay=loss.relay)
+        elif len(self._restarts) == _MOST_RESTARTS and now - self._restarts[0] < _RESTART_WINDOW:
             raise PotluckError(f"the network process keeps failing ({cause}); {self.link.log} may say why")
-        self._restarts.append(now)
-        self.events.emit("network_restarted", f"Replacing the network process: {cause}", warning=True, cause=cause)
+        else:
+            self._restarts.append(now)
+            self.events.emit("network_restarted", f"Replacing the network process: {cause}", warning=True, cause=cause)
         self.link.restart()
         self._start_network()
 
@@ -109,10 +112,12 @@ class Membership:
 
     @property
     def joining(self) -> bool:
-        return bool(self.peer_args.initial_peers)
+        return bool(self.peer_args.initial_peers) or self.profile.relays
 
     def _stored_run(self) -> Run | None:
         if self.stored is None:
+            if self.profile.relays:
+                return self._relayed_run()
             if self.joining:
                 return None
             if self.invite or self.peer_args.client_mode:
@@ -133,13 +138,23 @@ class Membership:
         if not founder and not self.joining:
             # A backup holds no secret, so on its own it admits nobody, not even its holder.
             founder = self._keyring.founding_key()
-            run = Run.open(founder.seal(replace(run.manifest, nonce=secrets.token_bytes(_NONCE_BYTES))))
+            nonce, sealing_key = secrets.token_bytes(_NONCE_BYTES), sealing.public_key(founder)
+            run = Run.open(founder.seal(replace(run.manifest, nonce=nonce, sealing_key=sealing_key)))
             text = (
                 "Found a backup, but neither its run's founder.key nor an invite. It goes on under a new key and line"
             )
             self.events.emit("refounded", text, warning=True, step=self.stored.newest.history.step)
         if founder:
             self.invite = self._keyring.issue(founder, run, FOUNDER, keep=False)
+        return run
+
+    def _relayed_run(self) -> Run | None:
+        run = self.folder.kept_run()
+        if run and self.invite and self.invite.run_id != run.id:
+            raise UsageError(f"the invite is for another run than {self.folder.manifest}: use a new output_dir")
+        self.invite = self.invite or (self._keyring.own_invite(run) if run else None)
+        if not (run or self.invite or self.peer_args.initial_peers):
+            raise UsageError("relay_only needs to know its run: pass --invite, with a token from potluck invite")
         return run
 
     def _unpack_files(self, archive: Archive) -> None:
@@ -157,8 +172,8 @@ class Membership:
         while not self._connected:
             note = self.link.inbox.get()
             if isinstance(note, ipc.Connected):
-                self._connected, self.maddrs = True, note.maddrs
-                self.profile = replace(self.profile, dialable=bool(note.maddrs))
+                self._connected, self.profile = True, note.profile
+                self.maddrs, self.entrances = note.maddrs, note.entrances
                 self.run = Run.open(note.manifest) if note.manifest else None
             elif note:
                 self.report(note)
@@ -182,13 +197,14 @@ class Membership:
             case ipc.Downloading():
                 self.events.show_download(note.what, note.done, note.total)
             case ipc.Lost():
-                self.replace_network(note.cause)
+                self.replace_network(note)
             case ipc.Failed():
                 raise (UsageError if note.usage else PotluckError)(note.text)
 
     def found(self, settings: Mapping[str, Any], model: ModelSpec, optimizer: OptimizerSpec) -> Run:
         self.collab_args = self.collab_args.settled()
         paths: dict[str, Path] = {name: self.folder.run_files / name for name in self.extra_files}
+        founder = self._keyring.founding_key()
         manifest = Manifest(
             PROTOCOL_VERSION,
             nonce=secrets.token_bytes(_NONCE_BYTES),
@@ -197,8 +213,8 @@ class Membership:
             model=model,
             optimizer=optimizer,
             files={name: FileSpec(path.stat().st_size, files.hash_of(path)) for name, path in paths.items()},
+            sealing_key=sealing.public_key(founder),
         )
-        founder = self._keyring.founding_key()
         self.run = Run.open(founder.seal(manifest))
         if not self.run.public:
             self.invite = self._keyring.issue(founder, self.run, FOUNDER, keep=False)
@@ -210,7 +226,7 @@ class Membership:
         self.folder.keep_manifest(self.run.signed)
         if self.invite:
             self._keyring.keep_own(self.invite)
-        self.guest_invite = self.invite
+        self.guest_invite = None if self.run.public else self.invite
         if not self.run.public and (founder := self._keyring.key_of(self.run)):
             # Not the founder's own, so that revoking it does not remove the founder too.
             guest = self._keyring.issued(self.run, GUEST)
@@ -219,8 +235,14 @@ class Membership:
             self.guest_invite = guest
             if self.peer_args.invite_repo:
                 hub.publish_invite(self.peer_args.invite_repo, guest.token)
+        if self.peer_args.join_file:
+            self.invitation().write(self.folder.root / Path(self.peer_args.join_file).expanduser())
 
-    def join_line(self) -> str:
-        repo, invite = self.peer_args.invite_repo, self.guest_invite
-        admission = ["--authorize", "--invite_repo", repo] if repo else ["--invite", invite.token] if invite else []
-        return shlex.join(["potluck", "peer", "--initial_peers", *multiaddrs.furthest(self.maddrs), *admission])
+    @property
+    def is_founder(self) -> bool:
+        return bool(self.run and self._keyring.key_of(self.run))
+
+    def invitation(self, *dataset: str) -> Invitation:
+        own_text = self.run and self.run.manifest.settings.get("dataset") == OWN_TEXT
+        more = ("--dataset", *(dataset or ["YOUR_TEXT"])) if own_text else ()
+        return Invitation(self.entrances, self.peer_args, self.guest_invite.token if self.guest_invite else None, more)

@@ -186,6 +186,10 @@ class Replica:
         self._save(self._folder.journal.snapshot, backup=False)
         self._snapshot_step = self.history.step
 
+    def save_copy(self, path: Path) -> None:
+        """The shared state alone."""
+        self._save(path, backup=False)
+
     def tidy_journal(self) -> None:
         """Keeps a snapshot and all the steps since, within bounds, so that even a kill loses no step."""
         per_step = Scheme(self.run).most_bytes(len(self.history.head.record.works))

@@ -3,7 +3,6 @@
 import contextlib
 import shlex
 import shutil
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -16,10 +15,9 @@ from potluck.peer.errors import DamagedError, PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.network.addresses import AddressBook
 from potluck.peer.network.link import Link
+from potluck.peer.optimizer.errand import answer, errand, known_peers
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.manifest import Amendment, FileSpec, Rollback, Run, Values
-from potluck.peer.protocol.messages import Profile
-from potluck.peer.protocol.pacing import HEARTBEAT
 from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import BasePeerArguments
 from potluck.peer.storage import backups, files
@@ -42,7 +40,7 @@ class Steering:
         if key is None:
             raise UsageError(f"only the founder can do this, and {folder.founder_key} is not this run's key")
         self.run, self._key = run, key
-        self._own, self._others = AddressBook(folder.addresses).maddrs()
+        self._book = AddressBook(folder.addresses)
         self._steps: dict[str, int] = {}
 
     def invite(self, name: str, seconds: float | None) -> str:
@@ -51,7 +49,7 @@ class Steering:
             raise UsageError(f"name: {FOUNDER} is the founder's own; choose another")
         invite = self._keyring.issue(self._key, self.run, name, seconds)
         return shlex.join(
-            ["potluck", "peer", "--initial_peers", *multiaddrs.furthest(self._own), "--invite", invite.token]
+            ["potluck", "peer", "--initial_peers", *multiaddrs.furthest(self._book.entrances), "--invite", invite.token]
         )
 
     def revoke(self, name: str) -> str:
@@ -93,7 +91,7 @@ class Steering:
         with self._in_touch() as link:
             undone = self._history().credit - Counter(checkpoint.credit)
             # The others would stop and wait for the checkpoint, so they hear of it only from the peer that has it.
-            own = {multiaddrs.split_peer(maddr)[1] for maddr in self._own}
+            own = {multiaddrs.split_peer(maddr)[1] for maddr in self._book.maddrs()[0]}
             self._steps = {peer: at for peer, at in self._steps.items() if peer in own}
             return self._send(
                 link, rollbacks=(*self.run.manifest.rollbacks, Rollback(step, checkpoint.head.id, dict(undone)))
@@ -116,25 +114,13 @@ class Steering:
 
     @contextlib.contextmanager
     def _in_touch(self) -> Iterator[Link]:
-        """Learns the newest manifest, and which peers answer, through a network process with a throw-away identity."""
-        with tempfile.TemporaryDirectory() as scratch:
-            settings = {
-                "output_dir": scratch,
-                "client_mode": True,
-                "initial_peers": _usable([*self._own, *self._others]),
-            }
-            self.folder.run_files.mkdir(exist_ok=True)
-            Folder(BasePeerArguments.pick(settings)).run_files.symlink_to(self.folder.run_files)
-            invite = self._keyring.issue(self._key, self.run, FOUNDER, keep=False)
-            link = Link(Path(scratch) / "network.log")
-            try:
-                profile = Profile(trains=False, dialable=False, assists=False, bandwidth=0)
-                link.send(ipc.Start(dict(settings), {}, profile, HEARTBEAT, invite.token, self.run.signed, "carry"))
-                survey: ipc.Surveyed = _next(link, ipc.Surveyed)
-                self.run, self._steps = Run.open(survey.manifest), survey.steps
-                yield link
-            finally:
-                link.close()
+        """Learns the newest manifest, and which peers answer."""
+        settings = {"client_mode": True, "initial_peers": known_peers(self.folder)}
+        invite = self._keyring.issue(self._key, self.run, FOUNDER, keep=False)
+        with errand("carry", settings, invite, self.run.signed, self.folder.run_files) as link:
+            survey = answer(link, ipc.Surveyed)
+            self.run, self._steps = Run.open(survey.manifest), survey.steps
+            yield link
 
     def _send(self, link: Link, **changes: Any) -> str:
         self.run = Run.open(
@@ -142,23 +128,6 @@ class Steering:
         )
         self.folder.keep_manifest(self.run.signed)
         link.send(ipc.Deliver(self.run.signed, list(self._steps)))
-        if count := _next(link, ipc.Delivered).peers:
+        if count := answer(link, ipc.Delivered).peers:
             return f"Delivered to {count} peer{'s' * (count > 1)}; the others hear of it from there"
         return "No peer has it yet: it takes effect when the founder's peer next starts"
-
-
-def _usable(maddrs: list[str]) -> list[str]:
-    """Other peers told us these, so some may be of no kind that we dial."""
-    usable = []
-    for maddr in maddrs:
-        with contextlib.suppress(ValueError):
-            multiaddrs.check_peer(maddr)
-            usable.append(maddr)
-    return usable
-
-
-def _next(link: Link, kind: type) -> Any:
-    while not isinstance(note := link.inbox.get(), kind):
-        if isinstance(note, ipc.Failed | ipc.Lost):
-            raise PotluckError(f"cannot reach the run: {note.text if isinstance(note, ipc.Failed) else note.cause}")
-    return note

@@ -1,6 +1,7 @@
-"""When a trainer in gradients mode answers the leader's call for its contribution."""
+"""A trainer's time: when it answers the leader's call in gradients mode, and how much of it goes on waiting."""
 
 import math
+from collections import deque
 from dataclasses import dataclass
 
 
@@ -37,3 +38,21 @@ class CutTiming:
             self.batch_size = 0  # the loop has paused: promise no more until it goes on
         # Never before the first batch, or a slow trainer might never contribute.
         return samples > 0 and ((between_batches and samples >= self._wanted) or now >= self._deadline)
+
+
+class Occupancy:
+    """The share of the last few steps that was not spent on batches."""
+
+    def __init__(self, now: float) -> None:
+        self._latest = (now, 0.0)  # when the last batch ended, and the seconds in all batches
+        self._marks = deque([self._latest], maxlen=8)
+
+    def add_batch(self, seconds: float, now: float) -> None:
+        self._latest = (now, self._latest[1] + seconds)
+
+    def waiting_share(self) -> float:
+        """Called once a step."""
+        (began, before), (now, computed) = self._marks[0], self._latest
+        if self._latest != self._marks[-1]:
+            self._marks.append(self._latest)
+        return min(max(1 - (computed - before) / (now - began), 0.0), 1.0) if now > began else 1.0

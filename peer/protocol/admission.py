@@ -13,6 +13,7 @@ class Credentials:
     invite: Invite | None
     run: Run | None
     version: str  # of Potluck
+    nickname: str | None = None
 
     @property
     def run_id(self) -> str | None:
@@ -20,7 +21,15 @@ class Credentials:
 
     def hello(self, addresses: tuple[str, ...], now: float) -> Hello:
         ticket = self.invite.pass_for(self.me) if self.invite else None
-        return Hello(PROTOCOL_VERSION, self.version, run=self.run_id, ticket=ticket, addresses=addresses, time=now)
+        return Hello(
+            PROTOCOL_VERSION,
+            self.version,
+            run=self.run_id,
+            ticket=ticket,
+            addresses=addresses,
+            time=now,
+            nickname=self.nickname,
+        )
 
     def objection_to_guest(self, peer: str, hello: Hello, now: float) -> str | None:
         """Why a caller is refused, in words for the caller."""
@@ -29,7 +38,7 @@ class Credentials:
         if hello.run not in (None, self.run_id):
             return "it is in another run than this peer's invite or output_dir is for: use its invite and a new folder"
         if hello.ticket is None:
-            public = self.run and self.run.public
+            public = self.run.public if self.run else hello.run is not None  # a new relay has yet to hear which
             return None if public else "the run is private: pass --invite, from the line that its founder printed"
         founder, nonce = self._founding
         return hello.ticket.forgery(founder, nonce, peer) or self.lapse_of(hello.ticket, now)

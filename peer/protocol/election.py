@@ -22,7 +22,7 @@ def elect(head: Step, me: str, statuses: Mapping[str, Status]) -> str | None:
     if able:
         choices = leading or able
         return min(choices, key=lambda peer: rank(head, peer, choices[peer].profile.trains))
-    if any(status.profile.dialable for status in statuses.values()):
+    if any(status.profile.dialable and not status.profile.relays for status in statuses.values()):
         return None  # it is catching up, and will lead
     # Clients cannot find each other, so one is known to be alone only if it was the only client.
     others = any(member.trains and not member.dialable and member.peer != me for member in head.record.members)

@@ -1,5 +1,6 @@
 """Whether to give up our history for another peer's."""
 
+import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
@@ -66,3 +67,15 @@ def choose(ours: History, claims: Iterable[Claim], company: int) -> Lead | None:
         best = max(winners, key=lambda claim: claim.branch)
         return Lead(best.peer, best.step, best.forks)
     return next((Lead(claim.peer, ours.step + 1, forks=False) for claim in live if claim.witnessed), None)
+
+
+def supersedes(new: History, old: History) -> bool:
+    """The fork rule, for two whole histories of one run."""
+    if new.head.record.era != old.head.record.era:
+        return new.head.record.era > old.head.record.era
+    if old.holds(new.step, new.head.id) or new.holds(old.step, old.head.id):
+        return new.step > old.step
+    steps = range(min(new.step, old.step) + 1)
+    parted = bisect.bisect_left(steps, True, key=lambda step: new.id_at(step) != old.id_at(step))
+    ours, theirs = (Branch(h.trainers_since(parted), h.head.record.total_samples, h.head.id) for h in (new, old))
+    return ours > theirs

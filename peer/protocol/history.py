@@ -85,6 +85,7 @@ class Record(Struct, frozen=True):
     era: Count = 0  # the rollbacks before it
     offences: dict[PeerId, Offence] = {}
     barred: dict[PeerId, Count] = {}
+    seconds: Amount = 0.0  # that the round took, by its leader's clock
 
     @property
     def works(self) -> dict[str, Work]:
@@ -198,7 +199,13 @@ class History:
             del self._last_worked[next(iter(self._last_worked))]
 
     def last_records(self, count: int) -> list[Record]:
-        return [step.record for step in list(self._recent)[-count:]]
+        return [step.record for step in self.latest()[-count:]]
+
+    def latest(self) -> list[Step]:
+        return list(self._recent)
+
+    def last_step_of(self, trainer: str) -> int | None:
+        return self._last_worked[trainer].step if trainer in self._last_worked else None
 
     def past_trainers(self) -> list[str]:
         """The most recent first."""

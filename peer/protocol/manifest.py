@@ -14,6 +14,8 @@ from potluck.peer.settings.fields import Settings
 
 PROTOCOL_VERSION = 1
 AMENDABLE = {"learning_rate", "lr_scheduler_type", "warmup_steps", "total_steps", "target_batch_size"}
+SHARED_TEXT, OWN_TEXT = "shared by the founder", "each member's own"  # what a manifest's dataset can be
+TEXT_PREFIX = "text-"  # of the run's files that hold shared text
 
 S = TypeVar("S", bound=Settings)
 Values = dict[str, bool | int | float | str | None]
@@ -80,6 +82,7 @@ class Manifest(Struct, frozen=True):
     amendments: tuple[Amendment, ...] = ()
     revoked: dict[Text, Count] = {}
     rollbacks: tuple[Rollback, ...] = ()
+    sealing_key: bytes = b""  # for what only the founder may read back
 
 
 def run_id(founder: bytes, nonce: bytes) -> str:

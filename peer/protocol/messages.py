@@ -9,11 +9,13 @@ from potluck.peer.protocol.invites import Pass
 from potluck.peer.protocol.manifest import FileName
 from potluck.peer.protocol.signing import Signed
 from potluck.peer.protocol.spans import Spans
+from potluck.peer.settings.arguments import NAME
 
 SKETCH_SIZE = 16
 
 Phase = Literal["collecting", "cutting", "exchanging"]
 Fault = Literal["dialling", "stream", "contribution", "result"]
+Nickname = Annotated[str, Meta(pattern=rf"^{NAME}\Z")]
 Addresses = Annotated[tuple[Text, ...], Meta(max_length=16)]
 AddressBook = Annotated[dict[PeerId, Addresses], Meta(max_length=1024)]
 
@@ -41,6 +43,7 @@ class Hello(Struct, frozen=True):
     run: Hash | None = None
     ticket: Pass | None = None
     addresses: Addresses = ()
+    nickname: Nickname | None = None
 
 
 class Profile(Struct, frozen=True, array_like=True):
@@ -48,6 +51,8 @@ class Profile(Struct, frozen=True, array_like=True):
     dialable: bool
     assists: bool
     bandwidth: Annotated[float, Meta(ge=0, le=1e7)]
+    relayed: bool = False  # dialable only through a relay
+    relays: bool = False  # and takes no part in rounds
 
 
 class Fingerprint(Struct, frozen=True):
@@ -148,6 +153,14 @@ class Status(Message, frozen=True):
 
 
 class Ping(Message, frozen=True):
+    """Is answered with a number that changes when the peer restarts."""
+
+
+class AskRoster(Message, frozen=True):
+    pass
+
+
+class AskSummary(Message, frozen=True):
     pass
 
 
@@ -171,7 +184,7 @@ class Announce(Message, frozen=True):
     manifest: Signed
 
 
-Question = Standing | Status | Ping | DialBack | AskManifest | AskId | AskEvidence | Announce
+Question = Standing | Status | Ping | DialBack | AskManifest | AskId | AskEvidence | Announce | AskRoster | AskSummary
 
 
 class WantFile(Message, frozen=True):
@@ -213,3 +226,17 @@ class Metrics(Struct, frozen=True):
     samples_per_second: Amount
     samples: Count  # that have entered steps since it started
     device: Text
+    waiting: Annotated[float, Meta(ge=0, le=1)] = 0.0  # the share of its time in which it did not compute
+
+
+class Attendee(Struct, frozen=True, array_like=True):
+    """A peer that is in touch with the leader now."""
+
+    name: Text | None
+    nickname: Text | None
+    profile: Profile
+    rate: Amount
+    samples: Count  # towards the next step
+
+
+Roster = Annotated[dict[PeerId, Attendee], Meta(max_length=1024)]

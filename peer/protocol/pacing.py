@@ -3,6 +3,7 @@
 from potluck.peer.settings.arguments import CollaborativeArguments
 
 HEARTBEAT = 1.0  # most seconds between a member's calls to its leader
+MOST_CLOCK_SKEW = 30  # seconds; well within the life of a DHT record
 
 
 def report_delay(seconds_left: float | None) -> float:

@@ -10,7 +10,7 @@ trainers; every member of the group has reported the same result; no position is
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -62,11 +62,13 @@ class Round:
         averaging_expiration: float,
         share_out: Callable[[tuple[float, ...]], Sequence[float]],
         now: float,
+        began: float | None = None,
     ) -> None:
         parent = history.head
         self.run, self.parent, self.leader = run, parent, leader
         self._step, self._era = parent.record.step + 1, run.era
         self._recent = history.last_records(screening.RECENT_STEPS)
+        self._began, self.committed_at = began or now, now
         self.phase: Phase = "collecting"
         self.record: Record | None = None
         self._name, self._attempts, self._directives = name, 0, 0
@@ -134,7 +136,7 @@ class Round:
         if self.record:
             return
         if self.phase == "exchanging":
-            self._judge_exchange()
+            self._judge_exchange(now)
             if self.phase != "exchanging":  # a fault that nobody is blamed for must not keep the links busy
                 self._failures += 1
                 self._retry_at = now + min(max(self._failures - 3, 0) / 2, self._expiration)
@@ -158,7 +160,7 @@ class Round:
             seconds_left=min(max(missing, 0) / rate, 1e9) if rate else None,
             trainers=self.trainers,
             company=sum(
-                s.profile.trains and now - self._seats[p].heard < _COMPANY_SECONDS for p, s in self._standings().items()
+                s.profile.trains and now - self._seats[p].heard < _COMPANY_SECONDS for p, s in self.standings().items()
             ),
             rejected=seat.rejected,
             counted=self._counted_on.get(peer, 0),
@@ -174,10 +176,11 @@ class Round:
     def is_latest(self, peer: str, standing: Standing) -> bool:
         return peer in self._seats and self._seats[peer].standing is standing
 
-    def is_seated(self, peer: str) -> bool:
-        return peer in self._seats
+    @property
+    def seated(self) -> Collection[str]:
+        return self._seats.keys()
 
-    def _standings(self) -> dict[str, Standing]:
+    def standings(self) -> dict[str, Standing]:
         return {peer: seat.standing for peer, seat in self._seats.items() if seat.standing}
 
     @property
@@ -197,7 +200,7 @@ class Round:
         barred, suspects = self._barred(), self.conduct.suspects
         counts = {
             peer: standing.samples
-            for peer, standing in self._standings().items()
+            for peer, standing in self.standings().items()
             if standing.ready and not (self._seats[peer].excused or self._seats[peer].repair_from or peer in barred)
         }
         # A step is not planned around samples that will probably be left out again.
@@ -225,7 +228,7 @@ class Round:
         # An earlier leader of this round may have dealt it more than the last record shows.
         claimed = spans.common(free, standing.lease)
         lease = spans.union(lease, claimed)
-        claims_are_in = now >= self._claims_deadline or len(self._standings()) == len(self._seats)
+        claims_are_in = now >= self._claims_deadline or len(self.standings()) == len(self._seats)
         if spans.size(lease) < standing.need and claims_are_in:
             lease = spans.union(lease, spans.first(spans.without(free, claimed), standing.need))
         self._leases[peer] = lease
@@ -237,7 +240,7 @@ class Round:
         # Only those that answered the call for offers are known to be there for the exchange.
         present = {
             peer: standing
-            for peer, standing in sorted(self._standings().items())
+            for peer, standing in sorted(self.standings().items())
             if peer == self.leader
             or (peer not in barred and (standing.attempt, standing.phase) == (self.attempt, "cutting"))
         }
@@ -287,18 +290,16 @@ class Round:
                 self._seats[peer].repair_from = reference
 
     def _shares(self, present: dict[str, Standing]) -> dict[str, float]:
-        def link(peer: str, *, as_last_resort: bool) -> float:
-            profile = present[peer].profile
-            willing = profile.trains or profile.assists or as_last_resort
-            return profile.bandwidth if willing and profile.dialable and peer not in self.conduct.demoted else 0.0
-
-        for as_last_resort in (False, True):
-            links = tuple(link(peer, as_last_resort=as_last_resort) for peer in present)
+        able = {p: s.profile for p, s in present.items() if s.profile.dialable and p not in self.conduct.demoted}
+        direct = {peer: profile for peer, profile in able.items() if not profile.relayed}
+        willing = {peer: profile for peer, profile in direct.items() if profile.trains or profile.assists}
+        for reducers in (willing, direct, able):
+            links = tuple(reducers[peer].bandwidth if peer in reducers else 0.0 for peer in present)
             if any(links):
                 return dict(zip(present, self._share_out(links), strict=True))
         return {peer: float(peer == self.leader) for peer in present}  # every member has reached the leader
 
-    def _judge_exchange(self) -> None:
+    def _judge_exchange(self, now: float) -> None:
         outcomes: dict[str, Outcome | None] = {}
         for member in self._group:
             standing = self._seats[member.peer].standing
@@ -320,7 +321,7 @@ class Round:
             if screening.exceeds(sum(abs(squares[index]) for squares in measured if index < len(squares)), work.norm):
                 failure = f"the contribution of {peer} is larger than it declared"
                 return self._fail(self.leader, Outcome(failure=failure, other=peer, fault="contribution"), failure)
-        self._commit(results[self.leader])
+        self._commit(results[self.leader], now)
 
     def _fail(self, reporter: str, outcome: Outcome, failure: str) -> None:
         other = next((member for member in self._group if member.peer == outcome.other), None)
@@ -329,7 +330,8 @@ class Round:
             self._seats[other.peer].rejected = other.work.number
         self._start_over(failure)
 
-    def _commit(self, result: str) -> None:
+    def _commit(self, result: str, now: float) -> None:
+        self.committed_at = now
         works = [member.work for member in self._group if member.work]
         parent = self.parent.record
         unread = spans.without(parent.unread, spans.union(*(work.positions for work in works)))
@@ -345,6 +347,7 @@ class Round:
             era=self._era,
             offences={peer: Offence(self._names.get(peer), why[:400]) for peer, why in self.conduct.offences.items()},
             barred=self.conduct.barred,
+            seconds=now - self._began,
         )
 
     def _unread_lease(self, peer: str, unread: Spans) -> Spans:

@@ -12,7 +12,14 @@ RUN, INHERITED = Scope.RUN, Scope.INHERITED
 NEVER = 10**20
 MAX_COUNT = 10**12
 
+NAME = r"\w[\w .@-]{0,47}"
+
 Decay = Literal["linear", "cosine", "constant"]
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(NAME, name):
+        raise ValueError(f"{name!r} must be up to 48 letters, digits, spaces and the signs . @ - _")
 
 
 @dataclass(kw_only=True)
@@ -124,6 +131,12 @@ class BasePeerArguments(Settings):
     invite: str | None = setting(
         None, "The token that admits this peer to a private run; also read from POTLUCK_INVITE"
     )
+    nickname: str | None = setting(
+        None, "This peer's name on the dashboard. In a public run, its work is credited to it", check=check_name
+    )
+    join_file: str | None = setting(
+        None, "Write a config that joins this run, with the invite, to this file; a relative path lies in output_dir"
+    )
     public: bool = setting(False, "Let anyone who knows an address join, with no invite", RUN)
     experiment_prefix: str = setting("my-model", "The run's name, which starts its DHT keys", RUN)
     model_config_path: str | None = setting(
@@ -148,7 +161,7 @@ class BasePeerArguments(Settings):
     announce_maddrs: list[str] = setting(
         [], "Where others should dial this peer, if not where it listens", check=multiaddrs.check_announced
     )
-    use_ipfs: bool = setting(False, "Find the initial peers through the public IPFS network", available=False)
+    use_ipfs: bool = setting(False, "Join the public IPFS network, so that an initial peer needs only /p2p/ID")
     authorize: bool = setting(False, "Admit by Hugging Face account: the invite is kept in invite_repo")
     invite_repo: str | None = setting(None, "With authorize: a private or gated Hub repository, as OWNER/NAME")
 
@@ -158,6 +171,8 @@ class BasePeerArguments(Settings):
             raise UsageError("authorize and invite_repo go together: name the Hub repository that holds the invite")
         if self.authorize and (self.public or self.invite):
             raise UsageError(f"authorize cannot be combined with {'public' if self.public else 'invite'}")
+        if bare := [maddr for maddr in self.initial_peers if maddr.startswith("/p2p/") and not self.use_ipfs]:
+            raise UsageError(f"initial_peers: multiaddr {bare[0]!r} has no address before its id, which needs use_ipfs")
         if self.client_mode and self.announce_maddrs:
             raise UsageError("announce_maddrs is set, but a peer in client_mode cannot be dialled")
         if not self.client_mode and not self.host_maddrs:
@@ -181,16 +196,43 @@ class AuxiliaryPeerArguments(BasePeerArguments):
     assist_in_averaging: bool = setting(False, "Take a share of every all-reduce, by bandwidth")
     assist_refresh: float = setting(1.0, "Most seconds between this peer's offers to take part in a round", least=0.01)
     store_checkpoints: bool = setting(False, "Back up at intervals, as well as on leaving")
-    save_checkpoint_step_interval: int = setting(5, "Steps between those backups", least=1)
-    wandb_project: str | None = setting(None, "The Weights & Biases project to report to", available=False)
-    repo_url: str | None = setting(None, "The Hub repository to upload checkpoints to", available=False)
-    local_path: str | None = setting("Repo", "The folder in which uploads are prepared", available=False)
-    upload_interval: float | None = setting(None, "Seconds between uploads", available=False)
+    save_checkpoint_step_interval: int = setting(
+        5, "Steps between those backups, and the least between uploads", least=1
+    )
+    eval_steps: int = setting(100, "Steps between measurements of the held-out loss, made in the background", least=1)
+    relay_only: bool = setting(False, "Hold no model: only introduce peers, and relay between those behind NAT")
+
+    dashboard: bool = setting(True, "Serve the dashboard, /metrics and /health")
+    dashboard_host: str = setting("127.0.0.1", "Where to serve them; 0.0.0.0 shows them to anyone who can connect")
+    dashboard_port: int | None = setting(None, "Their port; unset means 8787, or a free one", least=0, most=65535)
+    wandb_project: str | None = setting(None, "The Weights & Biases project to log the swarm's curves to")
+
+    repo_url: str | None = setting(
+        None, "The Hub repository to upload checkpoints to, and to resume from: OWNER/NAME or its URL"
+    )
+    public_repo: bool = setting(False, "If the repository has to be created, make it public")
+    local_path: str = setting("Repo", "Where uploads are prepared; a relative path lies in output_dir")
+    upload_interval: float | None = setting(None, "Fewest seconds between uploads; unset means 600", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.client_mode and self.assist_in_averaging:
-            raise UsageError("assist_in_averaging needs incoming connections, which client_mode refuses")
+        if self.client_mode and (self.assist_in_averaging or self.relay_only):
+            flag = "relay_only" if self.relay_only else "assist_in_averaging"
+            raise UsageError(f"{flag} needs incoming connections, which client_mode refuses")
+        for name, idle in (
+            ("public_repo", self.public_repo),
+            ("local_path", self.local_path != "Repo"),
+            ("upload_interval", self.upload_interval is not None),
+        ):
+            if idle and not self.repo_url:
+                raise UsageError(f"{name} is for uploads, but repo_url is not set")
+
+
+@dataclass(kw_only=True)
+class StatusArguments(Settings):
+    """Output"""
+
+    json: bool = setting(False, "Print one JSON object")
 
 
 @dataclass(kw_only=True)
@@ -212,7 +254,7 @@ def seconds_in(duration: str) -> float | None:
 class SteeringArguments(Settings):
     """Founder"""
 
-    name: str | None = setting(None, "Whom the invite is for. Their work is credited to this name")
+    name: str | None = setting(None, "Whom the invite is for. Their work is credited to this name", check=check_name)
     expires: str = setting("never", "How long the invite admits, such as 12h or 7d", check=seconds_in)
     from_step: int | None = setting(
         None, "The first step to make with the change; unset means the next", least=1, most=MAX_COUNT

@@ -31,7 +31,6 @@ class Spec:
     most: float | None = None
     below: float | None = None
     check: Callable[[str], object] | None = None  # raises ValueError; a list's items are checked one by one
-    available: bool = True  # an unavailable setting is refused, so that it is never accepted and ignored
 
 
 def setting(default: T, help: str, scope: Scope = Scope.MACHINE, **limits: Any) -> T:
@@ -74,8 +73,6 @@ class Setting:
                 value = [self._checked_item(str(item)) for item in items]
             else:
                 value = self._checked_item(os.fspath(value) if isinstance(value, os.PathLike) else value)
-            if not self.spec.available and value != self.default:
-                raise ValueError("not available in this version of Potluck; leave it out")
         except ValueError as error:
             raise UsageError(f"{self.name}: {error}") from None
         return value

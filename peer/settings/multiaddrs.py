@@ -11,6 +11,18 @@ _MULTIADDR = re.compile(
     r"(?:/p2p/\w+/p2p-circuit)?(?:/p2p/(?P<peer>\w+))?",
     re.ASCII,
 )
+_LOCAL_NETWORKS = [
+    ipaddress.ip_network(network)
+    for network in (
+        "10.0.0.0/8",
+        "172.16.0.0/12",
+        "192.168.0.0/16",
+        "169.254.0.0/16",
+        "100.64.0.0/10",
+        "fc00::/7",
+        "fe80::/10",
+    )
+]
 
 
 def _parse(text: str) -> re.Match[str]:
@@ -45,7 +57,7 @@ def check_announced(text: str) -> None:
 
 
 def check_peer(text: str) -> None:
-    peer = _parse(text)["peer"]
+    peer = text.removeprefix("/p2p/") if text.startswith("/p2p/") else _parse(text)["peer"]
     if not peer:
         raise ValueError(f"multiaddr {text!r} must end in /p2p/ and the peer's id")
     try:
@@ -73,7 +85,12 @@ def reach(text: str) -> int:
         address = ipaddress.ip_address(_parse(text)["host"])
     except ValueError:
         return 2  # a name
-    return 0 if address.is_loopback else 2 if address.is_global else 1
+    return 0 if address.is_loopback else 1 if any(address in network for network in _LOCAL_NETWORKS) else 2
+
+
+def on_this_machine(listening: str) -> str:
+    """Where a peer that listens on this address is dialled from its own machine."""
+    return listening.replace("/ip4/0.0.0.0/", "/ip4/127.0.0.1/").replace("/ip6/::/", "/ip6/::1/")
 
 
 def furthest(maddrs: list[str]) -> list[str]:

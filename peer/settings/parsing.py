@@ -155,9 +155,7 @@ class Parser(configargparse.ArgumentParser):  # type: ignore[misc]
     def _add_flag(self, group: Any, field: Setting) -> None:
         self.fields[field.name] = field
         notes = [field.spec.help]
-        if not field.spec.available:
-            notes.append("(not available in this version)")
-        elif field.default not in (None, []):
+        if field.default not in (None, []):
             notes.append(f"(default: {'never' if field.default == NEVER else ' '.join(as_words(field.default))})")
         if field.spec.scope is Scope.RUN:
             notes.append("[run]")

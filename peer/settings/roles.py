@@ -27,7 +27,13 @@ _SET_BY_LOCAL = {
     "do_train",
     "authorize",
     "invite_repo",
+    "use_ipfs",
+    "nickname",
+    "join_file",
+    "relay_only",
 }
+_TO_REACH_A_RUN = {"initial_peers", "invite", "authorize", "invite_repo", "use_ipfs", "output_dir"}
+_TO_BE_REACHED = {"host_maddrs", "announce_maddrs", "client_mode"}
 
 PEER_FLAGS = _names(HFTrainerArguments, CollaborativeArguments, TrainingPeerArguments)
 AUX_FLAGS = _names(HFTrainerArguments, CollaborativeArguments, AuxiliaryPeerArguments) - _ONLY_TRAINERS
@@ -43,3 +49,6 @@ AMEND_FLAGS = {
     *("output_dir", "from_step", "dataset", "encoding", "share_data"),
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "total_steps", "target_batch_size"),
 }
+STATUS_FLAGS = _TO_REACH_A_RUN | {"json"}
+DOCTOR_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"device"}
+RELAY_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"relay_only", "identity_path", "join_file"}

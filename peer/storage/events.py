@@ -5,6 +5,7 @@ import logging
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,17 +20,20 @@ class Events:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.Lock()
+        self.listeners: list[Callable[[dict[str, Any]], None]] = []
         self._bar: tqdm[NoReturn] | None = None
 
     def emit(self, event: str, text: str | None = None, *, warning: bool = False, **fields: Any) -> None:
-        line = json.dumps({"event": event, "time": time.time(), **fields, **({"message": text} if text else {})})
+        entry = {"event": event, "time": time.time(), **fields, **({"message": text} if text else {})}
         try:
             with self._lock, self._path.open("a", encoding="utf-8") as file:
-                file.write(line + "\n")
+                file.write(json.dumps(entry) + "\n")
         except OSError as error:
             raise write_failure(self._path, error) from error
         if text:
             self.say(text, warning=warning)
+        for listener in self.listeners:
+            listener(entry)
 
     def say(self, text: str, *, warning: bool = False) -> None:
         logger.log(logging.WARNING if warning else logging.INFO, "%s", printable(text))

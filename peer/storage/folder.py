@@ -15,9 +15,10 @@ from potluck.peer.settings.arguments import BasePeerArguments
 from potluck.peer.storage import files
 from potluck.peer.storage.journal import Journal
 
+UPLOAD_FOLDER = "potluck-upload"
 _OWN_NAMES = re.compile(
     r"(identity\.key|founder\.key|invites?|manifest\.json|rollback\.zip|events\.jsonl|model|forks|run-files|journal"
-    r"|addresses\.json|network\.log)(\.partial)?"
+    r"|addresses\.json|network\.log|jobs\.log|history\.sqlite(-\w+)?|wandb)(\.partial)?"
 )
 
 
@@ -28,7 +29,7 @@ def is_a_peers_file(path: Path) -> bool:
         and (part.parent / ".lock").exists()
         for part in (path, *path.parents)
     )
-    return path.suffix in (".tokens", ".lock") or any(owned)
+    return path.suffix in (".tokens", ".lock") or UPLOAD_FOLDER in path.parts or any(owned)
 
 
 class Folder:
@@ -49,6 +50,8 @@ class Folder:
         self.run_files = self.root / "run-files"
         self.addresses = self.root / "addresses.json"
         self.network_log = self.root / "network.log"
+        self.jobs_log = self.root / "jobs.log"
+        self.chronicle = self.root / "history.sqlite"
         self.journal = Journal(self.root / "journal")
         inside = Path(os.path.relpath(self.backup, self.root)).parts
         if inside and _OWN_NAMES.fullmatch(inside[0]):

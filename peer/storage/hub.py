@@ -11,7 +11,8 @@ _FILE = "potluck-invite"
 
 
 @contextlib.contextmanager
-def _asking(repo: str, need: str) -> Iterator[None]:
+def asking(setting: str, repo: str, need: str) -> Iterator[None]:
+    """Turns the client's errors into ours. Only one that is not a UsageError is worth retrying."""
     try:
         yield
     except PotluckError:
@@ -21,23 +22,26 @@ def _asking(repo: str, need: str) -> Iterator[None]:
         status = next((r.status_code for cause in causes if (r := getattr(cause, "response", None)) is not None), None)
         if status in (401, 403, 404):
             remedy = f"run 'hf auth login' with an account that may {need} it"
-            raise UsageError(f"invite_repo: the Hub refuses {repo} ({status}): {remedy}") from error
+            raise UsageError(f"{setting}: the Hub refuses {repo} ({status}): {remedy}") from error
         kind = UsageError if isinstance(error, ValueError) and not isinstance(error, OSError) else PotluckError
-        raise kind(f"invite_repo: cannot {need} {repo}: {one_line(error)}") from error
+        raise kind(f"{setting}: cannot {need} {repo}: {one_line(error)}") from error
 
 
 def fetch_invite(repo: str) -> str:
     """With the volunteer's own token, which goes to the Hub and nowhere else."""
     from huggingface_hub import hf_hub_download
 
-    with _asking(repo, "read"), tempfile.TemporaryDirectory() as cache:  # the usual cache is readable by others
+    with (
+        asking("invite_repo", repo, "read"),
+        tempfile.TemporaryDirectory() as cache,
+    ):  # the usual cache is readable by others
         return Path(hf_hub_download(repo, _FILE, cache_dir=cache)).read_text("ascii", errors="replace")
 
 
 def publish_invite(repo: str, token: str) -> None:
     from huggingface_hub import HfApi
 
-    with _asking(repo, "write to"):
+    with asking("invite_repo", repo, "write to"):
         hub = HfApi()
         hub.create_repo(repo, private=True, exist_ok=True)
         info = hub.model_info(repo)

@@ -12,11 +12,12 @@ from potluck.peer.errors import UsageError
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.signing import Key
-from potluck.peer.storage import files
+from potluck.peer.settings.arguments import NAME, BasePeerArguments
+from potluck.peer.storage import files, hub
 from potluck.peer.storage.folder import Folder
 
 FOUNDER, GUEST = "founder", "guest"
-_NAME = re.compile(r"\w[\w .@-]{0,47}")
+_NAME = re.compile(NAME)
 
 
 def load_key(path: Path, variable: str | None = None) -> Key:
@@ -36,6 +37,14 @@ def load_key(path: Path, variable: str | None = None) -> Key:
         raise UsageError(f"the key {path} is damaged: restore it, or delete it to have a new one made") from None
 
 
+def stated_invite(args: BasePeerArguments) -> Invite | None:
+    """A joiner's, from its flag, the Hub or the environment."""
+    token = args.invite or (
+        hub.fetch_invite(args.invite_repo) if args.invite_repo else os.environ.get("POTLUCK_INVITE")
+    )
+    return Invite.parse(token) if token else None
+
+
 class Keyring:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -53,8 +62,11 @@ class Keyring:
     def founding_key(self) -> Key:
         return load_key(self._folder.founder_key, "POTLUCK_FOUNDER_KEY")
 
+    def has_founding_key(self) -> bool:
+        return self._folder.founder_key.exists() or bool(os.environ.get("POTLUCK_FOUNDER_KEY"))
+
     def key_of(self, run: Run) -> Key | None:
-        if not (self._folder.founder_key.exists() or os.environ.get("POTLUCK_FOUNDER_KEY")):
+        if not self.has_founding_key():
             return None
         key = self.founding_key()
         return key if key.public == run.signed.key else None
@@ -72,8 +84,6 @@ class Keyring:
         return sorted(path.name for path in self._folder.invites.glob("*"))
 
     def issue(self, founder: Key, run: Run, name: str, seconds: float | None = None, *, keep: bool = True) -> Invite:
-        if not _NAME.fullmatch(name):
-            raise UsageError(f"name: {name!r} must be up to 48 letters, digits, spaces and the signs . @ - _")
         now = max(time.time_ns() // 10**6, run.manifest.revoked.get(name, 0) + 1)
         expires = None if seconds is None else now + int(1000 * seconds)
         invite = Invite.issue(founder, run.manifest.nonce, name, now, expires, secrets.token_bytes(32))

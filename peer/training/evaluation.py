@@ -10,6 +10,7 @@ import torch
 
 from potluck.peer.errors import UsageError
 from potluck.peer.settings.arguments import HFTrainerArguments
+from potluck.peer.storage.events import Events
 from potluck.peer.training import models
 from potluck.peer.training.corpus import Corpus
 from potluck.peer.training.hardware import Hardware
@@ -29,6 +30,22 @@ class Score:
 
     def __str__(self) -> str:
         return f"held-out loss {self.loss:.4f}, perplexity {self.perplexity:.2f}, on {self.tokens} tokens"
+
+
+def held_out_samples(corpus: Corpus, tokenizer: Any, cache: Path, args: HFTrainerArguments) -> Samples:
+    return Samples.load(
+        corpus,
+        tokenizer,
+        cache,
+        seq_length=args.seq_length,
+        eval_fraction=args.eval_fraction,
+        held_out=True,
+        workers=args.dataloader_num_workers,
+    )
+
+
+def report(events: Events, step: int, score: Score) -> None:
+    events.emit("eval", f"At step {step}: {score}", step=step, loss=score.loss, perplexity=score.perplexity)
 
 
 @torch.no_grad()
@@ -65,15 +82,7 @@ def evaluate_folder(
     with tempfile.TemporaryDirectory() as cache:
         tokenizer = models.load_tokenizer(str(folder), Path(cache))
         models.check_fit(model, tokenizer, args.seq_length)
-        samples = Samples.load(
-            corpus,
-            tokenizer,
-            Path(cache),
-            seq_length=args.seq_length,
-            eval_fraction=args.eval_fraction,
-            held_out=True,
-            workers=args.dataloader_num_workers,
-        )
+        samples = held_out_samples(corpus, tokenizer, Path(cache), args)
         score = evaluate(model, samples, args, hardware)
         if not math.isfinite(score.loss):
             raise UsageError(f"the model in {folder} gives a loss that is not finite")

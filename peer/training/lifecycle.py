@@ -6,14 +6,11 @@ from safetensors import SafetensorError
 
 from potluck.peer.errors import PotluckError, one_line
 from potluck.peer.optimizer.participation import Participation
-from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import AuxiliaryPeerArguments
-from potluck.peer.training import notes
-from potluck.peer.training.evaluation import evaluate
+from potluck.peer.training import models, notes
+from potluck.peer.training.evaluation import evaluate, report
 from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.task import Task
-
-_WHO_CAN_JOIN = ("On this machine only, others", "On this network, others", "Others")
 
 
 class Lifecycle:
@@ -34,12 +31,9 @@ class Lifecycle:
 
     def arrive(self, participation: Participation) -> None:
         membership = participation.membership
-        hosts = isinstance(membership.peer_args, AuxiliaryPeerArguments) or (
-            self._task.args.do_train and not membership.joining
-        )
-        if hosts and membership.maddrs and not participation.engine.ended:
-            who = _WHO_CAN_JOIN[multiaddrs.reach(membership.maddrs[0])]
-            print(f"{who} can join with:\n\n  {self._task.join_line()}\n", flush=True)  # no event: it holds the invite
+        hosts = isinstance(membership.peer_args, AuxiliaryPeerArguments) or membership.is_founder
+        if hosts and self._task.args.do_train and membership.entrances and not participation.engine.ended:
+            self._task.invitation().show()
         self._exported = participation.replica.history.step
 
     def export_if_due(self, participation: Participation) -> None:
@@ -64,18 +58,14 @@ class Lifecycle:
     def _evaluate(self, step: int) -> None:
         if self._task.corpus(step):
             score = evaluate(self._task.model, self._task.samples(step, held_out=True), self._task.args, self._hardware)
-            self._events.emit(
-                "eval", f"At step {step}: {score}", step=step, loss=score.loss, perplexity=score.perplexity
-            )
+            report(self._events, step, score)
 
     def _export(self, step: int) -> None:
         task, target = self._task, self._task.membership.folder.model
         new = target.with_name("model.partial")
         try:
             shutil.rmtree(new, ignore_errors=True)
-            task.model.save_pretrained(new)
-            for path in task.tokenizer_files():
-                shutil.copyfile(path, new / path.name)
+            models.export(task.model, task.membership.folder.run_files, new)
             (new / notes.NAME).write_bytes(notes.describe(step, task.args, task.corpus(step)))
             # File by file, so that a user's model card stays. The notes go first: they mark the folder as ours.
             target.mkdir(exist_ok=True)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.training.sources import BYTES, Sources
 
 _END_OF_TEXT = "<|endoftext|>"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 # Through these a config could have transformers fetch and run code, or tell others of the founder's folders.
 _UNSAFE_KEYS = (
     "auto_map",
@@ -148,6 +149,20 @@ def run_model(folder: Path, seed: int) -> Any:
         model = new_model(_config_in(folder / "config.json"), seed)
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return model
+
+
+def run_model_with(weights: Mapping[str, torch.Tensor], folder: Path, seed: int) -> Any:
+    quiet_transformers()
+    model = run_model(folder, seed)
+    model.load_state_dict(weights, strict=False)  # a run's weights name tied ones once, and frozen ones not at all
+    return model
+
+
+def export(model: Any, run_files: Path, target: Path) -> None:
+    model.save_pretrained(target)
+    for name in _TOKENIZER_FILES:
+        if (run_files / name).exists():
+            shutil.copyfile(run_files / name, target / name)
 
 
 def write_run_files(model: Any, tokenizer: Any, folder: Path) -> list[str]:

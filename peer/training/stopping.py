@@ -13,7 +13,7 @@ class Stop:
 
     def __init__(self) -> None:
         self.requested = False  # Python swallows an interrupt that lands in a finalizer, so loops check this too
-        self._leaving = False
+        self._leaving = self._may_interrupt = False
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
         if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # under nohup it is ignored, and stays so
@@ -24,9 +24,13 @@ class Stop:
     def hold_off(self) -> None:
         self._leaving = True
 
-    def _on_signal(self, *_: object) -> None:
+    def allow_ctrl_c(self) -> None:
+        """The state is safe, so Ctrl-C may cut short what is left. SIGTERM may not: `potluck local` sends it to all."""
+        self._may_interrupt = True
+
+    def _on_signal(self, number: int, _: object) -> None:
         self.requested = True
-        if not self._leaving:
+        if not self._leaving or (self._may_interrupt and number == signal.SIGINT):
             raise KeyboardInterrupt
 
 

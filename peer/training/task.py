@@ -1,11 +1,11 @@
 """The model, tokenizer and text of a run: made by its founder, and rebuilt from the manifest by everyone else."""
 
-import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from potluck.peer.errors import UsageError
+from potluck.peer.optimizer.invitation import Invitation
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.protocol.manifest import Run, Values
 from potluck.peer.settings.arguments import HFTrainerArguments, UpdateArguments
@@ -17,7 +17,6 @@ from potluck.peer.training.plan import Plan
 from potluck.peer.training.samples import Samples
 
 TASK = "causal-lm"
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)
@@ -99,16 +98,13 @@ class Task:
             )
         return self._loaded[held_out][1]
 
-    def join_line(self) -> str:
-        assert self.membership.run is not None
-        line, own = self.membership.join_line(), self.own_corpus
-        if self.membership.run.manifest.settings.get("dataset") != texts.OWN:
-            return line
+    def invitation(self) -> Invitation:
         encoding = ["--encoding", self.args.encoding] if self.args.encoding != "utf-8" else []
-        return f"{line} {shlex.join(['--dataset', *(own.sources if own else ['YOUR_TEXT']), *encoding])}"
-
-    def tokenizer_files(self) -> list[Path]:
-        return [path for name in _TOKENIZER_FILES if (path := self.membership.folder.run_files / name).exists()]
+        return (
+            self.membership.invitation(*self.own_corpus.sources, *encoding)
+            if self.own_corpus
+            else self.membership.invitation()
+        )
 
 
 def _check_sources(plan: Plan, run: Run, model: Any, tokenizer: Any, cache: Path) -> None:

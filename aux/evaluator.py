@@ -1,0 +1,59 @@
+"""The held-out loss every `eval_steps`, measured beside the rounds. One that falls due during another is skipped."""
+
+import shutil
+from typing import Any
+
+from potluck.aux.jobs import Job
+from potluck.aux.workers.evaluate import Order
+from potluck.peer.optimizer import packing
+from potluck.peer.optimizer.replica import Replica
+from potluck.peer.protocol.history import Step
+from potluck.peer.storage import files
+from potluck.peer.training.evaluation import Score, report
+from potluck.peer.training.task import Task
+
+
+class Evaluator:
+    def __init__(self, task: Task, replica: Replica, every: int) -> None:
+        self._task, self._replica, self._every = task, replica, every
+        self._folder, self._events = task.membership.folder, task.membership.events
+        self._weights = self._folder.root / "journal" / "evaluating"
+        self._job: Job | None = None
+        self._step: Step | None = None
+        self._events.listeners.append(self._hear)
+
+    def _hear(self, event: dict[str, Any]) -> None:
+        if event["event"] != "step" or event["step"] % self._every or self._replica.run.ends_by(event["step"]):
+            return  # the last step is measured on leaving
+        self.tend()
+        if self._job is None and (corpus := self._task.corpus(event["step"])):
+            mode, folder = self._replica.mode, self._folder
+            shutil.rmtree(self._weights, ignore_errors=True)
+            for name, data in packing.shards(self._weights.name, mode.tensors.named(mode.shared_parameters())):
+                files.write(self._weights.parent / name, data, durable=False)
+            order = Order(
+                weights=str(self._weights),
+                run_files=str(folder.run_files),
+                cache=str(folder.cache),
+                settings=self._task.args.stated(),
+                texts=list(map(str, corpus.files)),
+                encoding=corpus.encoding,
+            )
+            self._job, self._step = Job(Order.__module__, order, folder.jobs_log), self._replica.history.head
+
+    def tend(self) -> None:
+        if not (self._job and self._step and (answer := self._job.answer())):
+            return
+        self.close()
+        step = self._step.record.step
+        if answer.failure or answer.value[0] is None:
+            text = f"Cannot measure the held-out loss at step {step}: {answer.failure or 'it is not finite'}"
+            self._events.emit("eval_failed", text, warning=True, step=step)
+        elif self._replica.history.holds(step, self._step.id):
+            report(self._events, step, Score(*answer.value))
+
+    def close(self) -> None:
+        if self._job:
+            self._job.end()
+            self._job = None
+            shutil.rmtree(self._weights, ignore_errors=True)

@@ -1,0 +1,103 @@
+"""When checkpoints go to the Hub."""
+
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from potluck.aux.jobs import Answer, Job
+from potluck.aux.repository import STATE, repo_id_of
+from potluck.aux.workers.upload import ATTEMPTS, Order
+from potluck.peer.errors import PotluckError, UsageError
+from potluck.peer.optimizer.participation import Participation
+from potluck.peer.protocol.history import Step
+from potluck.peer.settings.arguments import AuxiliaryPeerArguments
+from potluck.peer.storage.folder import UPLOAD_FOLDER
+
+_USUAL_INTERVAL = 600
+_RETRY_SECONDS = 60
+_SLOWEST_BYTES_PER_SECOND = 25_000
+
+
+class Publisher:
+    def __init__(self, args: AuxiliaryPeerArguments, participation: Participation) -> None:
+        self._args, self._participation, self._replica = args, participation, participation.replica
+        self._repo, membership = repo_id_of(str(args.repo_url)), participation.membership
+        self._folder, self._events = membership.folder, membership.events
+        self._stage = self._folder.root / Path(args.local_path).expanduser() / UPLOAD_FOLDER
+        self._interval = _USUAL_INTERVAL if args.upload_interval is None else args.upload_interval
+        self._job: Job | None = None
+        self._step: Step | None = None  # of the last upload that was begun
+        self._failure: Answer | None = None  # of that upload
+        self._not_before = self._deadline = 0.0
+        self._events.listeners.append(self._hear)
+
+    def _hear(self, event: dict[str, Any]) -> None:
+        if event["event"] == "step" and event["step"] % self._args.save_checkpoint_step_interval == 0:
+            self._collect()
+            if not (self._job or self._replica.run.ends_by(event["step"])) and time.monotonic() >= self._not_before:
+                self._begin()
+
+    def tend(self) -> None:
+        self._collect()
+        if self._failure and not self._job and self._replica.weights and time.monotonic() >= self._not_before:
+            self._begin()
+
+    def _begin(self) -> None:
+        shutil.rmtree(self._stage, ignore_errors=True)
+        self._step, self._failure = self._replica.history.head, None
+        try:
+            self._replica.save_copy(self._stage / STATE)
+        except PotluckError as error:
+            return self._failed(Answer(failure=str(error)))
+        timeout = self._participation.membership.collab_args.averaging_timeout
+        held_out = self._participation.engine.overview.held_out
+        order = Order(
+            self._repo, self._args.public_repo, timeout, str(self._stage), str(self._folder.run_files), held_out
+        )
+        self._job, now = Job(Order.__module__, order, self._folder.jobs_log), time.monotonic()
+        # Xet transfers bypass the client's timeout, so only this ends one that hangs.
+        size = 2 * (self._stage / STATE).stat().st_size + sum(f.size for f in self._replica.run.manifest.files.values())
+        self._not_before = now + self._interval
+        self._deadline = now + ATTEMPTS * (timeout + _RETRY_SECONDS) + size / _SLOWEST_BYTES_PER_SECOND
+
+    def _collect(self) -> None:
+        if not (self._job and self._step):
+            return
+        answer = self._job.answer() or (Answer(failure="it hung") if time.monotonic() > self._deadline else None)
+        if answer is None:
+            return
+        self.close()
+        step = self._step.record.step
+        if answer.failure:
+            self._failed(answer)
+        elif answer.value == "there":
+            self._events.emit("upload", f"Step {step} is on the Hub, in {self._repo}", step=step)
+        else:
+            text = f"Step {step} was not uploaded: {self._repo} holds a later checkpoint, or one of a better branch"
+            self._events.emit("upload_skipped", text, warning=True, step=step)
+
+    def _failed(self, answer: Answer) -> None:
+        self._failure, self._not_before = answer, time.monotonic() + max(_RETRY_SECONDS, self._interval * answer.usage)
+        self._events.emit("upload_failed", f"An upload failed: {answer.failure}", warning=True)
+
+    def finish(self) -> None:
+        """Uploads the step at which this peer leaves."""
+        self._collect()
+        if not self._replica.weights:
+            return
+        if self._failure or self._step is None or self._step.id != self._replica.history.head.id:
+            self.close()
+            self._events.say(f"Uploading step {self._replica.history.step}; Ctrl-C skips that")
+            self._begin()
+        while self._job:
+            time.sleep(0.1)
+            self._collect()
+        if self._failure:
+            kind = UsageError if self._failure.usage else PotluckError
+            raise kind(f"the last step is not on the Hub ({self._failure.failure}). The same command uploads it")
+
+    def close(self) -> None:
+        if self._job:
+            self._job.end()
+            self._job = None

@@ -1,0 +1,102 @@
+"""Turns a snapshot into a checkpoint on the Hub, in one commit."""
+
+import shutil
+import time
+from pathlib import Path
+
+import msgspec
+
+from potluck.aux.card import card
+from potluck.aux.jobs import Worker, work_on_order
+from potluck.aux.repository import FILES, FORMAT_VERSION, INDEX, STATE, Index, Repository, Revision
+from potluck.peer.errors import PotluckError, UsageError
+from potluck.peer.protocol import sealing
+from potluck.peer.protocol.forks import supersedes
+from potluck.peer.protocol.manifest import TEXT_PREFIX
+from potluck.peer.protocol.summary import HeldOut
+from potluck.peer.startup import slow_imports
+from potluck.peer.storage import files
+from potluck.peer.storage.archive import Archive
+
+ATTEMPTS = 5
+_LONGEST_PAUSE = 300
+
+
+class Order(msgspec.Struct):
+    repo_url: str
+    public: bool
+    timeout: float
+    folder: str  # which holds the snapshot
+    run_files: str
+    held_out: HeldOut | None
+
+
+def _write_model(archive: Archive, run_files: Path, folder: Path) -> None:
+    with slow_imports():
+        from safetensors.torch import save_file
+
+        from potluck.peer.optimizer import packing
+        from potluck.peer.optimizer.tensors import all_finite
+
+    weights, settings = packing.unshard(archive.read_all("weights/")), archive.run.manifest.settings
+    if not all_finite(weights[spec.name] for spec in archive.run.manifest.model.parameters):
+        raise PotluckError("the weights are not finite")
+    if "task" not in settings:  # a script's model, whose class we do not have
+        save_file(weights, folder / "model.safetensors")
+        return
+    with slow_imports():
+        from potluck.peer.training import models
+
+    models.export(models.run_model_with(weights, run_files, int(settings["seed"] or 0)), run_files, folder)
+
+
+def _write_the_rest(archive: Archive, order: Order, repository: Repository, revision: Revision) -> None:
+    folder, run = Path(order.folder), archive.run
+    files.write(folder / INDEX, msgspec.json.encode(Index(FORMAT_VERSION, run.signed, archive.index.history)))
+    shutil.rmtree(folder / FILES, ignore_errors=True)
+    for name in run.manifest.files:
+        if f"{FILES}/{name}" not in revision.names:
+            data = (Path(order.run_files) / name).read_bytes()
+            # A repository can be made public later, and keeps its history.
+            sealed = sealing.seal(data, run.manifest.sealing_key) if name.startswith(TEXT_PREFIX) else data
+            files.write(folder / FILES / name, sealed, durable=False)
+    has_card = "README.md" in revision.names
+    existing = repository.read(revision, "README.md").decode("utf-8-sig", "replace") if has_card else None
+    text = card(run, archive.history, order.held_out, existing)
+    files.write(folder / "README.md", text.encode(), durable=False)
+
+
+def _attempt(archive: Archive, order: Order) -> str:
+    repository = Repository(order.repo_url, order.timeout)
+    if (revision := repository.latest()) is None:
+        repository.make_writable(public=order.public)
+        raise PotluckError(f"{repository.id} was missing")
+    theirs = repository.history_of(archive.run, revision)
+    if theirs and not supersedes(archive.history, theirs):
+        return "there" if theirs.head.id == archive.history.head.id else "outranked"
+    _write_the_rest(archive, order, repository, revision)
+    repository.commit(Path(order.folder), f"Step {archive.history.step}", after=revision)
+    return "there"
+
+
+def _pause_asked_for(error: PotluckError) -> float:
+    response = getattr(error.__cause__, "response", None)
+    asked = response.headers.get("Retry-After", "") if response is not None else ""
+    return min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else 0
+
+
+def _upload(order: Order, _: Worker) -> str:
+    archive = Archive.open(Path(order.folder) / STATE).verified()
+    _write_model(archive, Path(order.run_files), Path(order.folder))
+    for attempt in range(ATTEMPTS - 1):
+        try:
+            return _attempt(archive, order)
+        except UsageError:
+            raise
+        except PotluckError as error:
+            time.sleep(max(2**attempt / 2, _pause_asked_for(error)))
+    return _attempt(archive, order)
+
+
+if __name__ == "__main__":
+    work_on_order(Order, _upload)

@@ -1,0 +1,48 @@
+"""What a peer tells others so that they can join."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from potluck.peer.settings import multiaddrs
+from potluck.peer.settings.arguments import BasePeerArguments
+from potluck.peer.storage import files
+
+_NO_WAY_IN = (
+    "This peer has no address that can be reached from the internet. For that, forward a port and set "
+    "announce_maddrs, or run potluck aux --relay_only on a server."
+)
+_WHO = (f"{_NO_WAY_IN}\nOn this machine only, others", f"{_NO_WAY_IN}\nOn this network, others", "Others")
+
+
+@dataclass(frozen=True)
+class Invitation:
+    entrances: list[str]
+    args: BasePeerArguments
+    token: str | None
+    more: tuple[str, ...] = ()  # words that the run's task needs
+
+    def _settings(self) -> dict[str, list[str]]:
+        admission = {"invite": [self.token]} if self.token else {}
+        if self.args.invite_repo:
+            admission = {"authorize": [], "invite_repo": [self.args.invite_repo]}
+        ipfs: dict[str, list[str]] = {"use_ipfs": []} if self.args.use_ipfs else {}
+        return {"initial_peers": multiaddrs.furthest(self.entrances), **ipfs, **admission}
+
+    @property
+    def line(self) -> str:
+        words = [word for name, values in self._settings().items() for word in (f"--{name}", *values)]
+        return shlex.join(["potluck", "peer", *words, *self.more])
+
+    def show(self) -> None:
+        """Printed, and no event, since it holds the invite."""
+        who = _WHO[max(map(multiaddrs.reach, self.entrances))]
+        print(f"{who} can join with:\n\n  {self.line}\n", flush=True)
+
+    def write(self, path: Path) -> None:
+        settings = self._settings().items()
+        values = {name: words if name == "initial_peers" else words[0] if words else True for name, words in settings}
+        files.write(
+            path, "".join(f"{name}: {json.dumps(value)}\n" for name, value in values.items()).encode(), mode=0o600
+        )

@@ -1,0 +1,99 @@
+"""What a peer knows about how its run is going."""
+
+import dataclasses
+import math
+import time
+from collections import deque
+from typing import Any
+
+from potluck.peer.network import ipc
+from potluck.peer.optimizer.membership import Membership
+from potluck.peer.optimizer.replica import Replica
+from potluck.peer.protocol import summary
+from potluck.peer.protocol.summary import Condition, HeldOut, Incident, Summary
+from potluck.peer.storage.events import printable
+
+STALL_SECONDS = 300
+# Where an event's own message can hold a path of this machine, other words are shown.
+_INCIDENTS: dict[str, str | None] = {
+    **dict.fromkeys(("round_failed", "offence", "amended", "repair", "network_restarted", "peer_left")),
+    "leader_lost": "The round's leader was lost",
+    "fork": "Steps after a fork or a rollback were given up",
+    "upload_failed": "An upload to the Hub failed",
+    "eval_failed": "Measuring the held-out loss failed",
+}
+
+
+def incident_in(event: dict[str, Any]) -> Incident | None:
+    text = event["event"] in _INCIDENTS and (_INCIDENTS[event["event"]] or event.get("message"))
+    return Incident(event["time"], printable(text)[:400]) if text else None
+
+
+class Overview:
+    """Like the replica, it is used only by whoever has the engine's turn."""
+
+    def __init__(self, membership: Membership, replica: Replica) -> None:
+        self._membership, self._replica = membership, replica
+        self.incidents: deque[Incident] = deque(maxlen=summary.MOST_INCIDENTS)
+        self.held_out: HeldOut | None = None
+        self.gathered = ipc.Gathered({}, None)
+        self._gathered_at_step = 0
+        self._active_at = time.monotonic()
+        membership.events.listeners.append(self._hear)
+
+    def _hear(self, event: dict[str, Any]) -> None:
+        if incident := incident_in(event):
+            self.incidents.append(incident)
+        if event["event"] == "eval" and math.isfinite(event["loss"]):
+            self.held_out = HeldOut(event["step"], event["loss"])
+        elif event["event"] == "step":
+            self._active_at = time.monotonic()
+        elif event["event"] == "fork":
+            self.held_out = None
+
+    def take(self, gathered: ipc.Gathered) -> None:
+        before, self.gathered = self._collected(), gathered
+        self._gathered_at_step = self._replica.history.step if self._replica.known_history else 0
+        if self._collected() > before or (gathered.roster is not None and not self._enough_trainers()):
+            self._active_at = time.monotonic()
+
+    def _collected(self) -> int:
+        return sum(attendee.samples for attendee in (self.gathered.roster or {}).values())
+
+    def _enough_trainers(self) -> bool:
+        present = sum(attendee.profile.trains for attendee in (self.gathered.roster or {}).values())
+        return present >= self._replica.run.rules.min_trainers
+
+    def _state(self) -> Condition:
+        step = self._replica.history.step
+        if self._replica.run.ends_by(step):
+            return "complete"
+        if time.monotonic() - self._active_at > STALL_SECONDS:
+            return "stalled"
+        return "training" if self._enough_trainers() or step > self._gathered_at_step else "waiting"
+
+    def summary(self) -> Summary:
+        run, history, state = self._replica.run, self._replica.history, self._state()
+        head, total = history.head.record, run.at(history.step + 1).update.total_steps
+        step_seconds, speed = (state == "training" and summary.pace(history)) or (None, None)
+        share = min(self._collected() / self._replica.target, 1.0) if self._gathered_at_step == head.step else 0.0
+        invitation = self._membership.invitation()
+        return Summary(
+            name=str(run.manifest.settings.get("experiment_prefix")),
+            state=state,
+            step=head.step,
+            total_steps=total,
+            next_step_share=share,
+            samples=head.total_samples,
+            loss=head.loss,
+            held_out=self.held_out,
+            samples_per_second=speed,
+            seconds_left=step_seconds * max(total - head.step - share, 0) if total and step_seconds else None,
+            peers=[
+                summary.describe_peer(peer, attendee, self.gathered.metrics.get(peer), history)
+                for peer, attendee in sorted((self.gathered.roster or {}).items())
+            ],
+            leaderboard=summary.leaderboard(run, history),
+            incidents=list(reversed(self.incidents)),
+            join=dataclasses.replace(invitation, token=invitation.token and "YOUR_INVITE").line,
+        )

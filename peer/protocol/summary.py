@@ -1,0 +1,88 @@
+"""How a run stands: what the dashboard shows, and `potluck status` prints."""
+
+from collections import Counter
+from statistics import median
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from potluck.peer.protocol.history import Amount, Count, Finite, History, PeerId, Text
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.messages import Attendee, Metrics
+
+MOST_INCIDENTS, _MOST_LEADERS = 20, 100
+_PACE_STEPS = 16
+
+Condition = Literal["training", "waiting", "stalled", "complete"]
+
+
+class PeerSummary(Struct, frozen=True):
+    id: PeerId
+    name: Text | None
+    nickname: Text | None
+    trains: bool
+    device: Text | None
+    samples_per_second: Amount
+    reachability: Literal["direct", "relayed", "outbound only"]
+    waiting: Amount | None
+    last_step: Count | None
+
+
+class Credit(Struct, frozen=True):
+    name: Text
+    samples: Count
+
+
+class Incident(Struct, frozen=True):
+    time: Annotated[float, Meta(ge=0, le=1e11)]
+    text: Text
+
+
+class HeldOut(Struct, frozen=True):
+    step: Count
+    loss: Finite
+
+
+class Summary(Struct, frozen=True):
+    name: str
+    state: Condition
+    step: Count
+    total_steps: Count | None
+    next_step_share: Amount  # of target_batch_size that has been computed
+    samples: Count
+    loss: Finite | None
+    held_out: HeldOut | None
+    samples_per_second: Amount | None
+    seconds_left: Amount | None
+    peers: list[PeerSummary]
+    leaderboard: list[Credit]
+    incidents: Annotated[list[Incident], Meta(max_length=MOST_INCIDENTS)]  # the newest first
+    join: str  # never with the invite
+
+
+def leaderboard(run: Run, history: History) -> list[Credit]:
+    credit = sum((Counter(rollback.credit) for rollback in run.manifest.rollbacks), history.credit)
+    return [Credit(name, samples) for name, samples in credit.most_common(_MOST_LEADERS)]
+
+
+def pace(history: History) -> tuple[float, float] | None:
+    """Seconds a step and samples a second. Medians, since one round can span a night without trainers."""
+    records = [record for record in history.last_records(_PACE_STEPS) if record.seconds]
+    if not records:
+        return None
+    return median(r.seconds for r in records), median(r.samples / r.seconds for r in records)
+
+
+def describe_peer(peer: str, attendee: Attendee, metrics: Metrics | None, history: History) -> PeerSummary:
+    profile = attendee.profile
+    return PeerSummary(
+        id=peer,
+        name=attendee.name,
+        nickname=attendee.nickname,
+        trains=profile.trains,
+        device=metrics.device if metrics else None,
+        samples_per_second=attendee.rate,
+        reachability="relayed" if profile.relayed else "direct" if profile.dialable else "outbound only",
+        waiting=metrics.waiting if metrics else None,
+        last_step=history.last_step_of(peer),
+    )

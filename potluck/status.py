@@ -1,0 +1,71 @@
+"""`potluck status`."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from potluck.peer.errors import UsageError
+from potluck.peer.network import ipc
+from potluck.peer.optimizer.errand import answer, errand, known_peers
+from potluck.peer.optimizer.reports import duration
+from potluck.peer.protocol.summary import PeerSummary, Summary
+from potluck.peer.settings.arguments import BasePeerArguments
+from potluck.peer.storage.events import printable
+from potluck.peer.storage.folder import Folder
+from potluck.peer.storage.keyring import Keyring, stated_invite
+
+
+def status(values: dict[str, Any]) -> None:
+    args = BasePeerArguments.pick(values)
+    folder = Folder(args)
+    run = folder.kept_run() if "output_dir" in values or not args.initial_peers else None
+    peers = args.initial_peers or known_peers(folder)
+    invite = stated_invite(args) or (Keyring(folder).own_invite(run) if run else None)
+    if not peers:
+        raise UsageError("name the run with --initial_peers and --invite, or with the --output_dir of one of its peers")
+    with errand("status", values | {"initial_peers": peers, "client_mode": True}, invite) as link:
+        summary = answer(link, ipc.Summarised).summary
+    print(msgspec.json.encode(summary).decode() if values.get("json") else "\n".join(map(printable, _lines(summary))))
+
+
+def _shown(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(len(row[column]) for row in (headings, *rows)) for column in range(len(headings))]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (headings, *rows))
+    return ["", *lines] if rows else []
+
+
+def _peer_row(peer: PeerSummary) -> list[str]:
+    return [
+        f"{peer.nickname} ({peer.name})" if peer.nickname not in (None, peer.name) else peer.name or peer.id,
+        (peer.device or "-") if peer.trains else "auxiliary",
+        _shown(peer.samples_per_second if peer.trains else None, ".1f"),
+        peer.reachability,
+        _shown(peer.waiting, ".0%"),
+        _shown(peer.last_step, "d"),
+    ]
+
+
+def _lines(run: Summary) -> list[str]:
+    total = f" of {run.total_steps} ({100 * run.step // run.total_steps}%)" if run.total_steps else ""
+    state = "waiting for trainers" if run.state == "waiting" else run.state
+    left = f", {duration(run.seconds_left)} left" if run.seconds_left else ""
+    held_out = f", held-out {run.held_out.loss:.4f} at step {run.held_out.step}" if run.held_out else ""
+    incidents = [[time.strftime("%Y-%m-%d %H:%M", time.localtime(i.time)), i.text] for i in run.incidents]
+    return [
+        f"{run.name}: {state}, at step {run.step}{total}{left}",
+        f"Loss {_shown(run.loss, '.4f')}{held_out}",
+        f"{run.samples:,} samples so far, {_shown(run.samples_per_second, '.1f')} a second",
+        *_table(
+            ["Peer", "Device", "Samples/s", "Reachability", "Waiting", "Last step in"], [*map(_peer_row, run.peers)]
+        ),
+        *_table(["Contributor", "Samples"], [[credit.name, f"{credit.samples:,}"] for credit in run.leaderboard]),
+        *_table(["When", "Incident"], incidents),
+        "",
+        f"Join with: {run.join}",
+    ]
