@@ -163,7 +163,7 @@ COMMANDS = {
         _lazy("founder", "rollback"),
         _FOUNDER_GROUPS,
         roles.ROLLBACK_FLAGS,
-        ("STEP", "The step of state.zip, or of a state.step-N.zip"),
+        ("STEP", "The step of a backup. Without one, the choices are listed"),
     ),
 }
 

@@ -47,6 +47,5 @@ def amend(values: dict[str, Any]) -> None:
 
 
 def rollback(values: dict[str, Any]) -> None:
-    if not (values["operand"] or "").isdecimal():
-        raise UsageError("name the step of a kept checkpoint, as in: potluck rollback 1500")
-    print(_steering(values).roll_back(int(values["operand"])))
+    step = values["operand"] or ""
+    print(_steering(values).roll_back(int(step) if step.isdecimal() else None))

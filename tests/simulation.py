@@ -200,9 +200,8 @@ class World:
         self.received, self.in_flight, self.switches = set(), [], 0
         for number, key in enumerate(KEYS[:size]):
             trains, dialable = number > 0 or seed % 2, number < 2 or self.random.random() < 0.6
-            self.peers[key.peer_id] = Peer(
-                self, key, Profile(bool(trains), dialable, True, 100), self.random.uniform(0.3, 1)
-            )
+            speed = 0 if number == 2 and seed % 5 == 0 else self.random.uniform(0.3, 1)  # some have a hung loop
+            self.peers[key.peer_id] = Peer(self, key, Profile(bool(trains), dialable, True, 100), speed)
         members = tuple(Member(peer.id, peer.profile.trains, peer.profile.dialable) for peer in self.peers.values())
         founding = Step.open(KEYS[0].seal(Record(0, HASH, KEYS[0].peer_id, members, HASH, 0, 0, spans.EVERYTHING)))
         self.counted[founding.id] = frozenset()

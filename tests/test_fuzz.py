@@ -18,6 +18,7 @@ from potluck.peer.optimizer import packing
 from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import Amendment, FileSpec, GroupSpec, ModelSpec, OptimizerSpec, Run, TensorSpec
+from potluck.peer.protocol.screening import objections
 from potluck.peer.protocol.signing import Key, Signed, verify
 from potluck.peer.settings import multiaddrs
 from potluck.peer.storage.archive import Archive, Index, write_archive
@@ -79,7 +80,9 @@ def test_a_manifest_cannot_name_a_file_outside_the_runs_own(name):
 def test_records(data):
     with contextlib.suppress(UsageError):
         record = Step.open(signed_after_a_change(data.draw, STEP.signed, "record")).record
-        assert record.samples >= 0
+        assert (
+            objections(record.works, [record], local=data.draw(st.booleans()), target=4).keys() <= record.works.keys()
+        )
         assert record.loss is None or np.isfinite(record.loss)
 
 

@@ -11,6 +11,7 @@ from swarm import LOOPBACK
 from toy import Toy, loss_at
 
 from potluck import CollaborativeArguments, CollaborativeOptimizer, TrainingPeerArguments, UpdateArguments, UsageError
+from potluck.peer.optimizer.steering import Steering
 from potluck.peer.storage.archive import Archive
 
 
@@ -172,3 +173,22 @@ def test_a_step_that_diverges_stops_the_peer_and_spares_its_backup(tmp_path):
     with pytest.raises(UsageError, match=r"state\.zip is damaged"):
         collaborate(model, tmp_path)
     assert backup.read_bytes() == damaged
+
+
+def test_a_diverged_run_is_rolled_back_with_default_settings(tmp_path):
+    def explosive(params):
+        return torch.optim.SGD(params, lr=1e15)
+
+    model = Toy()
+    with pytest.raises(UsageError, match="diverged"), collaborate(model, tmp_path, explosive) as optimizer:
+        train(model, optimizer, 20)
+    steering = Steering(TrainingPeerArguments(output_dir=tmp_path))
+    steering.amend({"learning_rate": 1e-2}, None, {})
+    for _ in range(2):
+        assert "next starts" in steering.roll_back(0)
+    assert sum(rollback.credit.get("founder", 0) for rollback in steering.run.manifest.rollbacks) == 16
+
+    with collaborate(model := Toy(), tmp_path, explosive) as optimizer:
+        assert optimizer.global_step == 0
+        train(model, optimizer, 20)
+    assert events(tmp_path, "step")[-1]["learning_rate"] == pytest.approx(1e-2)

@@ -60,6 +60,7 @@ def test_one_peers_longer_history_does_not_move_a_working_majority():
     alone = grown(trunk, 100, member(A, 1))
     assert follows(trunk, alone, company=1)
     assert not follows(trunk, alone, company=2)
+    assert follows(grown(trunk, 5, member(B, 1), member(C)), alone, company=2), "an idle trainer kept the fork open"
     ours = grown(trunk, 2, member(B, 1), member(C, 1))
     copied = ours.evidence_since(3).proofs
     invented = {peer: replace(proof, step=50, parent="f" * 64) for peer, proof in copied.items()}
@@ -79,6 +80,8 @@ def work(norm=1.0, samples=64, batches=8, loss=2.0, weight=None, carried=1.0):
         (True, work(norm=10), "norm is 10 times"),
         (False, work(samples=10**6), "samples"),
         (False, work(weight=10**9), "weight"),
+        (False, replace(work(), positions=spans.EVERYTHING), "far more samples"),
+        (False, work(samples=9000, batches=1), None),
         (False, work(norm=3), None),
         (False, work(norm=20, samples=1), None),
         (False, work(norm=9, loss=7), None),

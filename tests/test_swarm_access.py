@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import re
 import shlex
 import signal
 import stat
@@ -16,7 +17,7 @@ from msgspec import msgpack
 from swarm import POTLUCK, Peer, assert_one_history
 
 from potluck.peer.network.service import Service
-from potluck.peer.protocol.messages import AskManifest, WantSnapshot
+from potluck.peer.protocol.messages import AskManifest, Hello, WantSnapshot
 from potluck.peer.storage.archive import Archive
 
 
@@ -25,9 +26,18 @@ def as_founder(founder, *words, status=0, env=None):
     return Peer(command, founder.folder.with_name("steering"), env or {}, warm=True).finish(status).output
 
 
-async def try_everything_as_a_stranger(maddr, dht_key):
+async def try_everything_as_a_stranger(maddr, run):
+    dht_key = f"my-model.{run.id[:16]}.presence"
     p2p = await P2P.create([maddr], nat_port_map=False, auto_nat=False)
     try:
+        told = []
+
+        async def claim_to_belong(request, _):
+            told.append(request.value)
+            return BytesValue(value=msgpack.encode(Hello(1, "0", run=run.id)))
+
+        for name in ("potluck.hello", "potluck.who"):
+            await p2p.add_protobuf_handler(name, claim_to_belong, BytesValue)
         dht = await DHTNode.create(p2p=p2p, initial_peers=[maddr], ensure_bootstrap_success=False)
         assert await dht.get(dht_key, latest=True) is None
         assert not await dht.store(dht_key, b"x", time.time() + 60, subkey="me", exclude_self=True)
@@ -45,6 +55,7 @@ async def try_everything_as_a_stranger(maddr, dht_key):
             except ConnectionError:
                 received = []
             assert received == []
+        assert set(told) == {b""}
     finally:
         await p2p.shutdown()
 
@@ -68,7 +79,7 @@ def test_only_the_invited_get_in_and_only_while_they_are_invited(swarm, hub):
     }
 
     run = Archive.open(founder.folder / "journal" / "snapshot.zip").run
-    asyncio.run(try_everything_as_a_stranger(address["initial_peers"][0], f"my-model.{run.id[:16]}.presence"))
+    asyncio.run(try_everything_as_a_stranger(address["initial_peers"][0], run))
 
     assert "there are: Ada L., guest" in as_founder(founder, "revoke", "ada", status=2)
     assert "only the founder" in as_founder(ada, "invite", "eve", status=2)
@@ -120,7 +131,7 @@ def test_the_swarm_follows_an_amendment_and_a_rollback(swarm, tmp_path):
     assert (after["learning_rate"], after["samples"]) == (pytest.approx(1e-3), 16)
     assert after["loss"] > before["loss"] + 2, "the new text was not read"
 
-    assert "there are: 25" in as_founder(aux, "rollback", 24, status=2)
+    assert re.search(r"there are: (\d+, )*25\b", as_founder(aux, "rollback", 24, status=2))
     kept = aux.steps[25]["digest"]
     as_founder(aux, "rollback", 25)
     undone = trainer.wait_for("fork")
@@ -135,3 +146,18 @@ def test_the_swarm_follows_an_amendment_and_a_rollback(swarm, tmp_path):
 
     # The founder's first command still resumes, though it states settings that have been amended.
     assert swarm.again(aux).wait_for("ready")["step"] == backup.history.step
+
+
+def test_an_invite_that_expires_or_is_revoked_in_its_holders_absence(swarm):
+    founder = swarm.script("founder", rounds={"target_batch_size": 32}, seconds=0.05)
+    address = {"initial_peers": founder.address["initial_peers"]}
+    ada = swarm.command("ada", "aux", **address, invite=as_founder(founder, "invite", "ada").split()[-1])
+    ada.wait_for("step")
+    ada.signal_tree(signal.SIGSTOP)
+    as_founder(founder, "revoke", "ada")
+    ada.signal_tree(signal.SIGCONT)
+    assert "no longer admitted: the founder has revoked" in ada.finish(2).output
+
+    token = as_founder(founder, "invite", "ada", "--expires", "5s").split()[-1]
+    ada = swarm.command("ada", "aux", **address, invite=token)
+    assert "has expired" in ada.finish(2).output

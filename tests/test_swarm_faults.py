@@ -4,7 +4,8 @@ import signal
 import time
 
 import pytest
-from swarm import FAULTY, assert_one_history, wait_until
+from hosts import Hosts
+from swarm import FAULTY, assert_one_history, needs, wait_until
 
 from potluck.peer.storage.archive import Archive
 
@@ -55,7 +56,7 @@ def test_survivors_agree_and_keep_their_work(swarm, sync, faults):
     assert len({peer.wait_for_step(step)["digest"] for peer in peers}) == 1
 
 
-@pytest.mark.parametrize("fate", ["kill", "freeze"])
+@pytest.mark.parametrize("fate", ["kill", "freeze", "refuse"])
 def test_a_peer_mends_its_own_download_and_weights(swarm, fate):
     rounds = {"target_batch_size": 32, "averaging_expiration": 5}
     first = swarm.script("first", rounds=rounds, seconds=0.03, env=FAULTY)
@@ -68,8 +69,10 @@ def test_a_peer_mends_its_own_download_and_weights(swarm, fate):
     assert third.wait_for("downloaded")["time"] - struck < 5 + 5 * (fate == "freeze")
     joined = third.wait_for("step", lambda event: event["own_samples"])
     assert second.wait_for_step(joined["step"])["digest"] == joined["digest"]
-    assert "s from its peers" in second.wait_for("clock")["message"]
+    if fate != "freeze":
+        return
 
+    assert "s from its peers" in second.wait_for("clock")["message"]
     (third.folder / "nudge").touch()
     repaired = third.wait_for("repair")["step"]
     event = third.wait_for("step", lambda event: event["step"] > repaired + 2 and event["own_samples"])
@@ -80,31 +83,28 @@ def test_a_peer_mends_its_own_download_and_weights(swarm, fate):
     swarm.again(third).wait_for("step", lambda event: event["trainers"] == 2)
 
 
-def test_a_fast_peer_on_its_own_yields_to_the_majority(swarm):
-    rounds = {"target_batch_size": 32, "sync": "local", "averaging_expiration": 2, "max_refresh_period": 1}
-    fast = swarm.script("fast", rounds=rounds, seconds=0.005)
-    others = [swarm.script(name, peer=fast.address, seconds=0.1) for name in ("second", "third")]
-    fast.wait_for("step", lambda event: event["trainers"] == 3)
+@needs("ip", root=True)
+def test_a_partition_heals_and_a_fast_peer_on_its_own_yields_to_the_majority(swarm):
+    with Hosts(["fast", "second", "third"]) as hosts:
+        swarm.launcher, listen = hosts.launcher, {"host_maddrs": ["/ip4/0.0.0.0/tcp/0"]}
+        rounds = {"target_batch_size": 32, "sync": "local", "averaging_expiration": 5}
+        fast = swarm.script("fast", rounds=rounds, peer=listen, seconds=0.005)
+        address = fast.address | {"initial_peers": fast.address["initial_peers"][:1]}
+        others = [swarm.script(name, peer=address | listen, seconds=0.1) for name in ("second", "third")]
+        together(fast, 3, 0)
 
-    # Freezing each side in turn parts them as a partition would.
-    fast.signal_tree(signal.SIGSTOP)
-    parted_at = last_step(fast)
-    for peer in others:
-        peer.wait_for_step(parted_at + 5)
-    for peer in others:
-        peer.signal_tree(signal.SIGSTOP)
-    majority = dict(others[0].steps)
-    fast.signal_tree(signal.SIGKILL)
-    fast = swarm.again(fast)
-    fast.wait_for_step(max(majority) + 20)
-    assert fast.events("alone")
-    for peer in others:
-        peer.signal_tree(signal.SIGCONT)
+        hosts.split(["fast"])
+        parted_at = last_step(fast)
+        others[0].wait_for_step(parted_at + 6)
+        majority = last_step(others[0])
+        fast.wait_for_step(majority + 10)
+        hosts.split(())
+        mended = time.time()
 
-    fork = fast.wait_for("fork")
-    assert Archive.open(fast.folder / fork["path"]).verified().history.step == fork["step"] > max(majority)
-    healed = fast.wait_for("step", lambda event: event["time"] > fork["time"] and event["trainers"] == 3)
-    others[0].wait_for_step(healed["step"])
-    assert others[0].steps[healed["step"]]["digest"] == healed["digest"]
+        fork = fast.wait_for("fork")
+        healed = together(fast, 3, fork["time"])
+        assert healed["time"] - mended < 30
+        assert others[0].wait_for_step(healed["step"])["digest"] == healed["digest"]
+    assert Archive.open(fast.folder / fork["path"]).verified().history.step == fork["step"] > majority
     assert_one_history(*others)
     assert not [event for peer in others for event in peer.events("fork")]

@@ -30,7 +30,8 @@ async def come_and_go(host, folder):
         await gate.open_gate(Credentials(key.peer_id, Invite.parse(host.address["invite"]), run, "0"), book)
         directory = await Directory.create(gate, key, run, client_mode=False)
         await directory.introduce(peer)
-        assert await directory.publish(Presence(gate.addresses, 0), 600)
+        await directory.publish(Presence(gate.addresses, 0), 600)  # false if the DHT has passed it on already
+        assert peer in gate.admitted
     finally:
         await gate.shutdown()
     await gate._child.wait()

@@ -35,6 +35,7 @@ _BAR_FROM_BYTES = 2**20
 class CatchUp:
     def __init__(self, state: State, service: Service) -> None:
         self._state, self._service, self._journal = state, service, state.folder.journal
+        self.donor: str | None = None  # of the latest download
 
     async def adopt(self, step: Step, donor: str) -> None:
         """Adopts the step after our head, with the result that we hold or else with the donor's."""
@@ -183,6 +184,7 @@ class CatchUp:
         on_header: Callable[[Parcel], None] | None = None,
     ) -> None:
         state, done, shown_at = self._state, 0, 0.0
+        self.donor = donor
         stall_timeout = max(state.args.averaging_timeout, 2 * state.patience)  # a donor may first write its snapshot
         async with contextlib.aclosing(self._service.download(donor, want, state.patience, stall_timeout)) as chunks:
             try:

@@ -1,11 +1,14 @@
 """How p2pd is started."""
 
+import os
 from typing import Any
 
 from hivemind.p2p import P2P, P2PDaemonError
+from hivemind.utils.multiaddr import Multiaddr
 
 from potluck.peer.errors import PotluckError, one_line
 from potluck.peer.network.gate import Gate
+from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import BasePeerArguments
 
 _START_SECONDS = 60
@@ -18,6 +21,9 @@ _RELAY_SERVICE = {
     "relayMaxCircuits": 1024,
     "relayMaxReservations": 1024,
 }
+_RELAY_STARTS = 100
+# Circuit relay v2's request for a place, and relayDataLimit as the answer's protobuf spells it.
+_HOP_PROTOCOL, _RESERVE, _OUR_DATA_LIMIT = "/libp2p/circuit/relay/0.2.0/hop", b"\x02\x08\x00", b"\x80" * 8 + b"\x40"
 
 
 class _PeerGate(Gate):
@@ -41,6 +47,7 @@ def options(args: BasePeerArguments, *, relays: bool, relay: str | None) -> dict
         # libp2p's own DHT is not behind the gate, and would tell strangers our members.
         "dht_mode": "server" if args.use_ipfs and not args.client_mode else "client",
         "force_reachability": "public" if relays else "private" if relay else None,
+        "use_relay": relays or bool(relay),
         "use_auto_relay": bool(relay),
         "trusted_relays": [relay] if relay else None,
         "auto_nat": False,
@@ -51,12 +58,35 @@ def options(args: BasePeerArguments, *, relays: bool, relay: str | None) -> dict
 
 
 async def start(args: BasePeerArguments, identity: str, listen: list[str], *, relays: bool, relay: str | None) -> Gate:
-    kind = _RelayGate if relays else _PeerGate
+    settings = {"identity_path": identity, "host_maddrs": listen or None, **options(args, relays=relays, relay=relay)}
     try:
-        gate: Gate = await kind.create(
-            identity_path=identity, host_maddrs=listen or None, **options(args, relays=relays, relay=relay)
-        )
+        gate: Gate = await (_start_relay(settings) if relays else _PeerGate.create(**settings))
     except P2PDaemonError as error:
         raise PotluckError(f"the libp2p daemon did not start: {one_line(error)}") from None
     gate.finds_by_id = args.use_ipfs
     return gate
+
+
+async def _start_relay(settings: dict[str, Any]) -> Any:
+    """p2pd starts two relay services, ours and one that cuts connections at 128 KiB, and the later one stays.
+
+    Which that is varies from start to start, so we ask it for a place, and start again until it names our limit.
+    """
+    os.environ["GOMAXPROCS"] = "1"  # the odds, about two in five, then do not depend on the number of cores
+    nearby = Multiaddr(multiaddrs.on_this_machine(settings["host_maddrs"][0]))
+    asker = await _PeerGate.create(**options(BasePeerArguments(client_mode=True), relays=False, relay=None))
+    try:
+        for _ in range(_RELAY_STARTS):
+            gate = await _RelayGate.create(**settings)
+            await asker._client.connect(gate.peer_id, [nearby])
+            _, reader, writer = await asker._client.stream_open(gate.peer_id, [_HOP_PROTOCOL])
+            writer.write(_RESERVE)
+            reply = await reader.read()
+            writer.close()
+            await asker._client.disconnect(gate.peer_id)
+            if _OUR_DATA_LIMIT in reply:
+                return gate
+            await gate.shutdown()
+    finally:
+        await asker.shutdown()
+    raise PotluckError(f"the libp2p daemon did not take the relay's limits in {_RELAY_STARTS} starts")

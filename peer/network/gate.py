@@ -15,11 +15,11 @@ from potluck.peer.errors import DamagedError, one_line
 from potluck.peer.network.addresses import AddressBook
 from potluck.peer.protocol.admission import Credentials
 from potluck.peer.protocol.invites import Pass
-from potluck.peer.protocol.manifest import PROTOCOL_VERSION
+from potluck.peer.protocol.manifest import PROTOCOL_VERSION, Run
 from potluck.peer.protocol.messages import Greeting, Hello
 from potluck.peer.settings import multiaddrs
 
-_GREETING = "potluck.hello"
+_GREETING, _WHO_IS_IT = "potluck.hello", "potluck.who"
 _P2P_PROTOCOL = b"\xa5\x03"
 _DIAL_SECONDS = 10.0
 _DIAL_BACK_SECONDS = 4.0
@@ -85,7 +85,6 @@ class Gate(P2P):  # type: ignore[misc]
         self.sent_bytes = self.received_bytes = 0
         self.longest_part = 0
         self.admitted: dict[str, Pass | None] = {}
-        self.expelled_by: dict[str, str] = {}  # peers that say that our own invite has lapsed, and why
         self.clock_offsets: dict[str, float] = {}
         self.heard: dict[str, float] = {}
         self.nicknames: dict[str, str | None] = {}
@@ -97,6 +96,12 @@ class Gate(P2P):  # type: ignore[misc]
         self.credentials, self.book = credentials, book
         self.addresses = tuple(str(address) for address in self._visible_maddrs)[:16]
         await super()._add_protobuf_unary_handler(_GREETING, self._on_hello, BytesValue)
+        await super()._add_protobuf_unary_handler(_WHO_IS_IT, self._on_who_is_it, BytesValue)
+
+    def follow(self, run: Run) -> None:
+        if self.credentials.run is None:  # until now, we could not tell who needs an invite
+            self.admitted.clear()
+        self.credentials.run = run
 
     async def wait_until_broken(self) -> None:
         await asyncio.wait([self._reader_task, self._client.control._read_task], return_when=asyncio.FIRST_COMPLETED)
@@ -119,8 +124,29 @@ class Gate(P2P):  # type: ignore[misc]
     def _own_hello(self) -> BytesValue:
         return BytesValue(value=msgspec.msgpack.encode(self.credentials.hello(self.addresses, time.time())))
 
+    def _is_admitted(self, peer: str) -> bool:
+        return peer in self.admitted and not self.credentials.lapse_of(self.admitted[peer], time.time())
+
+    async def _admit_caller(self, peer: str) -> None:
+        """One that we have forgotten is asked for its greeting. Ours would tell a stranger our name and addresses."""
+        if peer in self._greetings:
+            await asyncio.shield(self._greetings[peer])
+        if self._is_admitted(peer):
+            return
+        self.admitted.pop(peer, None)
+        asking = self._call(PeerID.from_base58(peer), _WHO_IS_IT, BytesValue(), BytesValue)
+        hello = _read_hello((await asyncio.wait_for(asking, _DIAL_SECONDS)).value)
+        if self.credentials.run_id is None or self.credentials.objection_to_guest(peer, hello, time.time()):
+            raise RefusedError("greet first")
+        self._let_in(peer, hello)
+
+    async def _on_who_is_it(self, _: BytesValue, context: P2PContext) -> BytesValue:
+        if not self._is_admitted(str(context.remote_id)):
+            raise RefusedError("greet first")
+        return self._own_hello()
+
     async def admit(self, peer: str) -> None:
-        if peer in self.admitted and not self.credentials.lapse_of(self.admitted[peer], time.time()):
+        if self._is_admitted(peer):
             return
         self.admitted.pop(peer, None)
         if peer not in self._greetings:
@@ -144,8 +170,8 @@ class Gate(P2P):  # type: ignore[misc]
                     "another peer answers at that address, so its id is wrong or out of date"
                 ) from None
             raise UnreachableError(text) from None
-        if hello.refusal and hello.lapsed:
-            self.expelled_by[peer] = hello.refusal
+        if hello.revoked_in:
+            self.credentials.hear_of_revocation(hello.revoked_in)
         if refusal := hello.refusal or self.credentials.objection_to_host(peer, hello, time.time()):
             raise RefusedError(refusal)
         self._let_in(peer, hello)
@@ -174,10 +200,7 @@ class Gate(P2P):  # type: ignore[misc]
         if self.credentials.run_id is None:
             raise UnreachableError("it has not joined a run yet")
         if refusal := self.credentials.objection_to_guest(peer, hello, time.time()):
-            lapsed = refusal == self.credentials.lapse_of(hello.ticket, time.time())
-            return BytesValue(
-                value=msgspec.msgpack.encode(Hello(PROTOCOL_VERSION, self.credentials.version, refusal, lapsed))
-            )
+            return BytesValue(value=msgspec.msgpack.encode(self.credentials.refusing(peer, hello, refusal)))
         self._let_in(peer, hello)
         return self._own_hello()
 
@@ -224,7 +247,7 @@ class Gate(P2P):  # type: ignore[misc]
         self, name: str, handler: Any, request_type: Any, balanced: bool = False
     ) -> None:
         async def guarded(request: Any, context: P2PContext) -> Any:
-            await self.admit(str(context.remote_id))
+            await self._admit_caller(str(context.remote_id))
             self.received_bytes += request.ByteSize()
             self.heard[str(context.remote_id)] = time.monotonic()
             response = await handler(request, context)
@@ -236,7 +259,7 @@ class Gate(P2P):  # type: ignore[misc]
     async def add_binary_stream_handler(self, name: str, handler: Any, balanced: bool = False) -> None:
         async def guarded(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             try:
-                await self.admit(str(info.peer_id))
+                await self._admit_caller(str(info.peer_id))
             except PEER_FAULTS:
                 writer.close()
             else:

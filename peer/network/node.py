@@ -180,7 +180,7 @@ class Node:
         await gate.open_gate(Credentials(state.me, invite, None, version, args.nickname), book)
 
         def follow_run() -> None:
-            gate.credentials.run = state.run
+            gate.follow(state.run)
             gate.longest_part = state.scheme.longest_part(state.run.rules.target_group_size)
 
         state.on_run = follow_run

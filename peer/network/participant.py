@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 
 from potluck.peer.errors import DamagedError, UsageError
@@ -82,10 +83,9 @@ class Participant:
     async def reach_swarm(self) -> None:
         """Returns with the newest manifest and its files. A joiner waits for its peers, and never founds instead."""
         book = self._service.gate.book
+        remembered = itertools.cycle(book.peers()[len(book.initial) :] if self._state.known_run else ())
         while book.initial:
-            peers = book.peers()[
-                : len(book.initial) + _REMEMBERED_TRIED if self._state.known_run else len(book.initial)
-            ]
+            peers = {*book.initial, *itertools.islice(remembered, _REMEMBERED_TRIED)}
             calls = {peer: asyncio.create_task(self._ask_for_run(peer)) for peer in peers}
             try:
                 for call in asyncio.as_completed(calls.values()):
@@ -121,8 +121,7 @@ class Participant:
         state = self._state
         if state.known_run is None or run.amends(state.run):
             state.adopt_run(run)
-        if self._service.gate.admitted.get(peer) is None and not state.run.public:
-            raise RefusedError("it has no invite to this private run")
+        await self._service.gate.admit(peer)  # again, now that we know whether it needs an invite
         await self._catch_up.fetch_files(state.run, peer)
         await self.reach.check(peer)
 
@@ -144,6 +143,7 @@ class Participant:
                 leader, repair_from = await self._conclude(attendance), attendance.repair_from
                 pause = _RETRY_SECONDS
             except (UnreachableError, DamagedError) as error:
+                self.scout.donor_failed(self._catch_up.donor)
                 if isinstance(error, SilentError):
                     self.scout.found_silent(error.peer)
                 state.waiting(f"Catching up failed, and is tried again: {error}")
@@ -182,7 +182,8 @@ class Participant:
                 }
                 if able:
                     # The initial peer is the only one that the user has vouched for.
-                    donor = max(able, key=lambda peer: (peer in self._service.gate.book.initial, able[peer].step))
+                    initial = self._service.gate.book.initial
+                    donor = max(able, key=lambda peer: (-scout.failures_of(peer), peer in initial, able[peer].step))
                     await self._catch_up.load_snapshot(donor, abandons_branch=state.rolled_back)
                     if leader := self._leader_named_by(able[donor]):
                         return leader

@@ -4,6 +4,7 @@ import asyncio
 import random
 import statistics
 import time
+from collections import deque
 from collections.abc import Iterable
 
 from potluck.peer.errors import UsageError
@@ -27,6 +28,7 @@ _STRANGER_SECONDS = 0.5
 _VISITS_PER_REFRESH = 4
 _SEEK_SECONDS = 5.0
 _SEEK_SIZE = 8
+_MOST_FAILURES = 3  # after which a peer that cannot deliver its history is not believed for a while
 _COMPANY_SECONDS = 3.0
 
 
@@ -38,6 +40,7 @@ class Scout:
         self.claims: dict[str, Claim] = {}
         self.outranked = False  # another peer leads the same round as we do, with the better right
         self._silent: dict[str, float] = {}
+        self._failed_downloads: deque[tuple[str | None, float]] = deque(maxlen=SURVEY_SIZE)
         self._looking_at: set[str] = set()
 
     @property
@@ -48,7 +51,15 @@ class Scout:
         company, known_at = state.company
         # Peers that have only just started together have no work of their own to defend.
         working = state.has_committed and time.monotonic() - known_at < _COMPANY_SECONDS
-        return choose(state.history, self.claims.values(), company if working else 0)
+        claims = [claim for peer, claim in self.claims.items() if self.failures_of(peer) < _MOST_FAILURES]
+        return choose(state.history, claims, company if working else 0)
+
+    def donor_failed(self, donor: str | None) -> None:
+        self._failed_downloads.append((donor, time.monotonic()))
+
+    def failures_of(self, donor: str) -> int:
+        horizon = time.monotonic() - self._state.args.metadata_expiration
+        return sum(peer == donor and at > horizon for peer, at in self._failed_downloads)
 
     def name_of(self, peer: str) -> str:
         """The name that its work is credited to."""
@@ -112,12 +123,8 @@ class Scout:
         return status
 
     def _check_not_expelled(self) -> None:
-        """Only the founder's word, or that of most peers, makes this one leave."""
-        gate = self._service.gate
-        invite = gate.credentials.invite
-        lapse = gate.credentials.lapse_of(invite.pass_for(self._state.me) if invite else None, time.time())
-        if lapse or len(gate.expelled_by) > len(gate.admitted):
-            raise UsageError(f"this peer is no longer admitted: {lapse or next(iter(gate.expelled_by.values()))}")
+        if lapse := self._service.gate.credentials.own_lapse(time.time()):
+            raise UsageError(f"this peer is no longer admitted: {lapse}")
 
     def look_at(self, peer: str) -> None:
         if self.directory and peer not in self._looking_at and peer != self._state.me:
@@ -173,8 +180,6 @@ class Scout:
                 await self._catch_up.fetch_files(run, donor)
             except UsageError as error:
                 raise UnreachableError(str(error)) from None
-            if state.known_run is None:
-                self._service.gate.admitted.clear()
             state.folder.keep_manifest(signed)
             state.adopt_run(run)
             state.tell(ipc.Amended(signed))

@@ -148,7 +148,7 @@ class Engine:
         self._restore_wanted = True
 
     def count_batch(self, size: int, seconds: float) -> None:
-        self._timing.batch_size, self._timing.batch_seconds = size, seconds
+        self._timing.count_batch(size, seconds)
         self._occupancy.add_batch(seconds, time.monotonic())
         self._beats += 1
 
@@ -241,6 +241,7 @@ class Engine:
                 replica.save_snapshot()
                 self._link.send(ipc.SnapshotSaved())
             case ipc.Reject() if any(cut.number == note.number for cut in replica.work.cuts):
+                replica.work.shunned.append(replica.work.unsent.positions)
                 replica.drop_work("the leader left it out, as too far from the others'")
                 self.report_progress()
             case ipc.Connected():  # by a new network process

@@ -92,7 +92,7 @@ class Replica:
 
     def drop_work(self, reason: str | None) -> None:
         if samples := self.work.unsent.samples:
-            text = reason and f"Dropped this peer's work on {samples} samples, which will be dealt again: {reason}"
+            text = reason and f"Dropped this peer's work on {samples} samples: {reason}"
             self._events.emit("work_dropped", text, warning=True, step=self.history.step, samples=samples)
         self.work.clear()
         self.mode.drop_unsent()
@@ -177,7 +177,7 @@ class Replica:
         if self.known_history:
             self.drop_work("this peer's weights are being replaced")
         self.load(archive := Archive.open(journal.download))
-        if archive.index.owner:  # a backup, which holds more than others should be sent
+        if archive.index.owner or archive.run.era != self.run.era:  # not as others should be sent it
             return self.save_snapshot()
         journal.download.replace(journal.snapshot)
         self._snapshot_step = self.history.step
@@ -238,6 +238,6 @@ class SpoiltError(Exception):
 
 def diverged(step: int) -> UsageError:
     return UsageError(
-        f"the run has diverged: step {step} makes the weights non-finite. The backups from before it are kept; "
-        "the founder can go back to one with potluck rollback, and lower the learning_rate with potluck amend"
+        f"the run has diverged: step {step} makes the weights non-finite. Earlier state is kept: "
+        "the founder can lower the learning_rate with potluck amend, and go back with potluck rollback"
     )

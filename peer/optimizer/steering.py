@@ -77,29 +77,34 @@ class Steering:
             amendments = (*manifest.amendments, Amendment(from_step or 0, settings))
             return self._send(link, amendments=amendments, files=manifest.files | specs)
 
-    def roll_back(self, step: int) -> str:
+    def roll_back(self, step: int | None) -> str:
         kept = self._checkpoints()
-        if step not in kept:
-            raise UsageError(
-                f"no checkpoint of step {step} is kept; there are: {', '.join(map(str, sorted(kept))) or 'none'}"
-            )
-        with kept[step].open("rb") as source, files.atomically(self.folder.rollback, mode=0o600) as copy:
-            shutil.copyfileobj(source, copy)
-        checkpoint = Archive.open(self.folder.rollback).verified().history
-        if checkpoint.step != step:
-            raise PotluckError("the checkpoint was replaced by a newer one just now: look again at which are kept")
-        with self._in_touch() as link:
-            undone = self._history().credit - Counter(checkpoint.credit)
+        if step is None or step not in kept:
+            fault = "name the step to go back to" if step is None else f"no checkpoint of step {step} is kept"
+            raise UsageError(f"{fault}; there are: {', '.join(map(str, sorted(kept))) or 'none'}")
+        with kept[step].open("rb") as source, self._in_touch() as link:
             # The others would stop and wait for the checkpoint, so they hear of it only from the peer that has it.
             own = {multiaddrs.split_peer(maddr)[1] for maddr in self._book.maddrs()[0]}
+            if self._steps and not own & self._steps.keys():
+                raise UsageError(
+                    "the run is going on without the founder's peer: start that first, to hand the checkpoint out"
+                )
             self._steps = {peer: at for peer, at in self._steps.items() if peer in own}
-            return self._send(
-                link, rollbacks=(*self.run.manifest.rollbacks, Rollback(step, checkpoint.head.id, dict(undone)))
-            )
+            if Archive.open(kept[step], source).history.step != step:
+                raise PotluckError("the checkpoint was replaced by a newer one just now: look again at which are kept")
+            source.seek(0)
+            with files.atomically(self.folder.rollback, mode=0o600) as copy:
+                shutil.copyfileobj(source, copy)
+            checkpoint, history = Archive.open(self.folder.rollback).verified().history, self._history()
+            earlier = list(self.run.manifest.rollbacks)
+            if not self.run.accepts(history.head):  # the last has not been carried out, and undoes the same work
+                earlier[-1] = replace(earlier[-1], credit={})
+            undone = history.credit - Counter(checkpoint.credit)
+            return self._send(link, rollbacks=(*earlier, Rollback(step, checkpoint.head.id, dict(undone))))
 
     def _checkpoints(self) -> dict[int, Path]:
         found, history = {}, self._history()
-        for path in (*backups.older_than(self.folder.backup), self.folder.backup):
+        for path in (self.folder.journal.snapshot, *backups.older_than(self.folder.backup), self.folder.backup):
             with contextlib.suppress(DamagedError, FileNotFoundError):
                 saved = Archive.open(path).history
                 if history.holds(saved.step, saved.head.id):

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -14,17 +14,21 @@ class CutTiming:
 
     averaging_expiration: float
     batch_size: int = 0  # of the last batch
-    batch_seconds: float = 0.0
+    _batch_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=2))  # one alone may hold a freeze
     _wanted: int = 0
     _deadline: float = math.inf
 
     @property
     def _batch_is_short(self) -> bool:
-        return self.batch_seconds < self.averaging_expiration / 2
+        return min(self._batch_seconds, default=0) < self.averaging_expiration / 2
 
     @property
     def promise(self) -> int:
         return self.batch_size if self._batch_is_short else 0
+
+    def count_batch(self, size: int, seconds: float) -> None:
+        self.batch_size = size
+        self._batch_seconds.append(seconds)
 
     def begin(self, counted_on: int, now: float) -> None:
         self._wanted = counted_on

@@ -12,6 +12,7 @@ from potluck.peer.protocol.history import Work
 from potluck.peer.protocol.spans import Spans
 
 _CUTS_KEPT = 2  # the record of the attempt before the last can still turn up
+_REJECTIONS_KEPT = 8
 
 
 class Tally(msgspec.Struct, frozen=True):
@@ -69,6 +70,7 @@ class Workbook:
         self.cuts: deque[Cut] = deque(maxlen=_CUTS_KEPT)  # each covers all the work before it
         self.steps_missed = 0
         self.lease: Spans = ()
+        self.shunned: deque[Spans] = deque(maxlen=_REJECTIONS_KEPT)  # or one odd sample would get it left out for ever
         self._in_hand: deque[int] = deque()
         self._number = time.time_ns() // 1000  # rises across restarts too
 
@@ -83,11 +85,11 @@ class Workbook:
 
     @property
     def positions_held(self) -> int:
-        return spans.size(self.unsent.positions) + len(self._in_hand)
+        return spans.size(spans.union(self.unsent.positions, *self.shunned)) + len(self._in_hand)
 
     def available(self, unread: Spans) -> Spans:
         return spans.without(
-            spans.common(self.lease, unread), spans.union(self.unsent.positions, spans.of(self._in_hand))
+            spans.common(self.lease, unread), spans.union(self.unsent.positions, spans.of(self._in_hand), *self.shunned)
         )
 
     def hand_out(self, positions: Spans) -> list[int]:

@@ -1,10 +1,13 @@
 """Whether two peers that greet each other belong together."""
 
+import contextlib
 from dataclasses import dataclass
 
+from potluck.peer.errors import UsageError
 from potluck.peer.protocol.invites import Invite, Pass
 from potluck.peer.protocol.manifest import PROTOCOL_VERSION, Run
 from potluck.peer.protocol.messages import Hello
+from potluck.peer.protocol.signing import Signed
 
 
 @dataclass
@@ -14,6 +17,7 @@ class Credentials:
     run: Run | None
     version: str  # of Potluck
     nickname: str | None = None
+    _revocation: str | None = None
 
     @property
     def run_id(self) -> str | None:
@@ -48,6 +52,20 @@ class Credentials:
         if self.run_id is None or (self.run is None and hello.ticket is None and hello.run == self.run_id):
             return None
         return self.objection_to_guest(peer, hello, now)
+
+    def refusing(self, peer: str, hello: Hello, refusal: str) -> Hello:
+        ticket, run = hello.ticket, self.run
+        revoked = run and ticket and not ticket.forgery(*self._founding, peer) and ticket.lapse(run.manifest.revoked, 0)
+        return Hello(PROTOCOL_VERSION, self.version, refusal, run.signed if run and revoked else None)
+
+    def hear_of_revocation(self, manifest: Signed) -> None:
+        with contextlib.suppress(UsageError):
+            if self.invite and (run := Run.open(manifest)).id == self.run_id:
+                self._revocation = self._revocation or self.invite.pass_for(self.me).lapse(run.manifest.revoked, 0)
+
+    def own_lapse(self, now: float) -> str | None:
+        """Only the founder's word, or our own clock, ends our invite."""
+        return self._revocation or self.lapse_of(self.invite.pass_for(self.me) if self.invite else None, now)
 
     def lapse_of(self, ticket: Pass | None, now: float) -> str | None:
         return ticket.lapse(self.run.manifest.revoked if self.run else {}, now) if ticket else None

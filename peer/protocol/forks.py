@@ -8,6 +8,8 @@ from typing import Self
 from potluck.peer.errors import DamagedError
 from potluck.peer.protocol.history import Evidence, History, Step
 
+_YOUNG_BRANCH_STEPS = 4
+
 
 @dataclass(frozen=True, order=True)
 class Branch:
@@ -48,7 +50,9 @@ class Claim:
 
     def beats(self, ours: History, company: int) -> bool:
         """`company` is the trainers at work on our head. Two or more are a branch before they have made a step."""
-        trainers = max(ours.trainers_since(self.shared + 1), company if company > 1 else 0)
+        # Not for long, or an idle trainer would count on its own side only, and neither side would yield.
+        young = company > 1 and ours.step - self.shared <= _YOUNG_BRANCH_STEPS
+        trainers = max(ours.trainers_since(self.shared + 1), company if young else 0)
         return self.branch > Branch(trainers, ours.head.record.total_samples, ours.head.id)
 
 

@@ -38,7 +38,7 @@ class Hello(Struct, frozen=True):
     protocol: int
     version: Text
     refusal: Text | None = None
-    lapsed: bool = False  # the refusal is of an invite that once was good
+    revoked_in: Signed | None = None  # the manifest, as the founder's own word for that refusal
     time: Finite | None = None
     run: Hash | None = None
     ticket: Pass | None = None

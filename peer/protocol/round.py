@@ -94,10 +94,16 @@ class Round:
     @property
     def trainers(self) -> int:
         """Those that have called, or were in the last step and are still expected."""
+        return len(self._trainers())
+
+    def _trainers(self) -> set[str]:
         expected = {member.peer for member in self.parent.record.members if member.trains}
-        return sum(
-            seat.standing.profile.trains if seat.standing else peer in expected for peer, seat in self._seats.items()
-        )
+        return {
+            p for p, seat in self._seats.items() if (seat.standing.profile.trains if seat.standing else p in expected)
+        }
+
+    def _at_work(self) -> set[str]:
+        return {peer for peer in self._trainers() if not self._seats[peer].excused}
 
     def has_place_for(self, peer: str) -> bool:
         return peer in self._seats or len(self._seats) < self.run.rules.target_group_size
@@ -190,11 +196,9 @@ class Round:
     def _barred(self) -> set[str]:
         """A bar lasts for a number of steps, so it is lifted when no step could be made."""
         barred = set(self.conduct.barred)
-        kept_out = sum(bool(seat.standing and seat.standing.profile.trains) for seat in self._seats_of(barred))
-        return barred if not kept_out or self.trainers - kept_out >= self.run.rules.min_trainers else set()
-
-    def _seats_of(self, peers: set[str]) -> list[_Seat]:
-        return [self._seats[peer] for peer in peers if peer in self._seats]
+        if not barred or len(self._at_work() - barred) >= self.run.rules.min_trainers:
+            return barred
+        return barred - self._trainers()
 
     def _counted(self) -> dict[str, int]:
         barred, suspects = self._barred(), self.conduct.suspects
@@ -270,7 +274,8 @@ class Round:
 
     def _screen(self, works: dict[str, Work]) -> dict[str, Work]:
         # History moves on only with steps, so a lone trainer whose norm has really risen has to be believed in the end.
-        leniency = 2 ** min(self.conduct.rejections[next(iter(works))], 4) if self.trainers == len(works) == 1 else 1
+        lone = len(works) == 1 and self._at_work() <= works.keys()
+        leniency = 2 ** min(self.conduct.rejections[next(iter(works))], 4) if lone else 1
         local = self.run.rules.sync == "local"
         found = screening.objections(works, self._recent, local=local, target=self._target, leniency=leniency)
         for peer, reason in found.items():

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from statistics import median_high
 
+from potluck.peer.protocol import spans
 from potluck.peer.protocol.history import Record, Work
 
 RECENT_STEPS = 3
@@ -16,6 +17,8 @@ _NORM_FACTOR = 4.0
 _MOST_FOR_LOSS = 4.0  # harder data gives larger gradients, but the loss is only a claim
 _MOST_CARRIED = 4.0  # likewise a claim
 _SAMPLES_FACTOR = 8
+_ONE_BATCH_FACTOR = 128  # a trainer stops at a whole step's samples, but never splits a batch
+_POSITIONS_FACTOR = 1000  # those of dropped batches count as read too
 _WEIGHT_FACTOR = 100  # one peer's samples can be words, and another's pages
 _ROUNDING = 1.02
 
@@ -36,13 +39,19 @@ def objections(
 
 def _objection(work: Work, references: list[list[Work]], local: bool, target: int, slack: float) -> str | None:
     def times_usual(claimed: float, measure: Callable[[Work], float]) -> float:
-        return claimed / max(median_high(map(measure, some)) for some in references)
+        return claimed / max(1e-30, *(median_high(map(measure, some)) for some in references))
 
+    if spans.size(work.positions) > _POSITIONS_FACTOR * work.samples:
+        return "it claims to have read far more samples than it holds"
     if not references:
         return None
-    if (ratio := times_usual(work.samples, lambda other: max(other.samples, target))) > _SAMPLES_FACTOR:
+    lenient = max(slack, 1)
+    most_samples = _SAMPLES_FACTOR if work.batches > 1 else _ONE_BATCH_FACTOR
+    if (ratio := times_usual(work.samples, lambda other: max(other.samples, target))) > most_samples * lenient:
         return f"it claims {ratio:.0f} times the samples of a whole step"
-    if (ratio := times_usual(work.weight / work.samples, lambda other: other.weight / other.samples)) > _WEIGHT_FACTOR:
+    if (
+        ratio := times_usual(work.weight / work.samples, lambda other: other.weight / other.samples)
+    ) > _WEIGHT_FACTOR * lenient:
         return f"it claims {ratio:.0f} times the usual weight for a sample"
     # A handful of samples is noisy beyond what the square root law says.
     limit = (_NORM_FACTOR + 8 / work.samples) * slack

@@ -82,4 +82,5 @@ def stored_state(folder: Folder, events: Events) -> Stored | None:
             f"{folder.backup} is of another run than the rest of {folder.root}: use a new output_dir for it"
         )
     backup_is_newest = backup.history.holds(snapshot.history.step, snapshot.history.head.id)
-    return Stored(backup if backup_is_newest else snapshot, backup)
+    undone = not snapshot.run.accepts(backup.history.head)
+    return Stored(backup if backup_is_newest and not undone else snapshot, backup)

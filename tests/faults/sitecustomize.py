@@ -133,6 +133,8 @@ def install():
             yield chunk
             if header.id:
                 strike("serving")
+                if armed("refuse"):
+                    raise OSError("on purpose")
                 if armed("slow"):
                     await asyncio.sleep(1.5)
 
