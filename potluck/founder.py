@@ -17,7 +17,7 @@ def _steering(values: dict[str, Any]) -> Steering:
 def invite(values: dict[str, Any]) -> None:
     args = SteeringArguments.pick({"name": values["operand"]} | values)
     if not (name := args.name):
-        raise UsageError("name the invite, as in: potluck invite --name ada --expires 7d")
+        raise UsageError("name the invite, as in: potluck invite --name lab-two --expires 7d")
     steering = _steering(values)
     line = steering.invite(name, seconds_in(args.expires))
     print(f"{line} --dataset YOUR_TEXT" if steering.run.manifest.settings.get("dataset") == OWN_TEXT else line)
@@ -25,7 +25,7 @@ def invite(values: dict[str, Any]) -> None:
 
 def revoke(values: dict[str, Any]) -> None:
     if not values["operand"]:
-        raise UsageError("name the invite, as in: potluck revoke ada")
+        raise UsageError("name the invite, as in: potluck revoke lab-two")
     print(_steering(values).revoke(values["operand"]))
 
 

@@ -64,9 +64,9 @@ def test_volunteers_behind_nat_need_no_flag(run_on):
 
     ada, bob = run_on("ada", JOIN, line), run_on("bob", guest_line)
     step = by_both(aux)
-    assert (step["share"], step["credit"].keys()) == (1, {"ada", "guest"})
+    assert (step["share"], step["credit"].keys()) == (1, {"lab-two", "guest"})
     for status in (run_on("ada", STATUS), run_on("server", HOST_STATUS)):
-        assert re.search(r"ada-laptop \(ada\) +\S+ +\S+ +outbound only", status.finish().output)
+        assert re.search(r"my-laptop \(lab-two\) +\S+ +\S+ +outbound only", status.finish().output)
     for peer in (ada, bob, aux):
         peer.stop()
     assert ada.events("undialable")
