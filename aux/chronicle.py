@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from potluck.peer.errors import PotluckError, UsageError
-from potluck.peer.optimizer.overview import incident_in
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.summary import MOST_INCIDENTS, HeldOut, Incident
 from potluck.peer.storage.events import Events
+from potluck.peer.storage.incidents import incident_in
 
 FORMAT_VERSION = 1
 _MOST_POINTS = 500
@@ -57,9 +57,22 @@ def curves(path: Path) -> dict[str, dict[str, list[Any]]]:
     return found
 
 
+def last_held_out(path: Path) -> HeldOut | None:
+    with opened(path) as database:
+        row = database.execute("SELECT step, loss FROM evals ORDER BY step DESC LIMIT 1").fetchone()
+    return HeldOut(*row) if row else None
+
+
+def last_incidents(path: Path) -> list[Incident]:
+    with opened(path) as database:
+        rows = database.execute("SELECT time, text FROM incidents ORDER BY serial DESC LIMIT ?", (MOST_INCIDENTS,))
+        return [Incident(*row) for row in rows][::-1]
+
+
 class Chronicle:
     def __init__(self, path: Path, events: Events) -> None:
         self.path, self._lock = path, threading.Lock()
+        self._events, self._failing = events, False
         self.revision = 0  # rises whenever the curves change
         try:
             self._database = self._connect()
@@ -80,16 +93,21 @@ class Chronicle:
             if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
                 raise sqlite3.DatabaseError(verdict)
             database.executescript(_SCHEMA)
+            database.execute("PRAGMA busy_timeout = 100")
             on_failure.pop_all()
         return database
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
+        """A chart is no reason to hold up a round, or to leave the run."""
         try:
             with self._lock, self._database:
                 yield self._database
+            self._failing = False
         except sqlite3.Error as error:
-            raise PotluckError(f"cannot write {self.path}: {error}") from error
+            if not self._failing:
+                self._events.say(f"Cannot write {self.path}, so the curves may have a gap: {error}", warning=True)
+            self._failing = True
 
     def _hear(self, event: dict[str, Any]) -> None:
         if event["event"] == "eval" and math.isfinite(event["loss"]):
@@ -130,16 +148,6 @@ class Chronicle:
                 ],
             )
         self.revision += 1
-
-    def last_held_out(self) -> HeldOut | None:
-        with opened(self.path) as database:
-            row = database.execute("SELECT step, loss FROM evals ORDER BY step DESC LIMIT 1").fetchone()
-        return HeldOut(*row) if row else None
-
-    def last_incidents(self) -> list[Incident]:
-        with opened(self.path) as database:
-            rows = database.execute("SELECT time, text FROM incidents ORDER BY serial DESC LIMIT ?", (MOST_INCIDENTS,))
-            return [Incident(*row) for row in rows][::-1]
 
     def close(self) -> None:
         self._database.close()

@@ -5,10 +5,12 @@ from typing import Any
 
 from potluck.aux.jobs import Job
 from potluck.aux.workers.evaluate import Order
+from potluck.peer.errors import PotluckError, one_line
 from potluck.peer.optimizer import packing
 from potluck.peer.optimizer.replica import Replica
 from potluck.peer.protocol.history import Step
 from potluck.peer.storage import files
+from potluck.peer.training.corpus import Corpus
 from potluck.peer.training.evaluation import Score, report
 from potluck.peer.training.task import Task
 
@@ -26,20 +28,31 @@ class Evaluator:
         if event["event"] != "step" or event["step"] % self._every or self._replica.run.ends_by(event["step"]):
             return  # the last step is measured on leaving
         self.tend()
-        if self._job is None and (corpus := self._task.corpus(event["step"])):
-            mode, folder = self._replica.mode, self._folder
-            shutil.rmtree(self._weights, ignore_errors=True)
-            for name, data in packing.shards(self._weights.name, mode.tensors.named(mode.shared_parameters())):
-                files.write(self._weights.parent / name, data, durable=False)
-            order = Order(
-                weights=str(self._weights),
-                run_files=str(folder.run_files),
-                cache=str(folder.cache),
-                settings=self._task.args.stated(),
-                texts=list(map(str, corpus.files)),
-                encoding=corpus.encoding,
-            )
-            self._job, self._step = Job(Order.__module__, order, folder.jobs_log), self._replica.history.head
+        try:
+            if self._job is None and (corpus := self._task.corpus(event["step"])):
+                self._begin(corpus)
+        except (PotluckError, OSError) as error:
+            self.close()
+            self._say_failed(event["step"], one_line(error))
+
+    def _begin(self, corpus: Corpus) -> None:
+        mode, folder = self._replica.mode, self._folder
+        self.close()
+        for name, data in packing.shards(self._weights.name, mode.tensors.named(mode.shared_parameters())):
+            files.write(self._weights.parent / name, data, durable=False)
+        order = Order(
+            weights=str(self._weights),
+            run_files=str(folder.run_files),
+            cache=str(folder.cache),
+            settings=self._task.args.stated(),
+            texts=list(map(str, corpus.files)),
+            encoding=corpus.encoding,
+        )
+        self._job, self._step = Job(Order.__module__, order, folder.jobs_log), self._replica.history.head
+
+    def _say_failed(self, step: int, cause: str) -> None:
+        text = f"Cannot measure the held-out loss at step {step}: {cause}"
+        self._events.emit("eval_failed", text, warning=True, step=step)
 
     def tend(self) -> None:
         if not (self._job and self._step and (answer := self._job.answer())):
@@ -47,8 +60,7 @@ class Evaluator:
         self.close()
         step = self._step.record.step
         if answer.failure or answer.value[0] is None:
-            text = f"Cannot measure the held-out loss at step {step}: {answer.failure or 'it is not finite'}"
-            self._events.emit("eval_failed", text, warning=True, step=step)
+            self._say_failed(step, answer.failure or "it is not finite")
         elif self._replica.history.holds(step, self._step.id):
             report(self._events, step, Score(*answer.value))
 
@@ -56,4 +68,4 @@ class Evaluator:
         if self._job:
             self._job.end()
             self._job = None
-            shutil.rmtree(self._weights, ignore_errors=True)
+        shutil.rmtree(self._weights, ignore_errors=True)

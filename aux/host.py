@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
-from potluck.aux.chronicle import Chronicle
+from potluck.aux.chronicle import Chronicle, last_held_out, last_incidents
 from potluck.aux.dashboard import Dashboard
 from potluck.aux.monitor import Monitor
 from potluck.aux.wandb_link import WandbLink
@@ -50,13 +50,13 @@ class Host:
     def attend(self, participation: Participation, *duties: Duty) -> None:
         """Before the participation starts, so that no step is missed."""
         replica, overview = participation.replica, participation.engine.overview
-        overview.incidents.extend(self._chronicle.last_incidents())
+        overview.incidents.extend(last_incidents(self._chronicle.path))
 
         def follow(event: dict[str, Any]) -> None:
             if event["event"] in ("step", "ready", "downloaded"):
                 self._chronicle.follow(replica.history, replica.run.manifest.optimizer.rate)
                 if event["event"] != "step":
-                    overview.held_out = self._chronicle.last_held_out()
+                    overview.held_out = last_held_out(self._chronicle.path)
 
         self._membership.events.listeners.append(follow)
         self._duties += duties

@@ -8,8 +8,9 @@ from typing import Any
 from potluck.aux.jobs import Answer, Job
 from potluck.aux.repository import STATE, repo_id_of
 from potluck.aux.workers.upload import ATTEMPTS, Order
-from potluck.peer.errors import PotluckError, UsageError
+from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.optimizer.participation import Participation
+from potluck.peer.optimizer.replica import SpoiltError
 from potluck.peer.protocol.history import Step
 from potluck.peer.settings.arguments import AuxiliaryPeerArguments
 from potluck.peer.storage.folder import UPLOAD_FOLDER
@@ -29,37 +30,47 @@ class Publisher:
         self._job: Job | None = None
         self._step: Step | None = None  # of the last upload that was begun
         self._failure: Answer | None = None  # of that upload
+        self._due, self._revision = False, 0
         self._not_before = self._deadline = 0.0
         self._events.listeners.append(self._hear)
 
     def _hear(self, event: dict[str, Any]) -> None:
-        if event["event"] == "step" and event["step"] % self._args.save_checkpoint_step_interval == 0:
-            self._collect()
-            if not (self._job or self._replica.run.ends_by(event["step"])) and time.monotonic() >= self._not_before:
-                self._begin()
+        if event["event"] in ("amended", "fork"):  # a revocation or a rollback must not be lost with the machine
+            self._due, self._not_before = True, 0.0
+        elif event["event"] == "step" and event["step"] % self._args.save_checkpoint_step_interval == 0:
+            self._due = True
+            self.tend()
 
     def tend(self) -> None:
         self._collect()
-        if self._failure and not self._job and self._replica.weights and time.monotonic() >= self._not_before:
+        replica = self._replica
+        if self._job or not (self._due or self._failure) or time.monotonic() < self._not_before:
+            return
+        # The last step waits for its held-out loss.
+        if replica.weights and replica.run.accepts(replica.history.head) and not self._participation.engine.ended:
             self._begin()
 
     def _begin(self) -> None:
         shutil.rmtree(self._stage, ignore_errors=True)
         self._step, self._failure = self._replica.history.head, None
+        self._due, self._revision = False, self._replica.run.manifest.revision
         try:
             self._replica.save_copy(self._stage / STATE)
-        except PotluckError as error:
-            return self._failed(Answer(failure=str(error)))
-        timeout = self._participation.membership.collab_args.averaging_timeout
-        held_out = self._participation.engine.overview.held_out
-        order = Order(
-            self._repo, self._args.public_repo, timeout, str(self._stage), str(self._folder.run_files), held_out
-        )
-        self._job, now = Job(Order.__module__, order, self._folder.jobs_log), time.monotonic()
+            self._job = Job(Order.__module__, self._order(), self._folder.jobs_log)
+        except (PotluckError, OSError, SpoiltError) as error:
+            return self._failed(Answer(failure=one_line(error)))
+        now, timeout = time.monotonic(), self._participation.membership.collab_args.averaging_timeout
         # Xet transfers bypass the client's timeout, so only this ends one that hangs.
         size = 2 * (self._stage / STATE).stat().st_size + sum(f.size for f in self._replica.run.manifest.files.values())
         self._not_before = now + self._interval
         self._deadline = now + ATTEMPTS * (timeout + _RETRY_SECONDS) + size / _SLOWEST_BYTES_PER_SECOND
+
+    def _order(self) -> Order:
+        timeout = self._participation.membership.collab_args.averaging_timeout
+        held_out = self._participation.engine.overview.held_out
+        return Order(
+            self._repo, self._args.public_repo, timeout, str(self._stage), str(self._folder.run_files), held_out
+        )
 
     def _collect(self) -> None:
         if not (self._job and self._step):
@@ -86,7 +97,8 @@ class Publisher:
         self._collect()
         if not self._replica.weights:
             return
-        if self._failure or self._step is None or self._step.id != self._replica.history.head.id:
+        now = (self._replica.history.head.id, self._replica.run.manifest.revision)
+        if self._failure or self._step is None or (self._step.id, self._revision) != now:
             self.close()
             self._events.say(f"Uploading step {self._replica.history.step}; Ctrl-C skips that")
             self._begin()

@@ -90,11 +90,11 @@ class Repository:
         except (msgspec.DecodeError, DamagedError) as error:
             raise UsageError(f"repo_url: {INDEX} in {self.id} is damaged: {error}") from None
 
-    def history_of(self, run: Run, revision: Revision | None) -> History | None:
+    def checkpoint_of(self, run: Run, revision: Revision | None) -> tuple[Run, History] | None:
         checkpoint = self.checkpoint(revision)
         if checkpoint and checkpoint[0].id != run.id:
             raise UsageError(f"repo_url: {self.id} holds another run: name another repository")
-        return checkpoint[1] if checkpoint else None
+        return checkpoint
 
     def commit(self, folder: Path, message: str, after: Revision) -> str:
         """All of `folder` at once, and only if nobody has committed since. upload_folder may split a commit."""

@@ -1,7 +1,10 @@
 """The auxiliary peer."""
 
+from collections.abc import Callable
+
 from potluck.aux.host import Host
 from potluck.aux.skeleton import skeleton_of
+from potluck.peer.errors import UsageError
 from potluck.peer.optimizer import algorithms
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.optimizer.participation import Participation
@@ -13,14 +16,17 @@ from potluck.peer.training.plan import Plan
 from potluck.peer.training.stopping import Stop
 
 
-def serve(plan: Plan, args: AuxiliaryPeerArguments, membership: Membership, stop: Stop) -> None:
+def serve(
+    plan: Plan,
+    args: AuxiliaryPeerArguments,
+    membership: Membership,
+    stop: Stop,
+    check_run: Callable[[Run], None] | None,
+) -> None:
     with Host(args, membership, stop) as host:
         run = membership.connect(plan.trainer_args.stated().get("total_steps"))
-        if run and args.repo_url:
-            from potluck.aux.repository import Repository
-            from potluck.aux.restoring import check_same_run
-
-            check_same_run(Repository(args.repo_url, membership.collab_args.averaging_timeout), run)
+        if run and check_run:
+            check_run(run)
         if run and "task" not in run.manifest.settings:
             _serve_script_run(run, plan, membership, host)
         else:
@@ -28,11 +34,17 @@ def serve(plan: Plan, args: AuxiliaryPeerArguments, membership: Membership, stop
 
 
 def _serve_script_run(run: Run, plan: Plan, membership: Membership, host: Host) -> None:
+    if idle := sorted(
+        {"dataset", "eval_steps", "save_steps"} & {*plan.trainer_args.stated(), *plan.peer_args.stated()}
+    ):
+        raise UsageError(f"{idle[0]} has no effect in a script's run, whose model this peer cannot build; leave it out")
     optimizer = algorithms.from_spec(run.manifest.optimizer) if run.rules.sync == "gradients" else None
     update_args = UpdateArguments.pick(plan.trainer_args.stated())
     participation = Participation(skeleton_of(run.manifest.model), optimizer, membership, update_args)
     host.attend(participation)
     with participation:
+        if membership.entrances and not participation.engine.ended:
+            membership.invitation().show_for_scripts()
         host.watch(participation, plan.trainer_args.max_steps, lambda: None)
 
 

@@ -54,20 +54,20 @@ def _aux(values: dict[str, Any], stop: Stop) -> None:
         from potluck.aux.relay import serve_relay
 
         return serve_relay(values)
+    preflight = None
     if args.repo_url:
-        from potluck.aux import restoring
-        from potluck.aux.repository import Repository
+        from potluck.aux.preflight import Preflight
 
-        repository = Repository(args.repo_url, CollaborativeArguments.pick(values).averaging_timeout)
-        restoring.restore_if_lost(repository, args)
+        preflight = Preflight(args)
+        preflight.restore_if_lost()
     plan = Plan.of(values, AuxiliaryPeerArguments)
-    if args.repo_url:
-        restoring.check_writable(repository, args)
+    if preflight:
+        preflight.check_writable()
     with Membership(args, plan.collab_args, trains=False) as membership:
         with slow_imports():
             from potluck.aux.service import serve
 
-        serve(plan, args, membership, stop)
+        serve(plan, args, membership, stop, preflight.check_same_run if preflight else None)
 
 
 def _local(values: dict[str, Any], stop: Stop) -> None:

@@ -20,6 +20,7 @@ from potluck.peer.startup import slow_imports
 from potluck.peer.storage.events import printable
 from potluck.peer.storage.folder import Folder
 from potluck.peer.storage.keyring import stated_invite
+from potluck.peer.training.corpus import Corpus
 
 _GIB = 2**30
 _MACHINES = {"x86_64", "aarch64", "arm64"}
@@ -38,8 +39,9 @@ def _judged(subject: str, good: bool, fact: str, remedy: str) -> Finding:
 
 
 def doctor(values: dict[str, Any]) -> None:
-    args, failures = BasePeerArguments.pick(values), 0
-    for check in (_platform(), _limits(Folder(args)), _device(HFTrainerArguments.pick(values)), _network(values, args)):
+    args, trainer_args, failures = BasePeerArguments.pick(values), HFTrainerArguments.pick(values), 0
+    checks = (_platform(), _limits(Folder(args)), _device(trainer_args), _text(trainer_args), _network(values, args))
+    for check in checks:
         for finding in check:
             failures += finding.verdict == "FAIL"
             print(printable(f"{finding.verdict:<5} {finding.subject:<9} {finding.text}"), flush=True)
@@ -90,6 +92,16 @@ def _device(args: HFTrainerArguments) -> Iterator[Finding]:
         return
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     yield _judged("device", right, f"{name}, with torch {torch.__version__}", "It computes wrongly: do not train on it")
+
+
+def _text(args: HFTrainerArguments) -> Iterator[Finding]:
+    if args.dataset:
+        try:
+            corpus = Corpus.find(args.dataset, args.encoding)
+            size = sum(len(corpus.read(path)) for path in corpus.files)
+            yield _judged("text", size > 0, f"{size:,} characters in {len(corpus.files)} files", "Name other text")
+        except UsageError as error:
+            yield Finding("FAIL", "text", f"{error}. Each member of this run names its own text with --dataset")
 
 
 def _network(values: dict[str, Any], args: BasePeerArguments) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -43,7 +44,8 @@ class _Child:
             errors="replace",
             start_new_session=True,  # Ctrl-C comes to us, and we stop the peers in order
         )
-        threading.Thread(target=self._relay, args=(ended,), daemon=True).start()
+        self.relaying = threading.Thread(target=self._relay, args=(ended,), daemon=True)
+        self.relaying.start()
 
     def _relay(self, ended: "queue.Queue[_Child]") -> None:
         assert self.process.stdout is not None
@@ -97,8 +99,10 @@ def run_swarm(values: dict[str, Any], stop: Stop) -> None:
         _supervise(children, ended)
     finally:
         stop.hold_off()
-        for group in (children[1:], children[:1]):  # the auxiliary peer last, so that its backup has the last step
-            _stop(group)
+        _stop(children[1:])
+        if values.get("repo_url"):  # the auxiliary peer last, so that its backup has the last step
+            _stop_after_upload(children[0], stop)
+        _stop(children[:1])
     _print_results(folder)
 
 
@@ -144,6 +148,20 @@ def _stop(children: list[_Child]) -> None:
             child.process.wait(_LEAVING_SECONDS)
         except subprocess.TimeoutExpired:
             child.process.kill()
+
+
+def _stop_after_upload(aux: _Child, stop: Stop) -> None:
+    if aux.process.poll() is not None:
+        return
+    aux.process.terminate()
+    stop.allow_ctrl_c()
+    while aux.relaying.is_alive():
+        try:
+            time.sleep(0.1)
+        except KeyboardInterrupt:
+            aux.process.send_signal(signal.SIGINT)
+    if aux.process.returncode > 0:
+        raise aux.failure()
 
 
 def _print_results(folder: Folder) -> None:

@@ -6,11 +6,14 @@ from typing import Any
 
 import msgspec
 
+from potluck.aux import chronicle
 from potluck.peer.errors import UsageError
 from potluck.peer.network import ipc
 from potluck.peer.optimizer.errand import answer, errand, known_peers
 from potluck.peer.optimizer.reports import duration
-from potluck.peer.protocol.summary import PeerSummary, Summary
+from potluck.peer.protocol.history import History
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.summary import PeerSummary, Summary, leaderboard
 from potluck.peer.settings.arguments import BasePeerArguments
 from potluck.peer.storage.events import printable
 from potluck.peer.storage.folder import Folder
@@ -25,9 +28,33 @@ def status(values: dict[str, Any]) -> None:
     invite = stated_invite(args) or (Keyring(folder).own_invite(run) if run else None)
     if not peers:
         raise UsageError("name the run with --initial_peers and --invite, or with the --output_dir of one of its peers")
-    with errand("status", values | {"initial_peers": peers, "client_mode": True}, invite) as link:
-        summary = answer(link, ipc.Summarised).summary
+    history = folder.journal.history() if run and folder.journal.snapshot.exists() else None
+    if run and history and run.ends_by(history.step) and run.accepts(history.head) and not args.initial_peers:
+        summary = _as_it_ended(run, history, folder)  # its peers have left
+    else:
+        with errand("status", values | {"initial_peers": peers, "client_mode": True}, invite) as link:
+            summary = answer(link, ipc.Summarised).summary
     print(msgspec.json.encode(summary).decode() if values.get("json") else "\n".join(map(printable, _lines(summary))))
+
+
+def _as_it_ended(run: Run, history: History, folder: Folder) -> Summary:
+    head, kept = history.head.record, folder.chronicle.exists()
+    return Summary(
+        name=str(run.manifest.settings.get("experiment_prefix")),
+        state="complete",
+        step=head.step,
+        total_steps=head.step,
+        next_step_share=0.0,
+        samples=head.total_samples,
+        loss=head.loss,
+        held_out=chronicle.last_held_out(folder.chronicle) if kept else None,
+        samples_per_second=None,
+        seconds_left=None,
+        peers=[],
+        leaderboard=leaderboard(run, history),
+        incidents=chronicle.last_incidents(folder.chronicle)[::-1] if kept else [],
+        join="",
+    )
 
 
 def _shown(value: float | None, form: str) -> str:
@@ -66,6 +93,5 @@ def _lines(run: Summary) -> list[str]:
         ),
         *_table(["Contributor", "Samples"], [[credit.name, f"{credit.samples:,}"] for credit in run.leaderboard]),
         *_table(["When", "Incident"], incidents),
-        "",
-        f"Join with: {run.join}",
+        *(["", f"Join with: {run.join}"] if run.join else []),
     ]

@@ -124,6 +124,9 @@ def test_the_history_drops_undone_steps_and_survives_damage(tmp_path):
         history = History.starting_with(make_step(member(A)))
         for size in sizes:
             history.append(make_step(member(A, size), after=history.head))
+        with opened(path) as editor:
+            editor.execute("BEGIN IMMEDIATE")
+            chronicle.follow(history, 1.0)  # fails, and is made up for
         chronicle.follow(history, 1.0)
         events.emit("eval", step=len(sizes) // 4 * 4 or 2, loss=1.0)
     assert (curves(path)["training"]["steps"], curves(path)["held_out"]["steps"]) == ([1, 2, 3], [2])

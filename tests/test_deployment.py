@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import yaml
 from hosts import Hosts
-from swarm import assert_one_history, needs, wait_until
+from swarm import POTLUCK, assert_one_history, needs, wait_until
 
 from potluck.cli import read_command
 
@@ -100,3 +101,5 @@ def test_the_notebook_joins_a_public_run_and_is_credited(swarm):
     notebook = swarm.start("outputs", [sys.executable, str(script)], {"POTLUCK_LINE": line})
     assert "The run is complete at step 2" in notebook.finish().output
     assert aux.finish().steps[2]["credit"].keys() == {"notebook"}
+    status = swarm.start("status", [*POTLUCK, "status", "--output_dir", str(aux.folder)]).finish().output
+    assert re.search(r"complete, at step 2 of 2.*\n.*held-out \S+ at step 2\n(.*\n)*notebook +\d+", status)

@@ -21,7 +21,8 @@ from potluck.aux.card import card
 from potluck.aux.chronicle import opened
 from potluck.aux.repository import repo_id_of
 from potluck.peer.protocol.forks import supersedes
-from potluck.peer.protocol.history import History, Step
+from potluck.peer.protocol.history import History
+from potluck.peer.protocol.manifest import Rollback, Run
 
 OWNER = {"HF_TOKEN": "owner"}
 
@@ -63,6 +64,9 @@ def test_a_run_is_published_through_troubles_and_resumed_with_only_its_key(swarm
     assert (hub.troubles, hub.private) == ([], True)
     hub.commits.append(hub.commits[-1] | {"README.md": hub.commits[-1]["README.md"] + b"Our own words."})
     trainer.finish()
+    as_founder(aux, "invite", "gone")
+    gone = (aux.folder / "invites" / "gone").read_text().strip()
+    as_founder(aux, "revoke", "gone")
     last = aux.stop().steps[max(aux.steps)]
     assert [event["step"] for event in aux.events("upload")] == [4, last["step"]]
     assert len(hub.commits) == 4  # with the empty one, and ours above
@@ -93,6 +97,7 @@ def test_a_run_is_published_through_troubles_and_resumed_with_only_its_key(swarm
     aux = swarm.command("aux", "aux", repo_url="lab/run", env=OWNER)
     assert aux.wait_for("ready")["digest"] == last["digest"]
     old_invite = {"initial_peers": aux.address["initial_peers"], "invite": line[-1]}
+    assert "revoked" in swarm.command("gone", "aux", **old_invite | {"invite": gone}).finish(2).output
     trainer = swarm.command("trainer", "peer", **old_invite, max_steps=last["step"] + 1)
     assert trainer.finish().events("step")[0]["step"] == last["step"] + 1
     aux.signal_tree(signal.SIGKILL)
@@ -153,18 +158,22 @@ def cursor(aux):
         return database.execute("SELECT MAX(serial) FROM cursors").fetchone()[0]
 
 
-def history_of(*steps, era=0):
+def history_of(*steps):
     history = History.starting_with(make_step(member(A)))
     for members in steps:
-        history.append(Step.open(KEYS[0].seal(replace(make_step(*members, after=history.head).record, era=era))))
+        history.append(make_step(*members, after=history.head))
     return history
 
 
 def test_only_what_the_fork_rule_prefers_replaces_a_checkpoint():
     both, alone = [member(A, 1), member(B, 1)], [member(A, 100)]
-    order = [history_of(both), history_of(both, *[alone] * 9), history_of(both, both, both), history_of(alone, era=1)]
-    for place, history in enumerate(order):
-        assert [supersedes(history, other) for other in order] == [place > other for other in range(len(order))]
+    run, trunk = make_run(), history_of(both)
+    amended = Run.open(KEYS[0].seal(replace(run.manifest, revision=1)))
+    rolled_back = Run.open(KEYS[0].seal(replace(run.manifest, revision=2, rollbacks=(Rollback(1, trunk.head.id, {}),))))
+    order = [(run, trunk), (run, history_of(both, *[alone] * 9)), (run, history_of(both, both, both))]
+    order += [(amended, order[-1][1]), (rolled_back, trunk)]
+    for place, checkpoint in enumerate(order):
+        assert [supersedes(checkpoint, other) for other in order] == [place > other for other in range(len(order))]
 
 
 def test_names_stay_text_on_the_model_card():

@@ -71,9 +71,10 @@ def _attempt(archive: Archive, order: Order) -> str:
     if (revision := repository.latest()) is None:
         repository.make_writable(public=order.public)
         raise PotluckError(f"{repository.id} was missing")
-    theirs = repository.history_of(archive.run, revision)
-    if theirs and not supersedes(archive.history, theirs):
-        return "there" if theirs.head.id == archive.history.head.id else "outranked"
+    theirs = repository.checkpoint_of(archive.run, revision)
+    if theirs and not supersedes((archive.run, archive.history), theirs):
+        same = theirs[1].head.id == archive.history.head.id
+        return "there" if same else "outranked"
     _write_the_rest(archive, order, repository, revision)
     repository.commit(Path(order.folder), f"Step {archive.history.step}", after=revision)
     return "there"

@@ -56,7 +56,12 @@ def _feed(order: Order, worker: Worker) -> None:
             mode="offline" if keyless else None,
             # The curves are the swarm's: nothing about this machine goes with them.
             settings=wandb.Settings(
-                console="off", disable_git=True, x_disable_meta=True, x_disable_stats=True, x_save_requirements=False
+                host="potluck",
+                console="off",
+                disable_git=True,
+                x_disable_meta=True,
+                x_disable_stats=True,
+                x_save_requirements=False,
             ),
         )
         # W&B drops a step= that goes back, as the run's does in a rollback.

@@ -155,7 +155,8 @@ class Node:
         if not state.profile.dialable:
             gate.addresses = ()
         maddrs = [f"{address}/p2p/{state.me}" for address in sorted(gate.addresses, key=multiaddrs.reach, reverse=True)]
-        entrances = maddrs if maddrs and not state.profile.relayed else args.initial_peers
+        choices = [maddrs if not state.profile.relayed else [], args.initial_peers]
+        entrances = max(choices, key=lambda choice: max(map(multiaddrs.reach, choice), default=-1))
         # The founder's commands run on this machine, which may not reach its own public address.
         nearby = [f"{multiaddrs.on_this_machine(address)}/p2p/{state.me}" for address in listen]
         gate.book.note_own([*nearby, *maddrs], entrances)

@@ -40,9 +40,14 @@ class Invitation:
         who = _WHO[max(map(multiaddrs.reach, self.entrances))]
         print(f"{who} can join with:\n\n  {self.line}\n", flush=True)
 
-    def write(self, path: Path) -> None:
+    def show_for_scripts(self) -> None:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._values().items())
+        print(f"The run's script can join with:\n\n  TrainingPeerArguments({arguments})\n", flush=True)
+
+    def _values(self) -> dict[str, object]:
         settings = self._settings().items()
-        values = {name: words if name == "initial_peers" else words[0] if words else True for name, words in settings}
-        files.write(
-            path, "".join(f"{name}: {json.dumps(value)}\n" for name, value in values.items()).encode(), mode=0o600
-        )
+        return {name: words if name == "initial_peers" else words[0] if words else True for name, words in settings}
+
+    def write(self, path: Path) -> None:
+        text = "".join(f"{name}: {json.dumps(value)}\n" for name, value in self._values().items())
+        files.write(path, text.encode(), mode=0o600)

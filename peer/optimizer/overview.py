@@ -11,22 +11,9 @@ from potluck.peer.optimizer.membership import Membership
 from potluck.peer.optimizer.replica import Replica
 from potluck.peer.protocol import summary
 from potluck.peer.protocol.summary import Condition, HeldOut, Incident, Summary
-from potluck.peer.storage.events import printable
+from potluck.peer.storage.incidents import incident_in
 
 STALL_SECONDS = 300
-# Where an event's own message can hold a path of this machine, other words are shown.
-_INCIDENTS: dict[str, str | None] = {
-    **dict.fromkeys(("round_failed", "offence", "amended", "repair", "network_restarted", "peer_left")),
-    "leader_lost": "The round's leader was lost",
-    "fork": "Steps after a fork or a rollback were given up",
-    "upload_failed": "An upload to the Hub failed",
-    "eval_failed": "Measuring the held-out loss failed",
-}
-
-
-def incident_in(event: dict[str, Any]) -> Incident | None:
-    text = event["event"] in _INCIDENTS and (_INCIDENTS[event["event"]] or event.get("message"))
-    return Incident(event["time"], printable(text)[:400]) if text else None
 
 
 class Overview:

@@ -16,7 +16,6 @@ from potluck.peer.network import ipc
 from potluck.peer.network.addresses import AddressBook
 from potluck.peer.network.link import Link
 from potluck.peer.optimizer.errand import answer, errand, known_peers
-from potluck.peer.protocol.history import History
 from potluck.peer.protocol.manifest import Amendment, FileSpec, Rollback, Run, Values
 from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import BasePeerArguments
@@ -55,7 +54,7 @@ class Steering:
     def revoke(self, name: str) -> str:
         if name == FOUNDER or self.run.public:
             raise UsageError("a public run admits everyone" if self.run.public else "the founder cannot be revoked")
-        known = sorted({*self._keyring.issued_names(), *self._history().credit} - {FOUNDER})
+        known = sorted({*self._keyring.issued_names(), *self.folder.journal.history().credit} - {FOUNDER})
         if name not in known:
             raise UsageError(f"no invite is known under the name {name!r}; there are: {', '.join(known)}")
         last = self._keyring.issued(self.run, name)
@@ -65,7 +64,7 @@ class Steering:
 
     def amend(self, settings: Values, from_step: int | None, new_files: dict[str, bytes]) -> str:
         with self._in_touch() as link:
-            now = max([self._history().step, *self._steps.values()])
+            now = max([self.folder.journal.history().step, *self._steps.values()])
             if from_step is not None and from_step <= now:
                 raise UsageError(f"from_step is {from_step}, but the run is already at step {now}")
             if from_step is not None and self.run.ends_by(from_step - 2):
@@ -95,7 +94,7 @@ class Steering:
             source.seek(0)
             with files.atomically(self.folder.rollback, mode=0o600) as copy:
                 shutil.copyfileobj(source, copy)
-            checkpoint, history = Archive.open(self.folder.rollback).verified().history, self._history()
+            checkpoint, history = Archive.open(self.folder.rollback).verified().history, self.folder.journal.history()
             earlier = list(self.run.manifest.rollbacks)
             if not self.run.accepts(history.head):  # the last has not been carried out, and undoes the same work
                 earlier[-1] = replace(earlier[-1], credit={})
@@ -103,19 +102,13 @@ class Steering:
             return self._send(link, rollbacks=(*earlier, Rollback(step, checkpoint.head.id, dict(undone))))
 
     def _checkpoints(self) -> dict[int, Path]:
-        found, history = {}, self._history()
+        found, history = {}, self.folder.journal.history()
         for path in (self.folder.journal.snapshot, *backups.older_than(self.folder.backup), self.folder.backup):
             with contextlib.suppress(DamagedError, FileNotFoundError):
                 saved = Archive.open(path).history
                 if history.holds(saved.step, saved.head.id):
                     found[saved.step] = path
         return found
-
-    def _history(self) -> History:
-        history = Archive.open(self.folder.journal.snapshot).history
-        while entry := self.folder.journal.read_after(history.head):
-            history.append(entry[0])
-        return history
 
     @contextlib.contextmanager
     def _in_touch(self) -> Iterator[Link]:

@@ -7,6 +7,7 @@ from typing import Self
 
 from potluck.peer.errors import DamagedError
 from potluck.peer.protocol.history import Evidence, History, Step
+from potluck.peer.protocol.manifest import Run
 
 _YOUNG_BRANCH_STEPS = 4
 
@@ -73,10 +74,15 @@ def choose(ours: History, claims: Iterable[Claim], company: int) -> Lead | None:
     return next((Lead(claim.peer, ours.step + 1, forks=False) for claim in live if claim.witnessed), None)
 
 
-def supersedes(new: History, old: History) -> bool:
-    """The fork rule, for two whole histories of one run."""
-    if new.head.record.era != old.head.record.era:
-        return new.head.record.era > old.head.record.era
+def supersedes(newer: tuple[Run, History], older: tuple[Run, History]) -> bool:
+    """The fork rule, for two checkpoints of one run. None of the founder's changes is given up for it."""
+    (new_run, new), (old_run, old) = newer, older
+    if old_run.amends(new_run):
+        return False
+    if new.head.id == old.head.id:
+        return new_run.amends(old_run)
+    if new_run.accepts(new.head) != new_run.accepts(old.head):
+        return new_run.accepts(new.head)
     if old.holds(new.step, new.head.id) or new.holds(old.step, old.head.id):
         return new.step > old.step
     steps = range(min(new.step, old.step) + 1)

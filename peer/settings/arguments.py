@@ -219,6 +219,8 @@ class AuxiliaryPeerArguments(BasePeerArguments):
         if self.client_mode and (self.assist_in_averaging or self.relay_only):
             flag = "relay_only" if self.relay_only else "assist_in_averaging"
             raise UsageError(f"{flag} needs incoming connections, which client_mode refuses")
+        if not self.dashboard and (self.dashboard_port is not None or self.dashboard_host != "127.0.0.1"):
+            raise UsageError("dashboard_host or dashboard_port is set, but dashboard is false")
         for name, idle in (
             ("public_repo", self.public_repo),
             ("local_path", self.local_path != "Repo"),

@@ -50,5 +50,5 @@ AMEND_FLAGS = {
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "total_steps", "target_batch_size"),
 }
 STATUS_FLAGS = _TO_REACH_A_RUN | {"json"}
-DOCTOR_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"device"}
+DOCTOR_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"device", "dataset", "encoding"}
 RELAY_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"relay_only", "identity_path", "join_file"}

@@ -7,9 +7,10 @@ import msgspec
 
 from potluck.peer.codecs.scheme import result_hash
 from potluck.peer.errors import DamagedError
-from potluck.peer.protocol.history import Step
+from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.signing import Signed
 from potluck.peer.storage import files
+from potluck.peer.storage.archive import Archive
 
 
 class _Entry(msgspec.Struct):
@@ -48,6 +49,13 @@ class Journal:
             return unpack_step(self.path(number, parent.id).read_bytes(), number, parent.id)
         except (FileNotFoundError, DamagedError):
             return None  # a power cut can leave the last ones half written; other peers have them too
+
+    def history(self) -> History:
+        """As far as the snapshot and the steps after it go."""
+        history = Archive.open(self.snapshot).history
+        while entry := self.read_after(history.head):
+            history.append(entry[0])
+        return history
 
     def forget_through(self, step: int) -> None:
         for path in self._root.glob("*.step"):
