@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test soak offenders leaks lint lock
+.PHONY: install demo test test-parts test-swarms soak offenders leaks lint lock
 
 install: $(VENV)/installed
 
@@ -17,8 +17,17 @@ demo: install
 	rm -rf outputs/demo
 	$(BIN)/potluck local configs/tiny-lm.yaml --peers 3 --output_dir outputs/demo
 
+# The tests that start no swarm use the time that the swarms spend waiting.
+NO_SWARM := $(foreach name,codecs fuzz protocol round settings simulation training,tests/test_$(name).py)
+
 test: install
-	$(BIN)/pytest
+	$(MAKE) --jobs 2 --keep-going --no-print-directory test-parts test-swarms
+
+test-parts: install
+	nice -n 19 $(BIN)/pytest --quiet $(NO_SWARM)
+
+test-swarms: install
+	$(BIN)/pytest $(addprefix --ignore=,$(NO_SWARM))
 
 soak: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py $(MINUTES)

@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 from hub_stand_in import Hub
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from swarm import Swarm
 
 # Libraries read these when they are imported. No test can reach the real Hub, or use the developer's token.
@@ -12,7 +12,9 @@ os.environ.update(HF_ENDPOINT=_hub.url, HF_HOME=_home.name, HF_HUB_DISABLE_XET="
 os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
 for name in ("POTLUCK_INVITE", "POTLUCK_IDENTITY", "POTLUCK_FOUNDER_KEY", "HF_TOKEN", "WANDB_API_KEY"):
     os.environ.pop(name, None)
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
 
 
