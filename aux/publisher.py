@@ -30,7 +30,7 @@ class Publisher:
         self._job: Job | None = None
         self._step: Step | None = None  # of the last upload that was begun
         self._failure: Answer | None = None  # of that upload
-        self._due, self._revision = False, 0
+        self._due, self._settled, self._revision = False, False, 0
         self._not_before = self._deadline = 0.0
         self._events.listeners.append(self._hear)
 
@@ -51,6 +51,7 @@ class Publisher:
             self._begin()
 
     def _begin(self) -> None:
+        self._settled = False
         shutil.rmtree(self._stage, ignore_errors=True)
         self._step, self._failure = self._replica.history.head, None
         self._due, self._revision = False, self._replica.run.manifest.revision
@@ -79,7 +80,7 @@ class Publisher:
         if answer is None:
             return
         self.close()
-        step = self._step.record.step
+        step, self._settled = self._step.record.step, not answer.failure
         if answer.failure:
             self._failed(answer)
         elif answer.value == "there":
@@ -98,7 +99,8 @@ class Publisher:
         if not self._replica.weights:
             return
         now = (self._replica.history.head.id, self._replica.run.manifest.revision)
-        if self._failure or self._step is None or (self._step.id, self._revision) != now:
+        # Ctrl-C may have cut the start of an upload short, so only a running or answered one counts.
+        if self._step is None or (self._step.id, self._revision) != now or not (self._job or self._settled):
             self.close()
             self._events.say(f"Uploading step {self._replica.history.step}; Ctrl-C skips that")
             self._begin()
