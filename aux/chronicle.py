@@ -11,6 +11,7 @@ from typing import Any
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.summary import MOST_INCIDENTS, HeldOut, Incident
+from potluck.peer.storage.backups import set_aside
 from potluck.peer.storage.events import Events
 from potluck.peer.storage.incidents import incident_in
 
@@ -79,8 +80,7 @@ class Chronicle:
         except sqlite3.OperationalError as error:
             raise PotluckError(f"cannot use {path}: {error}") from error
         except sqlite3.DatabaseError as error:
-            aside = path.replace(path.with_name(path.name + ".damaged"))
-            events.emit("damaged", f"{path} is damaged ({error}); moved to {aside.name}", warning=True, path=str(aside))
+            set_aside(path, f"{path} is damaged ({error})", events)
             self._database = self._connect()
         events.listeners.append(self._hear)
 

@@ -1,7 +1,6 @@
 """Before an auxiliary peer with a repository starts: resuming from it, and checking that it can be written."""
 
 import contextlib
-import logging
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,10 +13,10 @@ from potluck.peer.protocol.signing import digest
 from potluck.peer.settings.arguments import AuxiliaryPeerArguments
 from potluck.peer.storage import files
 from potluck.peer.storage.archive import Archive
+from potluck.peer.storage.events import logger
 from potluck.peer.storage.folder import Folder
 from potluck.peer.storage.keyring import Keyring
 
-logger = logging.getLogger("potluck")
 _PATIENCE = 15
 
 
@@ -42,7 +41,7 @@ class Preflight:
         args, repository = self._args, self._repository
         folder = Folder(args)
         keyring = Keyring(folder)
-        if args.initial_peers or folder.backup.exists() or folder.journal.snapshot.exists():
+        if args.initial_peers or folder.holds_state():
             return
         revision = checkpoint = None
         # With a key and no state, founding afresh would be a guess.

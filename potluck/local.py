@@ -89,10 +89,9 @@ def run_swarm(values: dict[str, Any], stop: Stop) -> None:
         if maddrs := _when_ready(children[0], folder, skip):
             trainer_values = {key: value for key, value in values.items() if key in PEER_FLAGS}
             trainer_values |= {"initial_peers": maddrs, "wait_for_trainers": count}
-            if (
-                folder.invites / GUEST
-            ).exists():  # in the environment, since every user of a machine can read command lines
-                env["POTLUCK_INVITE"] = (folder.invites / GUEST).read_text("ascii").strip()
+            guest = folder.invites / GUEST
+            if guest.exists():  # in the environment, since every user of a machine can read command lines
+                env["POTLUCK_INVITE"] = guest.read_text("ascii").strip()
             for number in range(1, count + 1):
                 trainer_values["output_dir"] = str(root / f"trainer-{number}")
                 children.append(_Child(f"trainer-{number}", "peer", trainer_values, env, ended))

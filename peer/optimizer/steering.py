@@ -1,7 +1,6 @@
 """What a founder can do to a run from its folder: invite, revoke, amend and roll back."""
 
 import contextlib
-import shlex
 import shutil
 import time
 from collections import Counter
@@ -16,6 +15,7 @@ from potluck.peer.network import ipc
 from potluck.peer.network.addresses import AddressBook
 from potluck.peer.network.link import Link
 from potluck.peer.optimizer.errand import answer, errand, known_peers
+from potluck.peer.optimizer.invitation import Invitation
 from potluck.peer.protocol.manifest import Amendment, FileSpec, Rollback, Run, Values
 from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import BasePeerArguments
@@ -29,6 +29,7 @@ class Steering:
     """Works whether or not the founder's own peer is running, and never takes its folder's lock."""
 
     def __init__(self, args: BasePeerArguments) -> None:
+        self._args = args
         self.folder = folder = Folder(args)
         self._keyring = Keyring(folder)
         run = folder.kept_run()
@@ -47,9 +48,7 @@ class Steering:
         if name == FOUNDER:
             raise UsageError(f"name: {FOUNDER} is the founder's own; choose another")
         invite = self._keyring.issue(self._key, self.run, name, seconds)
-        return shlex.join(
-            ["potluck", "peer", "--initial_peers", *multiaddrs.furthest(self._book.entrances), "--invite", invite.token]
-        )
+        return Invitation(self._book.entrances, self._args, invite.token).line
 
     def revoke(self, name: str) -> str:
         if name == FOUNDER or self.run.public:

@@ -24,7 +24,7 @@ _SIGNS_OF_DAMAGE = (
     zipfile.BadZipFile,
     EOFError,
     KeyError,
-    NotImplementedError,
+    NotImplementedError,  # zipfile raises it for a damaged flag bit
     UnicodeError,
     msgspec.DecodeError,
     DamagedError,

@@ -48,6 +48,11 @@ def _second_name(path: Path, name: Path) -> None:
             raise write_failure(name, error) from error
 
 
+def set_aside(path: Path, fault: str, events: Events) -> None:
+    aside = path.replace(path.with_name(path.name + ".damaged"))
+    events.emit("damaged", f"{fault}; moved to {aside.name}", warning=True, path=str(aside))
+
+
 @dataclass(frozen=True)
 class Stored:
     newest: Archive  # the backup, or the journal's snapshot if that is further on
@@ -71,8 +76,7 @@ def stored_state(folder: Folder, events: Events) -> Stored | None:
             older = older_than(folder.backup)
             remedy = f"copy {older[0]} over {folder.backup}" if older else "restore it, or move it away to start afresh"
             raise UsageError(f"{fault}: {remedy}")
-        aside = path.replace(path.with_name(path.name + ".damaged"))
-        events.emit("damaged", f"{fault}; moved to {aside.name}", warning=True, path=str(aside))
+        set_aside(path, str(fault), events)
     backup, snapshot = found.get(folder.backup), found.get(folder.journal.snapshot)
     if not backup or not snapshot:
         only = backup or snapshot

@@ -57,6 +57,9 @@ class Folder:
         if inside and _OWN_NAMES.fullmatch(inside[0]):
             raise UsageError(f"state_path: {inside[0]} is a name that Potluck uses itself; choose another")
 
+    def holds_state(self) -> bool:
+        return self.backup.exists() or self.journal.snapshot.exists()
+
     def claim(self) -> contextlib.ExitStack:
         """Makes the folder and the identity ours until the result is closed or this process ends."""
         if self.backup.is_dir():

@@ -23,7 +23,7 @@ class Plan:
     def of(cls, values: dict[str, Any], role: type[BasePeerArguments]) -> Self:
         trainer_args, peer_args = HFTrainerArguments.pick(values), role.pick(values)
         folder = Folder(peer_args)
-        resuming = folder.backup.exists() or folder.journal.snapshot.exists()
+        resuming = folder.holds_state()
         founding = not (peer_args.initial_peers or resuming)
         if any(folder.model.glob("*")) and not (resuming and (folder.model / notes.NAME).exists()):
             raise UsageError(f"{folder.model} is not this run's, and would be overwritten: choose another output_dir")
