@@ -1,6 +1,7 @@
 """Every decoder that we wrote gives a value or its own refusal, whatever the bytes. test_codecs.py has the codecs."""
 
 import contextlib
+import io
 import json
 
 import msgspec
@@ -22,7 +23,7 @@ from potluck.peer.protocol.screening import objections
 from potluck.peer.protocol.signing import Key, Signed, verify
 from potluck.peer.settings import multiaddrs
 from potluck.peer.storage.archive import Archive, Index, write_archive
-from potluck.peer.storage.journal import Journal, unpack_step
+from potluck.peer.storage.journal import Journal
 
 thorough = settings(max_examples=300)
 ATOMS = st.none() | st.booleans() | st.integers(-2, 2**64) | st.floats() | st.sampled_from(["", "local", "../x", HASH])
@@ -143,7 +144,8 @@ def test_journal_entries_and_backups(tmp_path):
     @given(st.data())
     def check(data):
         with contextlib.suppress(UsageError):
-            assert unpack_step(damaged(data.draw, entry), 0, HASH) == (step, [b"part"])
+            read, result = Journal(tmp_path).unpack(io.BytesIO(damaged(data.draw, entry)), 0, HASH)
+            assert (read, list(result)) == (step, [b"part"])
         parts = (backup[:100], backup[100:headers], backup[headers:])
         which = data.draw(st.integers(0, 2))
         path.write_bytes(b"".join(damaged(data.draw, part) if n == which else part for n, part in enumerate(parts)))

@@ -153,7 +153,7 @@ def test_a_signal_leaves_no_process_behind(swarm, text, number):
     wait_until(lambda: not any(map(is_running, tree)), "every process to end", timeout=10)
     if number != signal.SIGKILL:
         assert peer.finish().events("backup")[-1]["step"] == max(peer.steps)
-        assert tensors_in(peer.folder / "state.zip", "own")["own.error_feedback"].abs().sum() > 0
+        assert tensors_in(peer.folder / "state.zip", "own")["own.unsent.0"].abs().sum() > 0
         assert (peer.folder / "model" / "model.safetensors").exists()
 
 

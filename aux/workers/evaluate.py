@@ -28,8 +28,8 @@ def _evaluate(order: Order, _: Worker) -> tuple[float, int]:
         from potluck.peer.training.hardware import Hardware
 
     args, run_files = HFTrainerArguments.pick(order.settings), Path(order.run_files)
-    weights = packing.unshard(path.read_bytes() for path in Path(order.weights).iterdir())
-    hardware, model = Hardware(args), models.run_model_with(weights, run_files, args.seed)
+    shards = (packing.unshard([path.read_bytes()]) for path in Path(order.weights).iterdir())
+    hardware, model = Hardware(args), models.run_model_with(shards, run_files, args.seed)
     corpus = Corpus((), tuple(map(Path, order.texts)), order.encoding)
     samples = held_out_samples(corpus, models.run_tokenizer(run_files), Path(order.cache), args)
     score = evaluate(model.to(hardware.device), samples, args, hardware)

@@ -2,7 +2,9 @@
 
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -38,16 +40,22 @@ def _write_model(archive: Archive, run_files: Path, folder: Path) -> None:
         from potluck.peer.optimizer import packing
         from potluck.peer.optimizer.tensors import all_finite
 
-    weights, settings = packing.unshard(archive.read_all("weights/")), archive.run.manifest.settings
-    if not all_finite(weights[spec.name] for spec in archive.run.manifest.model.parameters):
-        raise PotluckError("the weights are not finite")
+    settings, trained = archive.run.manifest.settings, {spec.name for spec in archive.run.manifest.model.parameters}
+
+    def shards() -> Iterator[dict[str, Any]]:
+        for data in archive.read_all("weights/"):
+            shard = packing.unshard([data])
+            if not all_finite(shard[name] for name in trained & shard.keys()):
+                raise PotluckError("the weights are not finite")
+            yield shard
+
     if "task" not in settings:  # a script's model, whose class we do not have
-        save_file(weights, folder / "model.safetensors")
+        save_file({name: tensor for shard in shards() for name, tensor in shard.items()}, folder / "model.safetensors")
         return
     with slow_imports():
         from potluck.peer.training import models
 
-    models.export(models.run_model_with(weights, run_files, int(settings["seed"] or 0)), run_files, folder)
+    models.export(models.run_model_with(shards(), run_files, int(settings["seed"] or 0)), run_files, folder)
 
 
 def _write_the_rest(archive: Archive, order: Order, repository: Repository, revision: Revision) -> None:

@@ -32,6 +32,10 @@ def sent_by(sender: int) -> Iterator[None]:
 class Codec(ABC):
     largest_part: int  # in values
 
+    def gathers(self, senders: int) -> bool:
+        """Whether a result is a bundle of the contributions."""
+        return False
+
     @abstractmethod
     def encode(self, values: Vector) -> bytes: ...
 

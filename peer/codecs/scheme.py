@@ -14,6 +14,7 @@ from potluck.peer.codecs.sparse import BLOCK, Sparse
 from potluck.peer.errors import DamagedError
 from potluck.peer.protocol.history import Member
 from potluck.peer.protocol.manifest import ModelSpec, Run
+from potluck.peer.settings.arguments import CollaborativeArguments
 
 _PARTS = 24  # enough to share a small model out by bandwidth; each part costs a message to every member
 _DENSE: dict[str | None, Codec] = {"none": Float32(), "fp16": Float16(), "int8": Int8()}
@@ -24,6 +25,13 @@ class Extras(msgspec.Struct, frozen=True, array_like=True):
 
     touched: bytes  # a bit for each parameter that had a gradient
     buffers: dict[int, bytes]  # those that changed, as float64 or int64
+
+    def as_part(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+
+def codec_of(rules: CollaborativeArguments) -> Codec:
+    return _DENSE.get(rules.compression) or Sparse(rules.sparse_top_k)
 
 
 def offsets_of(model: ModelSpec) -> list[int]:
@@ -50,15 +58,15 @@ def result_hash(parts: Sequence[bytes]) -> str:
 class Scheme:
     def __init__(self, run: Run) -> None:
         self._model = run.manifest.model
-        self._codec = _DENSE.get(run.rules.compression) or Sparse(run.rules.sparse_top_k)
+        self.codec = codec_of(run.rules)
         self.size = offsets_of(self._model)[-1]
-        length = min(-(-self.size // (_PARTS * BLOCK)) * BLOCK, self._codec.largest_part)
-        self._pieces = [slice(start, min(start + length, self.size)) for start in range(0, self.size, length)]
-        self.part_count = len(self._pieces) + 1
+        length = min(-(-self.size // (_PARTS * BLOCK)) * BLOCK, self.codec.largest_part)
+        self.pieces = [slice(start, min(start + length, self.size)) for start in range(0, self.size, length)]
+        self.part_count = len(self.pieces) + 1
 
     def _part_limits(self, senders: int) -> list[int]:
         extras = 32 + len(self._model.parameters) + sum(16 + 8 * buffer.size for buffer in self._model.buffers)
-        return [*(self._codec.most_bytes(_length(piece), senders) for piece in self._pieces), senders * extras]
+        return [*(self.codec.most_bytes(_length(piece), senders) for piece in self.pieces), senders * extras]
 
     def most_bytes(self, senders: int) -> int:
         """The longest that a whole result can be."""
@@ -70,17 +78,16 @@ class Scheme:
     def norm(self, contribution: Sequence[bytes]) -> float:
         return math.sqrt(sum(squares(values) for _, values in self.decode(contribution)))
 
-    def encode(self, vector: Vector, divisor: float, extras: Extras) -> list[bytes]:
-        parts = [self._codec.encode(vector[piece] / np.float32(divisor)) for piece in self._pieces]
-        return [*parts, msgspec.msgpack.encode(extras)]
+    def is_gathered(self, index: int, senders: int) -> bool:
+        return index == len(self.pieces) or self.codec.gathers(senders)
 
     def decode(self, contribution: Sequence[bytes]) -> Iterator[tuple[slice, Vector]]:
-        for piece, part in zip(self._pieces, contribution, strict=False):
-            yield piece, self._codec.decode(part, _length(piece))
+        for piece, part in zip(self.pieces, contribution, strict=False):
+            yield piece, self.codec.decode(part, _length(piece))
 
     def reduce(self, index: int, parts: Sequence[bytes], shares: Vector) -> tuple[bytes, list[float]]:
-        if index < len(self._pieces):
-            return self._codec.reduce(parts, shares, _length(self._pieces[index]))
+        if index < len(self.pieces):
+            return self.codec.reduce(parts, shares, _length(self.pieces[index]))
         for sender, part in enumerate(parts):
             with sent_by(sender):
                 self._open_extras(part)
@@ -88,8 +95,8 @@ class Scheme:
 
     def check_result_part(self, index: int, part: bytes, shares: Vector) -> float:
         """Returns its sum of squares."""
-        if index < len(self._pieces):
-            return squares(self._codec.decode_result(part, shares, _length(self._pieces[index])))
+        if index < len(self.pieces):
+            return squares(self.codec.decode_result(part, shares, _length(self.pieces[index])))
         self.extras_in([part], len(shares))
         return 0.0
 
@@ -100,8 +107,8 @@ class Scheme:
         return sum(self.check_result_part(index, part, shares) for index, part in enumerate(result))
 
     def decode_result(self, result: Sequence[bytes], shares: Vector) -> Iterator[tuple[slice, Vector]]:
-        for piece, part in zip(self._pieces, result, strict=False):
-            yield piece, self._codec.decode_result(part, shares, _length(piece))
+        for piece, part in zip(self.pieces, result, strict=False):
+            yield piece, self.codec.decode_result(part, shares, _length(piece))
 
     def extras_in(self, result: Sequence[bytes], senders: int) -> list[Extras]:
         return [self._open_extras(part) for part in unbundle(result[-1], senders)]

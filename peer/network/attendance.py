@@ -15,6 +15,7 @@ from potluck.peer.network.state import State
 from potluck.peer.protocol import screening, spans
 from potluck.peer.protocol.messages import Committed, Directive, NoPlace, NotLeading, Outcome, Standing, Twin, Verdict
 from potluck.peer.protocol.pacing import report_delay
+from potluck.peer.storage.spool import Spool
 
 _serials = itertools.count(1)
 _MOST_CALLS = 3  # in flight for progress alone
@@ -34,6 +35,7 @@ class Attendance:
         self._calls: set[asyncio.Task[None]] = set()
         self._sent: Standing | None = None
         self._cut_asked = False
+        self._offered_at = self._grouped_at = 0.0
         self.ending: Ending | None = None
         self.repair_from: str | None = None
 
@@ -50,11 +52,15 @@ class Attendance:
                 progressed = sent is not None and standing.samples != sent.samples and self._collecting()
                 may_report = progressed and len(self._calls) < _MOST_CALLS
                 if sent is None or self._urgent(standing, sent) or (may_report and now >= report_at):
+                    self._offered_at = self._offered_at or (now if standing.offer else 0.0)
                     self._sent = replace(standing, serial=next(_serials))
                     self._calls.add(state.tasks.spawn(self._call(self._sent)))
                     report_at, may_report = now + report_delay(None if state.due is None else state.due - now), False
                 await state.changed.wait(report_at - now if may_report else None)
         finally:
+            if self._exchange and isinstance(self.ending, Committed):
+                held_up = self._grouped_at - (self._offered_at or self._grouped_at)
+                state.round_seconds = (held_up, time.monotonic() - self._grouped_at)
             self._drop_attempt()
             for call in self._calls:
                 call.cancel()
@@ -145,7 +151,7 @@ class Attendance:
             state.tell(ipc.Cut(directive.attempt, directive.counted))
         elif self._exchange is None and any(member.peer == state.me for member in directive.group):
             self._service.gate.book.learn(directive.addresses)
-            self._exchange = state.tasks.spawn(self._take_part(directive))
+            self._exchange, self._grouped_at = state.tasks.spawn(self._take_part(directive)), time.monotonic()
 
     def _go_on_collecting(self, directive: Directive) -> None:
         state = self._state
@@ -166,12 +172,16 @@ class Attendance:
         elif not any(member.work for member in directive.group) or not any(member.share for member in directive.group):
             self._outcome = Outcome(failure="the group has no work, or no reducer")
         else:
-            parts = contribution.parts if work and contribution else None
             works = [member.work for member in directive.group if member.work]
-            largest = screening.largest_result(works, state.run.rules.compression)
-            timeout = state.args.averaging_timeout
             exchange = Exchange(
-                self._service, directive.attempt, directive.group, state.scheme, parts, timeout, largest
+                self._service,
+                directive.attempt,
+                directive.group,
+                state.scheme,
+                parts=state.parts if work else None,
+                result=Spool.of((), state.folder.root),
+                stall_timeout=state.args.averaging_timeout,
+                largest_result=screening.largest_result(works, state.run.rules.compression),
             )
             self._service.route_parts_to(exchange)
             self._outcome = await exchange.complete()
@@ -184,6 +194,7 @@ class Attendance:
             self._exchange.cancel()
             self._service.route_parts_to(None)
         self._exchange = self._outcome = self._state.contribution = None
+        self._state.parts, self._offered_at = (), 0.0
 
     async def say_goodbye(self) -> None:
         """Spares the others the wait for a member that will not come."""

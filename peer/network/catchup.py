@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import io
 import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 import msgspec
 
@@ -24,7 +23,7 @@ from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Parcel, Want, WantFile, WantSnapshot, WantStep
 from potluck.peer.storage import files
 from potluck.peer.storage.archive import Archive
-from potluck.peer.storage.journal import unpack_step
+from potluck.peer.storage.spool import scratch_file
 
 _CHEAP_BYTES = 2**26
 _RECORD_BYTES = 2**22
@@ -79,7 +78,8 @@ class CatchUp:
         state.history.append(step)
         state.held = None
         state.lease = spans.common(state.lease, step.record.unread)
-        state.tell(ipc.Apply(gate.sent_bytes, gate.received_bytes))
+        state.tell(ipc.Apply(gate.sent_bytes, gate.received_bytes, *state.round_seconds))
+        state.round_seconds = (0.0, 0.0)
         state.changed.fire()
 
         def keeping_up() -> bool:
@@ -148,12 +148,15 @@ class CatchUp:
                 return
 
     async def _fetch_step(self, donor: str, number: int, parent: str) -> Step:
-        scheme, buffer = self._state.scheme, io.BytesIO()
+        scheme, buffer = self._state.scheme, scratch_file(self._state.folder.root)
         limit = scheme.most_bytes(self._state.run.rules.target_group_size) + _RECORD_BYTES
-        await self._download(donor, WantStep(number, parent), buffer, limit)
+        try:
+            await self._download(donor, WantStep(number, parent), buffer, limit)
+        except OSError as error:
+            raise files.write_failure(self._state.folder.root, error) from error
 
         def check_and_store() -> Step:
-            step, result = unpack_step(buffer.getvalue(), number, parent)
+            step, result = self._journal.unpack(buffer, number, parent)
             squares, works = scheme.check_result(result, shares_of(step.record.members)), step.record.works.values()
             if screening.exceeds(squares, screening.largest_result(works, self._state.run.rules.compression)):
                 raise DamagedError(f"the result of step {number} is larger than any merge of its contributions can be")
@@ -178,7 +181,7 @@ class CatchUp:
         self,
         donor: str,
         want: Want,
-        file: BinaryIO,
+        file: IO[bytes],
         limit: int,
         label: str | None = None,
         on_header: Callable[[Parcel], None] | None = None,

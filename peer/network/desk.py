@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from potluck.peer.network import ipc
 from potluck.peer.network.exchange import share_out
+from potluck.peer.network.gate import Gate
 from potluck.peer.network.scout import Scout
 from potluck.peer.network.state import Signal, State
 from potluck.peer.protocol.messages import Attendee, Committed, NoPlace, NotLeading, Roster, Standing, Twin, Verdict
@@ -20,8 +21,8 @@ _PROBE_AFTER = 1.5 * HEARTBEAT
 
 
 class Desk:
-    def __init__(self, state: State, scout: Scout) -> None:
-        self._state, self._scout = state, scout
+    def __init__(self, state: State, gate: Gate, scout: Scout) -> None:
+        self._state, self._gate, self._scout = state, gate, scout
         self._round: Round | None = None
         self._committed: dict[str, Committed] = {}  # by parent: our last record, perhaps not yet in our own history
         self._committed_at = 0.0
@@ -65,8 +66,9 @@ class Desk:
                 now = time.monotonic()
                 round.run = state.run
                 for peer in round.silent(state.patience, now):
-                    self._scout.found_silent(peer)
-                    round.lose(peer, now)
+                    if not (round.phase == "exchanging" and self._gate.is_streaming(peer, state.patience)):
+                        self._scout.found_silent(peer)
+                        round.lose(peer, now)
                 for peer in round.silent(_PROBE_AFTER, now):
                     if peer not in probes or probes[peer].done():
                         probes[peer] = state.tasks.spawn(self._probe(round, peer))

@@ -16,14 +16,15 @@ from hivemind.proto.averaging_pb2 import AVERAGED_PART, PART_FOR_AVERAGING, Aver
 from hivemind.proto.runtime_pb2 import Tensor
 from hivemind.utils.asyncio import aiter_with_timeout
 
-from potluck.peer.codecs.base import MalformedPartError, sent_by
+from potluck.peer.codecs.base import MalformedPartError, bundle, sent_by, unbundle
 from potluck.peer.codecs.scheme import Scheme, result_hash, shares_of
-from potluck.peer.errors import DamagedError, one_line
+from potluck.peer.errors import DamagedError, PotluckError, one_line
 from potluck.peer.network.gate import PEER_FAULTS, UnreachableError
 from potluck.peer.network.service import Service, let_caller_close
 from potluck.peer.protocol import screening
 from potluck.peer.protocol.history import Member
 from potluck.peer.protocol.messages import Fault, Outcome
+from potluck.peer.storage.spool import Spool
 
 # hivemind deals out, orders and waits for tensors. Our parts are already encoded, so it does that with a stand-in
 # for each, and the bytes travel beside them.
@@ -47,7 +48,9 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         attempt: str,
         group: Sequence[Member],
         scheme: Scheme,
+        *,
         parts: Sequence[bytes] | None,
+        result: Spool,
         stall_timeout: float,
         largest_result: float,
     ) -> None:
@@ -75,7 +78,7 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         self._largest_result = largest_result
         self._running = asyncio.create_task(self._drain())
         self._failure: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self.result = [b""] * scheme.part_count
+        self.result = result
 
     async def _drain(self) -> None:
         async for _ in self.run():
@@ -142,16 +145,27 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
             part = (await anext(stream)).tensor_part.buffer
             self._p2p.received_bytes += len(part)
             reduced = await self._reduce(sender_index, index, part)
+            if (place := self._place_in_result(index, sender_index)) is not None:
+                reduced = self._with_part(reduced, place, b"")
             self._p2p.sent_bytes += len(reduced)
             yield AveragingData(code=AVERAGED_PART, tensor_part=Tensor(buffer=reduced))
         await let_caller_close(self.reducer_timeout)
 
     async def _generate_input_for_peer(self, peer_index: int) -> AsyncIterator[AveragingData]:
         for index in self._dealt[self.ordered_peer_ids[peer_index]]:
-            self._p2p.sent_bytes += len(self._parts[index])
-            yield AveragingData(
-                code=PART_FOR_AVERAGING, group_id=self.group_id, tensor_part=Tensor(buffer=self._parts[index])
-            )
+            part = self._parts[index]
+            self._p2p.sent_bytes += len(part)
+            yield AveragingData(code=PART_FOR_AVERAGING, group_id=self.group_id, tensor_part=Tensor(buffer=part))
+
+    def _place_in_result(self, index: int, member: int) -> int | None:
+        """Where a result holds the member's own part as it was sent, which need not travel back to it."""
+        holds = member in self._contributors and self._scheme.is_gathered(index, len(self._contributors))
+        return list(self._contributors).index(member) if holds else None
+
+    def _with_part(self, gathered: bytes, place: int, part: bytes) -> bytes:
+        parts = unbundle(gathered, len(self._contributors))
+        parts[place] = part
+        return bundle(parts)
 
     async def _communicate_with_peer(self, peer_id: PeerID) -> None:
         reducer = self.ordered_peer_ids.index(peer_id)
@@ -159,12 +173,15 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
             parts = self._reduce_own(reducer) if peer_id == self.peer_id else self._reduce_at(peer_id, reducer)
             async with contextlib.aclosing(parts):
                 for count, index in enumerate(self._dealt[peer_id]):
-                    self.result[index] = await anext(parts)
+                    self.result.put(index, await anext(parts))
                     self.tensor_part_container.register_processed_part(reducer, count, _STAND_IN)
         except DamagedError as error:
             self._fail(f"the result from {peer_id} was refused: {error}", peer_id, "result")
         except (*PEER_FAULTS, StopAsyncIteration) as error:
             self._fail(f"no whole result came from {peer_id}: {one_line(error)}", peer_id)
+        except PotluckError as error:  # our own disk's, which hivemind would swallow
+            if not self._failure.done():
+                self._failure.set_exception(error)
 
     async def _reduce_own(self, me: int) -> AsyncGenerator[bytes, None]:
         for index in self._dealt[self.peer_id]:
@@ -182,9 +199,11 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
             async for message in aiter_with_timeout(stream, self.reducer_timeout):
                 if message.code != AVERAGED_PART:
                     raise UnreachableError("it gave up")
-                part = message.tensor_part.buffer
+                index, part = next(indices), message.tensor_part.buffer
                 self._p2p.received_bytes += len(part)
-                measured += await asyncio.to_thread(self._scheme.check_result_part, next(indices), part, self._shares)
+                if (place := self._place_in_result(index, self.ordered_peer_ids.index(self.peer_id))) is not None:
+                    part = self._with_part(part, place, self._parts[index])
+                measured += await asyncio.to_thread(self._scheme.check_result_part, index, part, self._shares)
                 if screening.exceeds(measured, self._largest_result):
                     raise DamagedError("it is larger than any merge of the contributions can be")
                 yield part

@@ -49,10 +49,15 @@ class Progress(Note, frozen=True):
     beats: int = 0
 
 
+class Part(Note, frozen=True):
+    """Of the next Contribution. One at a time, so that neither process holds them all in memory."""
+
+    data: bytes
+
+
 class Contribution(Note, frozen=True):
     attempt: str
     offer: Offer
-    parts: list[bytes]
 
 
 class SnapshotSaved(Note, frozen=True):
@@ -95,6 +100,7 @@ ToNetwork = (
     Start
     | Begin
     | Progress
+    | Part
     | Contribution
     | SnapshotSaved
     | Loaded
@@ -180,6 +186,8 @@ class Apply(Note, frozen=True):
 
     sent_bytes: int
     received_bytes: int
+    straggler_seconds: float  # from this peer's offer to the group's closing
+    exchange_seconds: float  # from there to the record; both are 0 for a step that is replayed
 
 
 class Load(Note, frozen=True):

@@ -25,8 +25,9 @@ from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import BasePeerArguments, CollaborativeArguments
 from potluck.peer.storage.folder import Folder
 from potluck.peer.storage.keyring import load_key
+from potluck.peer.storage.spool import Spool
 
-_METRICS_SPACING = 1.0
+_METRICS_SPACING = 10.0  # storing them in the DHT costs as many bytes as the calls of a whole round
 
 
 class Node:
@@ -45,6 +46,7 @@ class Node:
         self._taking_part: asyncio.Task[None] | None = None
         self._metrics: ipc.Publish | None = None
         self._metrics_changed = Signal()
+        self._parts: Spool | None = None
 
     def handle(self, note: ipc.ToNetwork) -> None:
         match note:
@@ -65,12 +67,16 @@ class Node:
                 self._participant.lookout.take(note.summary)
             case ipc.Progress():
                 self._state.progress = note
+            case ipc.Part():
+                self._parts = self._parts or Spool.of((), self._state.folder.root)
+                return self._parts.put(len(self._parts), note.data)
             case ipc.Contribution():
                 state, progress = self._state, self._state.progress
                 proof = (
                     Proof.by(state.key, progress.step + 1, progress.head) if note.offer.work and progress.head else None
                 )
                 state.contribution = replace(note, offer=replace(note.offer, proof=proof))
+                state.parts, self._parts = self._parts or (), None
             case ipc.Loaded():
                 self._state.loaded = note
             case ipc.SnapshotSaved():
@@ -194,4 +200,4 @@ class Node:
             note, self._metrics = self._metrics, None
             assert note is not None
             await directory.publish(note.metrics, note.lifetime)
-            await asyncio.sleep(_METRICS_SPACING)
+            await asyncio.sleep(min(_METRICS_SPACING, note.lifetime / 2))

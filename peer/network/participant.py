@@ -49,7 +49,7 @@ class Participant:
         self._catch_up = CatchUp(state, service)
         self.scout = Scout(state, service, self._catch_up)
         self.reach, self.lookout = Reach(state, service, relay), Lookout(state, service, self.scout)
-        self._desk = Desk(state, self.scout)
+        self._desk = Desk(state, service.gate, self.scout)
         self._attendance: Attendance | None = None
         self._leaving = self._offended = False
 

@@ -70,9 +70,12 @@ class Service(ServicerBase):  # type: ignore[misc]
     async def ask(self, peer: str, question: Question, answer_type: Any, timeout: float) -> Any:
         if peer == str(self.gate.peer_id):
             return await self.answer(peer, question)
+        call = asyncio.create_task(self._stub(peer).rpc_ask(BytesValue(value=msgspec.msgpack.encode(question))))
         try:
-            reply = await self._stub(peer).rpc_ask(BytesValue(value=msgspec.msgpack.encode(question)), timeout=timeout)
-            return msgspec.msgpack.decode(reply.value, type=answer_type)
+            while not (await asyncio.wait([call], timeout=timeout))[0]:
+                if not (self._exchange and self.gate.is_streaming(peer, timeout)):
+                    raise TimeoutError
+            return msgspec.msgpack.decode(call.result().value, type=answer_type)
         except TimeoutError:
             self.gate.drop_if_silent(peer)
             raise SilentError(peer, timeout) from None
@@ -80,6 +83,8 @@ class Service(ServicerBase):  # type: ignore[misc]
             raise
         except PEER_FAULTS as error:
             raise UnreachableError(one_line(error)) from None
+        finally:
+            call.cancel()
 
     async def download(
         self, peer: str, want: Want, patience: float, stall_timeout: float

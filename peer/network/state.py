@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -90,10 +90,12 @@ class State:
     company: tuple[int, float] = (0, 0.0)  # trainers at work on our head, and when that was known
     lease: Spans = ()
     due: float | None = None  # when the step is expected, on the monotonic clock
-    held: tuple[str, list[bytes]] | None = None  # a result, under its hash, that no record names yet
+    held: tuple[str, Sequence[bytes]] | None = None  # a result, under its hash, that no record names yet
+    round_seconds: tuple[float, float] = (0.0, 0.0)  # for ipc.Apply
 
     progress: ipc.Progress = field(default_factory=ipc.Progress)
     contribution: ipc.Contribution | None = None
+    parts: Sequence[bytes] = ()  # of that contribution
     loaded: ipc.Loaded | None = None
     snapshots_saved: int = 0
     needs_state: bool = False

@@ -7,27 +7,11 @@ from torch import nn
 
 from potluck.peer.errors import UsageError, one_line
 from potluck.peer.optimizer.inner import OptimizerFactory
+from potluck.peer.optimizer.muon import MuonWithAdamW
 from potluck.peer.protocol.manifest import OptimizerSpec
 from potluck.peer.settings.arguments import HFTrainerArguments
 
 Groups = list[dict[str, Any]]
-
-
-class MuonWithAdamW(torch.optim.Optimizer):
-    """torch's Muon for the groups marked `muon`, and its AdamW for the rest."""
-
-    def __init__(self, groups: Groups) -> None:
-        self._parts: dict[bool, torch.optim.Optimizer] = {}
-        for muon, kind in ((True, torch.optim.Muon), (False, torch.optim.AdamW)):
-            if mine := [group for group in groups if group["muon"] is muon]:
-                self._parts[muon] = kind(mine)  # fills its defaults into the groups
-        super().__init__(groups, {})
-
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for muon, part in self._parts.items():
-            part.param_groups = [group for group in self.param_groups if group["muon"] is muon]
-            part.state = self.state
-            part.step()
 
 
 def _lamb(groups: Groups) -> torch.optim.Optimizer:
@@ -57,8 +41,8 @@ def from_settings(args: HFTrainerArguments, model: nn.Module) -> OptimizerFactor
         adam: dict[str, Any] = {"eps": args.adam_epsilon, **own}  # type: ignore[dict-item]
         groups = group([p for p in parameters if p.ndim >= 2 and id(p) not in taken], args.weight_decay, **adam)
         groups += group([p for p in parameters if p.ndim < 2], 0.0, **adam)
-        if args.optim == "muon":  # scaled to AdamW's size of update, so that one learning rate serves both
-            return MuonWithAdamW(group(hidden, args.weight_decay, muon=True, adjust_lr_fn="match_rms_adamw") + groups)
+        if args.optim == "muon":
+            return MuonWithAdamW(group(hidden, args.weight_decay, muon=True) + groups)
         return _lamb(groups) if args.optim == "lamb" else torch.optim.AdamW(groups)
 
     return build

@@ -278,15 +278,15 @@ class Engine:
 
     def _cut(self) -> None:
         replica = self.replica
-        weights = replica.measure() if replica.mode.changes_model else replica.weights  # the loop can reach the model
+        in_reach_of_loop = replica.mode.changes_model and replica.mode.trains
+        weights = replica.measure() if in_reach_of_loop else replica.weights
         if not weights:
             raise SpoiltError
         assert self._cut_wanted is not None
         attempt, cut = self._cut_wanted, replica.cut()
         self._cut_wanted, self.offered = None, True
-        self._link.send(
-            ipc.Contribution(attempt, Offer(weights, cut.work if cut else None), cut.encoded.parts if cut else [])
-        )
+        self._link.send_parts(cut.encoded.parts if cut else ())
+        self._link.send(ipc.Contribution(attempt, Offer(weights, cut.work if cut else None)))
         self.report_progress()
 
     def _apply(self, note: ipc.Apply) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,23 @@ import torch
 from torch import Tensor
 
 from potluck.peer.codecs.scheme import Extras, shares_of
+from potluck.peer.optimizer.encoding import encode
 from potluck.peer.optimizer.inner import Inner
 from potluck.peer.optimizer.modes import Encoded, Mode
-from potluck.peer.optimizer.tensors import ModelTensors, all_finite
+from potluck.peer.optimizer.tensors import ModelTensors
 from potluck.peer.protocol.history import Record
 from potluck.peer.protocol.manifest import Run
+from potluck.peer.storage.spool import Spool
 
 
 class GradientMode(Mode):
     changes_model = True
     steps_of_grace = 0
 
-    def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool, sum_on_host: bool) -> None:
-        super().__init__(run, tensors, inner, trains)
+    def __init__(
+        self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool, scratch: Path, sum_on_host: bool
+    ) -> None:
+        super().__init__(run, tensors, inner, trains, scratch)
         # The sum is never kept in .grad itself: a bad batch could not be taken out of it, nor a batch weighted.
         self._sum = (
             tensors.new_vector("cpu" if sum_on_host else tensors.parameters[0].device) if trains else torch.zeros(0)
@@ -43,14 +48,16 @@ class GradientMode(Mode):
                 total.add_((parameter.grad.to_dense() * weight).to(total.device))
                 self._last_touched[index] = self._batches
 
-    def cut(self, weight: float) -> Encoded | None:
-        if not all_finite([self._sum]):
-            return None
+    def cut(self, weight: float) -> Encoded:
         touched = np.packbits(self._last_touched > self._batches_settled).tobytes()
         extras = Extras(touched, self.tensors.changed_buffers(since=self.tensors.shared_buffers))
-        return Encoded(self._scheme.encode(self._sum.cpu().numpy(), weight, extras), weight, self._batches)
+        parts = Spool.of(
+            (encode(self._scheme.codec, self._sum[p].cpu() / weight) for p in self._scheme.pieces), self._scratch
+        )
+        parts.put(len(parts), extras.as_part())
+        return Encoded(parts, weight, self._batches)
 
-    def settle(self, sent: Encoded) -> None:
+    def settle(self, sent: Encoded, record: Record, result: Sequence[bytes]) -> None:
         if sent.batches == self._batches:
             return self.drop_unsent()
         for piece, values in self._scheme.decode(sent.parts):

@@ -1,47 +1,57 @@
 """sync: local. Each peer takes optimizer steps of its own, and a step of the run merges their weight changes.
 
-Three vectors in host memory keep the books:
+Two vectors in host memory keep the books:
 
     shared   the run's weights, the same to the bit at every peer
     anchor   what the model's weights would be without the progress that is in no step yet
-    error    what the codec has held back of the progress that is
 
-A cut and a merge touch only these, so both can happen while the model is in the middle of a batch.
+That progress includes what the codec has held back. It stays in the model, so that the peer does not learn it again.
+A cut and a merge write only these vectors, so both can happen while the model is in the middle of a batch.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from potluck.peer.codecs.base import squares
 from potluck.peer.codecs.scheme import Extras, shares_of
+from potluck.peer.codecs.sparse import Sparse
 from potluck.peer.errors import DamagedError
+from potluck.peer.optimizer.encoding import encode
 from potluck.peer.optimizer.inner import Inner
 from potluck.peer.optimizer.modes import Encoded, Mode
 from potluck.peer.optimizer.tensors import ModelTensors, all_finite
 from potluck.peer.protocol.history import Record
 from potluck.peer.protocol.manifest import Run
+from potluck.peer.storage.spool import Spool
 
-ERROR_DECAY = 0.95  # what the codec has held back grows stale; SparseLoCo's value
+ERROR_DECAY = 0.95  # what the sparse codec has held back grows stale; SparseLoCo's value
 
 
 class LocalMode(Mode):
-    changes_model = False
     steps_of_grace = 16
 
-    def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool) -> None:
-        super().__init__(run, tensors, inner, trains)
+    def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool, scratch: Path) -> None:
+        super().__init__(run, tensors, inner, trains, scratch)
+        # A peer that does not train needs only one copy of the weights.
+        self.changes_model = not trains and all(parameter.is_cpu for parameter in tensors.parameters)
         self._shared = tensors.new_vector()
         for view, parameter in zip(tensors.views(self._shared), tensors.parameters, strict=True):
             view.copy_(parameter.detach())
+            if self.changes_model:  # under a storage of its own, or transformers would copy it to save it
+                parameter.data = torch.from_numpy(view.numpy())
         self._momentum = tensors.new_vector() if run.rules.outer_momentum else torch.zeros(0)
         self._anchor = self._shared.clone() if trains else torch.zeros(0)
-        self._error = torch.zeros_like(self._anchor)
         self._anchor_buffers = tensors.shared_buffers
-        self._set_aside: Tensor | None = None  # the model's progress, while it shows the shared weights
+        self._set_aside = False  # the model shows the shared weights, and the anchor is minus the progress
+        self._held_back = 0.0  # its norm, after the last contribution
         self._behind = self.spoilt = False
 
     def shared_parameters(self) -> Iterator[Tensor]:
@@ -52,34 +62,46 @@ class LocalMode(Mode):
             torch.nn.utils.clip_grad_norm_(self.tensors.parameters, limit)
         self.inner.step(lr_factor)
 
-    def _plus_progress(self, vector: Tensor) -> Tensor:
-        if not self.spoilt:
-            views = zip(self.tensors.parameters, *map(self.tensors.views, (self._anchor, vector)), strict=True)
-            for parameter, anchor, total in views:
-                total += parameter.detach().cpu() - anchor
-            if self._set_aside is not None:
-                vector += self._set_aside
-        return vector
+    def _progress(self, piece: slice) -> Tensor:
+        """On the model's device."""
+        progress = torch.zeros(piece.stop - piece.start, device=self.tensors.parameters[0].device)
+        for values, place in () if self.spoilt else self.tensors.within(piece):
+            target = progress[place.start - piece.start : place.stop - piece.start]
+            values = torch.zeros_like(target) if self._set_aside else values.to(target.device)
+            torch.sub(values, self._anchor[place].to(target.device), out=target)
+        return progress
 
-    def cut(self, weight: float) -> Encoded | None:
-        unsent = self._plus_progress(self._error.clone())
-        if not all_finite([unsent]):
-            return None
+    def cut(self, weight: float) -> Encoded:
+        parts, total = Spool.of((), self._scratch), 0.0
+        for index, piece in enumerate(self._scheme.pieces):
+            progress = self._progress(piece)
+            parts.put(index, encode(self._scheme.codec, progress))
+            total += min(float(progress.dot(progress)), 1e100)
         everything = np.packbits(np.ones(len(self.tensors.parameters), np.uint8)).tobytes()
-        extras = Extras(everything, self.tensors.changed_buffers(since=self._anchor_buffers))
-        carried = float((unsent.norm() / torch.dist(unsent, self._error)).nan_to_num(1.0).clamp(max=1e6))
-        return Encoded(self._scheme.encode(unsent.numpy(), 1.0, extras), weight, vector=unsent, carried=carried)
+        parts.put(len(parts), Extras(everything, self.tensors.changed_buffers(since=self._anchor_buffers)).as_part())
+        # New progress is taken to be at right angles to the old.
+        carried = math.sqrt(total / max(total - self._held_back**2, total / 1e4, 1e-100))
+        return Encoded(parts, weight, norm_before=math.sqrt(total), carried=carried)
 
-    def settle(self, sent: Encoded) -> None:
-        assert sent.vector is not None
-        vector, error, anchor = sent.vector.numpy(), self._error.numpy(), self._anchor.numpy()
-        for piece, values in self._scheme.decode(sent.parts):
-            anchor[piece] += vector[piece] - error[piece]
-            error[piece] = (vector[piece] - values) * np.float32(ERROR_DECAY)
+    def settle(self, sent: Encoded, record: Record, result: Sequence[bytes]) -> None:
+        codec, anchor, shares = self._scheme.codec, self._anchor.numpy(), shares_of(record.members)
+        if not isinstance(codec, Sparse):
+            for piece, values in self._scheme.decode(sent.parts):
+                anchor[piece] += values
+            return
+        left = sent.norm_before**2
+        for index, piece in enumerate(self._scheme.pieces):
+            size = piece.stop - piece.start
+            positions, values = codec.entries(sent.parts[index], size)
+            if not codec.gathers(len(shares)):  # what the reducer has left out stays to be sent again
+                values *= codec.decode_result(result[index], shares, size)[positions] != 0
+            anchor[piece][positions] += values
+            self._anchor[piece].add_(self._progress(piece).cpu(), alpha=1 - ERROR_DECAY)
+            left -= squares(values)
+        self._held_back = ERROR_DECAY * math.sqrt(max(left, 0))
 
     def drop_unsent(self) -> None:
-        self._error.zero_()
-        self._set_aside, self._behind, self.spoilt = None, True, True
+        self._held_back, self._set_aside, self._behind, self.spoilt = 0.0, False, True, True
 
     def apply(self, record: Record, result: Sequence[bytes]) -> None:
         shares, shared, momentum = shares_of(record.members), self._shared.numpy(), self._momentum.numpy()
@@ -94,7 +116,7 @@ class LocalMode(Mode):
         self._behind = True
 
     def refresh_model(self) -> None:
-        if not self._behind:
+        if not self._behind or self._set_aside:
             return
         if self.spoilt or not self.trains:
             for parameter, shared in zip(self.tensors.parameters, self.shared_parameters(), strict=True):
@@ -117,24 +139,31 @@ class LocalMode(Mode):
     @contextmanager
     def showing_shared(self) -> Iterator[None]:
         self.refresh_model()
-        if self.trains:
-            progress = self._plus_progress(self.tensors.new_vector())
-            self._behind = self.spoilt = True
-            self.refresh_model()
-            self._set_aside = progress
+        if not self.trains or self._set_aside:
+            yield
+            return
+        views = list(zip(self.tensors.parameters, *map(self.tensors.views, (self._anchor, self._shared)), strict=True))
+        for parameter, anchor, shared in views:
+            anchor.sub_(parameter.cpu())
+            parameter.copy_(shared)
+        self._set_aside = True
         try:
             yield
         finally:
-            if self._set_aside is not None:
-                for parameter, view in zip(self.tensors.parameters, self.tensors.views(self._set_aside), strict=True):
-                    parameter.add_(view.to(parameter.device))
-                self._set_aside = None
+            if self._set_aside:
+                for parameter, anchor, shared in views:
+                    parameter.copy_(shared - anchor)
+                self._anchor.copy_(self._shared)
+                self._set_aside = False
 
     def shared_state(self) -> Any:
         return {"momentum": self._momentum}
 
     def load_shared(self, parameters: Sequence[Tensor], state: Any) -> None:
-        self._momentum.copy_(_vector_like(self._momentum, state, "momentum"))
+        momentum = state.get("momentum") if isinstance(state, dict) else None
+        if not isinstance(momentum, Tensor) or momentum.shape != self._momentum.shape:
+            raise DamagedError("its momentum is missing, or has the wrong shape")
+        self._momentum.copy_(momentum)
         for view, value in zip(self.shared_parameters(), parameters, strict=True):
             view.copy_(value)
         self.drop_unsent()
@@ -142,16 +171,19 @@ class LocalMode(Mode):
     def own_state(self) -> Any:
         if not self.trains:
             return None
-        return {"error_feedback": self._plus_progress(self._error.clone()), "optimizer": self.inner.state()}
+        unsent = [partial(self._progress, piece) for piece in self._scheme.pieces]
+        return {"unsent": unsent, "optimizer": self.inner.state()}
 
     def load_own(self, state: Any) -> None:
-        error = _vector_like(self._error, state, "error_feedback")
+        pieces = state.get("unsent") if isinstance(state, dict) else None
+        if not (isinstance(pieces, list) and all(isinstance(piece, Tensor) and piece.ndim == 1 for piece in pieces)):
+            raise DamagedError("its unsent progress is missing")
+        if sum(map(len, pieces)) != len(self._shared):
+            raise DamagedError("its unsent progress has the wrong length")
         self.inner.load(state.get("optimizer"))
-        self._error.copy_(error)
-
-
-def _vector_like(template: Tensor, state: Any, key: str) -> Tensor:
-    vector = state.get(key) if isinstance(state, dict) else None
-    if not isinstance(vector, Tensor) or vector.shape != template.shape:
-        raise DamagedError(f"its {key} is missing, or has the wrong shape")
-    return vector
+        self.refresh_model()
+        torch.cat(pieces, out=self._anchor)
+        for parameter, progress in zip(self.tensors.parameters, self.tensors.views(self._anchor), strict=True):
+            parameter.add_(progress.to(parameter.device))
+        self._held_back = float(self._anchor.norm())
+        self._anchor.copy_(self._shared)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -19,11 +20,11 @@ from potluck.peer.protocol.manifest import Run
 class Encoded:
     """A contribution as it was sent: if a record names it, exactly this much comes off the unsent work."""
 
-    parts: list[bytes]
+    parts: Sequence[bytes]
     weight: float
     batches: int = 0  # gradients: how many had been taken
-    vector: Tensor | None = None  # local: what was encoded
-    carried: float = 1.0  # local: its norm, over that of the new progress in it
+    norm_before: float = 0.0  # local: of the unsent progress, before the codec
+    carried: float = 1.0  # local: that norm, over the norm of the new progress in it
 
 
 class Mode(ABC):
@@ -33,8 +34,8 @@ class Mode(ABC):
     steps_of_grace: int  # that may pass without this peer's work before the work is too stale to send
     spoilt = False  # the model's progress has been given up, and with it the batch under way
 
-    def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool) -> None:
-        self.run, self.tensors, self.trains = run, tensors, trains
+    def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool, scratch: Path) -> None:
+        self.run, self.tensors, self.trains, self._scratch = run, tensors, trains, scratch
         self._inner, self._scheme = inner, Scheme(run)
 
     @property
@@ -50,11 +51,11 @@ class Mode(ABC):
         """Turns the finite gradients on the model's parameters into unsent work."""
 
     @abstractmethod
-    def cut(self, weight: float) -> Encoded | None:
-        """Encodes all the unsent work, which stays unsent. None if it is not finite."""
+    def cut(self, weight: float) -> Encoded:
+        """Encodes all the unsent work, which stays unsent. Raises DamagedError if it is not finite."""
 
     @abstractmethod
-    def settle(self, sent: Encoded) -> None:
+    def settle(self, sent: Encoded, record: Record, result: Sequence[bytes]) -> None:
         """A record names this contribution."""
 
     @abstractmethod

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import safetensors
@@ -10,12 +11,18 @@ from torch import Tensor
 
 from potluck.peer.errors import DamagedError, UsageError, one_line
 
-_SHARD_BYTES = 2**28  # the most that saving holds in memory at once
+_SHARD_BYTES = 2**24  # saving holds a few times this in memory, or the largest tensor
+
+Stored = Tensor | partial[Tensor]  # one that has to be computed is made only while it is saved
 
 
-def split(value: Any, tensors: dict[str, Tensor], path: str) -> Any:
+def made(stored: Stored) -> Tensor:
+    return stored if isinstance(stored, Tensor) else stored()
+
+
+def split(value: Any, tensors: dict[str, Stored], path: str) -> Any:
     """JSON for `value`. Its tensors go into `tensors`, under their paths."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | partial):
         tensors[path] = value
         return {"tensor": path}
     if isinstance(value, Mapping):
@@ -49,11 +56,13 @@ def join(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     return value
 
 
-def shards(section: str, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, bytes]]:
+def shards(section: str, tensors: Mapping[str, Stored]) -> Iterator[tuple[str, bytes]]:
     shard: dict[str, Tensor] = {}
     number = size = 0
-    for count, (name, tensor) in enumerate(tensors.items(), start=1):
-        shard[name] = tensor.detach().to("cpu", copy=True).contiguous()
+    for count, (name, stored) in enumerate(tensors.items(), start=1):
+        tensor = made(stored).detach()
+        # safetensors refuses tensors that share memory, but a large one ends its shard, and so has no twin in it.
+        shard[name] = tensor.to("cpu", copy=tensor.nbytes < _SHARD_BYTES).contiguous()
         size += tensor.nbytes
         if size >= _SHARD_BYTES or count == len(tensors):
             yield f"{section}/{number:05d}.safetensors", safetensors.torch.save(shard)

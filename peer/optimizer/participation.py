@@ -42,10 +42,8 @@ class Participation:
             run = membership.found(update_args.shared(), tensors.spec, inner.spec)
 
         trains, sum_on_host = membership.profile.trains, membership.collab_args.reuse_grad_buffers
-        local = run.rules.sync == "local"
-        mode: Mode = (
-            LocalMode(run, tensors, inner, trains) if local else GradientMode(run, tensors, inner, trains, sum_on_host)
-        )
+        common = (run, tensors, inner, trains, membership.folder.root)
+        mode: Mode = LocalMode(*common) if run.rules.sync == "local" else GradientMode(*common, sum_on_host)
         self.replica = Replica(mode, membership.key, membership.folder, membership.events)
         self.engine = Engine(membership, self.replica, on_step)
         self.closed = False

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
-from torch import Tensor
 
 from potluck.peer.codecs.scheme import Scheme
 from potluck.peer.errors import DamagedError, UsageError
@@ -84,9 +83,9 @@ class Replica:
             return None
         if work.cuts and work.cuts[-1].tally == work.unsent:
             return work.cuts[-1]
-        if encoded := self.mode.cut(work.unsent.weight):
-            with contextlib.suppress(DamagedError):  # finite, but beyond what the codec can hold
-                return work.add_cut(encoded, min(Scheme(self.run).norm(encoded.parts), 1e30))
+        with contextlib.suppress(DamagedError):
+            encoded = self.mode.cut(work.unsent.weight)
+            return work.add_cut(encoded, min(Scheme(self.run).norm(encoded.parts), 1e30))
         self.drop_work("it is not finite")
         return None
 
@@ -100,17 +99,17 @@ class Replica:
     def apply(self, step: Step, result: Sequence[bytes]) -> bool:
         """Whether the shared weights are still finite."""
         self.weights = None
-        self._account_for(step.record)
+        self._account_for(step.record, result)
         self.mode.apply(step.record, result)
         self.history.append(step)
         return self.measure() is not None
 
-    def _account_for(self, record: Record) -> None:
+    def _account_for(self, record: Record, result: Sequence[bytes]) -> None:
         work, named = self.work, record.works.get(self._key.peer_id)
         cut = next((cut for cut in work.cuts if named and cut.number == named.number), None)
         work.cuts.clear()
         if cut:
-            self.mode.settle(cut.encoded)
+            self.mode.settle(cut.encoded, record, result)
             work.unsent, work.steps_missed = work.unsent.minus(cut.tally), 0
             if work.unsent.samples and self.mode.changes_model and not self.run.rules.overlap:
                 self.drop_work(None)  # a long batch that was under way at the cut
@@ -208,15 +207,15 @@ class Replica:
         # Measured afresh, so that weights spoilt since the last step never replace good ones.
         if not (weights := self.measure()):
             raise SpoiltError
-        shared: dict[str, Tensor] = {}
-        own: dict[str, Tensor] = {}
+        shared: dict[str, packing.Stored] = {}
+        own: dict[str, packing.Stored] = {}
         state = {"shared": packing.split(self.mode.shared_state(), shared, "shared")}
-        if not all_finite(shared.values()):
+        if not all_finite(map(packing.made, shared.values())):
             self.weights = None
             raise SpoiltError
         if backup and (own_state := self.mode.own_state()) is not None:
             described = packing.split(own_state, own, "own")
-            if all_finite(own.values()):
+            if all_finite(map(packing.made, own.values())):
                 state |= {"own": described, "unsent": msgspec.to_builtins(self.work.unsent)}
         run_files = self.run.manifest.files if backup else ()
         entries = itertools.chain[tuple[str, bytes | Path]](

@@ -1,5 +1,6 @@
 """A model's tensors as a run sees them: trainable ones in one flat vector, buffers, and a hash of the frozen ones."""
 
+import bisect
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -87,11 +88,19 @@ class ModelTensors:
         return cls(spec, list(trainable.values()), lambda: [model.get_buffer(buffer.name) for buffer in spec.buffers])
 
     def new_vector(self, device: torch.device | str = "cpu") -> Tensor:
-        return torch.zeros(self._offsets[-1], dtype=torch.float32, device=device)
+        # NumPy's zeros take no memory until they are written.
+        return torch.from_numpy(np.zeros(self._offsets[-1], np.float32)).to(device)
 
     def views(self, vector: Tensor) -> Iterator[Tensor]:
         for start, parameter in zip(self._offsets, self.parameters, strict=False):
             yield vector[start : start + parameter.numel()].view(parameter.shape)
+
+    def within(self, piece: slice) -> Iterator[tuple[Tensor, slice]]:
+        """The runs of parameters' values that lie in a piece of the flat vector, each with its place in the vector."""
+        first, last = bisect.bisect(self._offsets, piece.start) - 1, bisect.bisect_left(self._offsets, piece.stop)
+        for offset, parameter in zip(self._offsets[first:last], self.parameters[first:last], strict=True):
+            start, stop = max(piece.start, offset), min(piece.stop, offset + parameter.numel())
+            yield parameter.detach().reshape(-1)[start - offset : stop - offset], slice(start, stop)
 
     def reset_buffers(self, values: Sequence[Tensor] | None = None) -> None:
         for live, value in zip(self.live_buffers(), values or self.shared_buffers, strict=True):

@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -151,10 +151,11 @@ def run_model(folder: Path, seed: int) -> Any:
     return model
 
 
-def run_model_with(weights: Mapping[str, torch.Tensor], folder: Path, seed: int) -> Any:
+def run_model_with(shards: Iterable[Mapping[str, torch.Tensor]], folder: Path, seed: int) -> Any:
     quiet_transformers()
     model = run_model(folder, seed)
-    model.load_state_dict(weights, strict=False)  # a run's weights name tied ones once, and frozen ones not at all
+    for shard in shards:
+        model.load_state_dict(shard, strict=False)
     return model
 
 

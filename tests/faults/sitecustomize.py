@@ -45,17 +45,17 @@ def wrap(owner, name):
     return install
 
 
-def spoil(note, scheme, fault):
+def spoil(note, parts, scheme, fault):
     import numpy as np
     from msgspec.structs import replace
 
-    work, parts, kind = note.offer.work, list(note.parts), fault["kind"]
+    work, parts, kind = note.offer.work, list(parts), fault["kind"]
     if kind in ("scale", "noise"):
         pieces = [values for _, values in scheme.decode(parts)]
         if kind == "noise":
             size = work.norm / scheme.size**0.5
             pieces = [np.random.standard_normal(len(values)).astype("f4") * np.float32(size) for values in pieces]
-        parts[:-1] = [scheme._codec.encode(values * np.float32(fault["by"])) for values in pieces]
+        parts[:-1] = [scheme.codec.encode(values * np.float32(fault["by"])) for values in pieces]
         work = work if fault.get("hidden") else replace(work, norm=scheme.norm(parts))
     elif kind == "claim":
         work = replace(work, **{fault["field"]: getattr(work, fault["field"]) * 10_000})
@@ -66,7 +66,7 @@ def spoil(note, scheme, fault):
             "oversized": lambda _: bytes(2**22),
         }
         parts[:-1] = map(spoilt[kind], parts[:-1])
-    return replace(note, offer=replace(note.offer, work=work), parts=parts)
+    return replace(note, offer=replace(note.offer, work=work)), parts
 
 
 def forge(state):
@@ -94,7 +94,7 @@ def install():
     def _(handle, self, note):
         kinds = ("scale", "noise", "claim", "nan", "shape", "oversized")
         if isinstance(note, ipc.Contribution) and note.offer.work and (fault := armed(*kinds)):
-            note = spoil(note, self._state.scheme, fault)
+            note, self._parts = spoil(note, self._parts, self._state.scheme, fault)
         return handle(self, note)
 
     @wrap(attendance.Attendance, "_follow")
@@ -110,7 +110,7 @@ def install():
             return reduced
         if index == self._scheme.part_count - 1:
             return b"rubbish"
-        codec, piece = self._scheme._codec, self._scheme._pieces[index]
+        codec, piece = self._scheme.codec, self._scheme.pieces[index]
         values = codec.decode_result(reduced, self._shares, piece.stop - piece.start)
         return self._scheme.reduce(index, [codec.encode(values * 1000)] * len(self._shares), self._shares)[0]
 
