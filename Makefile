@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-parts test-swarms soak offenders leaks lint lock
+.PHONY: install demo test test-parts test-swarms bench soak offenders leaks lint lock
 
 install: $(VENV)/installed
 
@@ -28,6 +28,15 @@ test-parts: install
 
 test-swarms: install
 	$(BIN)/pytest $(addprefix --ignore=,$(NO_SWARM))
+
+build/torchft/installed: benchmarks/speed/requirements-torchft.txt requirements.txt
+	$(PYTHON) -m venv --clear build/torchft
+	build/torchft/bin/pip install --quiet --requirement $< $$(grep -E '^(torch|transformers|numpy)==' requirements.txt)
+	@touch $@
+
+bench: install build/torchft/installed
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	PYTHONPATH=$(CURDIR)/tests OMP_NUM_THREADS=1 $(BIN)/python benchmarks/speed/bench.py $(ONLY)
 
 soak: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py $(MINUTES)

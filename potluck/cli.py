@@ -19,6 +19,7 @@ from potluck.peer.settings.arguments import (
     CollaborativeArguments,
     HFTrainerArguments,
     LocalArguments,
+    PlanArguments,
     StatusArguments,
     SteeringArguments,
     TrainingPeerArguments,
@@ -130,6 +131,12 @@ COMMANDS = {
         _lazy("status", "status"),
         (StatusArguments, BasePeerArguments),
         roles.STATUS_FLAGS,
+    ),
+    "plan": Command(
+        "Predict a run's round time, traffic, memory and days to finish, in each mode",
+        _lazy("plan", "plan"),
+        (PlanArguments, StatusArguments, *_SHARED_GROUPS),
+        roles.PLAN_FLAGS,
     ),
     "doctor": Command(
         "Check this machine, and the way to a run and back. Add the flags of the run's line",

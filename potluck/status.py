@@ -1,7 +1,6 @@
 """`potluck status`."""
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -18,6 +17,7 @@ from potluck.peer.settings.arguments import BasePeerArguments
 from potluck.peer.storage.events import printable
 from potluck.peer.storage.folder import Folder
 from potluck.peer.storage.keyring import Keyring, stated_invite
+from potluck.tables import table
 
 
 def status(values: dict[str, Any]) -> None:
@@ -61,12 +61,6 @@ def _shown(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(len(row[column]) for row in (headings, *rows)) for column in range(len(headings))]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (headings, *rows))
-    return ["", *lines] if rows else []
-
-
 def _peer_row(peer: PeerSummary) -> list[str]:
     return [
         f"{peer.nickname} ({peer.name})" if peer.nickname not in (None, peer.name) else peer.name or peer.id,
@@ -88,10 +82,10 @@ def _lines(run: Summary) -> list[str]:
         f"{run.name}: {state}, at step {run.step}{total}{left}",
         f"Loss {_shown(run.loss, '.4f')}{held_out}",
         f"{run.samples:,} samples so far, {_shown(run.samples_per_second, '.1f')} a second",
-        *_table(
+        *table(
             ["Peer", "Device", "Samples/s", "Reachability", "Waiting", "Last step in"], [*map(_peer_row, run.peers)]
         ),
-        *_table(["Contributor", "Samples"], [[credit.name, f"{credit.samples:,}"] for credit in run.leaderboard]),
-        *_table(["When", "Incident"], incidents),
+        *table(["Contributor", "Samples"], [[credit.name, f"{credit.samples:,}"] for credit in run.leaderboard]),
+        *table(["When", "Incident"], incidents),
         *(["", f"Join with: {run.join}"] if run.join else []),
     ]

@@ -1,6 +1,7 @@
 """Hosts in network namespaces of our own, on a switch that can be split in two. Needs root, iproute2 and nftables."""
 
 import contextlib
+import itertools
 import os
 import subprocess
 
@@ -13,11 +14,12 @@ table ip home {{
     }}
 }}
 """
+_serials = itertools.count()
 
 
 class Hosts:
     def __init__(self, names, network="10.77.0"):
-        self.names, self._network, self._prefix = list(names), network, f"potluck{os.getpid()}"
+        self.names, self._network, self._prefix = list(names), network, f"potluck{os.getpid()}-{next(_serials)}"
 
     def _ip(self, name, *lines):
         subprocess.run(

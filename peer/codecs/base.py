@@ -30,7 +30,7 @@ def sent_by(sender: int) -> Iterator[None]:
 
 
 class Codec(ABC):
-    largest_part: int  # in values
+    usual_part: int  # in values
 
     def gathers(self, senders: int) -> bool:
         """Whether a result is a bundle of the contributions."""

@@ -4,13 +4,28 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from potluck.peer.codecs.base import ALIGNMENT, Codec, Vector, finite, from_bfloat16, sent_by, squares, to_bfloat16
 from potluck.peer.errors import DamagedError
 
+_EVERY_FLOAT16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)  # twice as fast as a cast
+
+
+def _float16_bits(values: Vector) -> NDArray[np.uint16]:
+    """Of values within its range. NumPy's own cast takes several times as long."""
+    bits = (values * np.float32(2.0**-112)).view(np.uint32)  # which lines the exponents up
+    return ((bits + 0x1000) >> 13 & 0x7FFF | bits >> 16 & 0x8000).astype("<u2")
+
+
+def _peaks(values: Vector) -> Vector:
+    """Each block's largest magnitude. Non-negative floats rank as their bits do, and those compare faster."""
+    peaks: Vector = np.abs(values).view(np.int32).reshape(-1, ALIGNMENT).max(axis=1).view(np.float32)
+    return peaks
+
 
 class DenseCodec(Codec):
-    largest_part = 2**17
+    usual_part = 2**15
     bytes_per_block: int
 
     @abstractmethod
@@ -55,12 +70,12 @@ class Float16(DenseCodec):
 
     def encode(self, values: Vector) -> bytes:
         blocks = values.reshape(-1, ALIGNMENT)
-        exponents = np.clip(np.frexp(np.abs(blocks).max(axis=1))[1] - 15, -126, 113)
+        exponents = np.clip(np.frexp(_peaks(values))[1] - 15, -126, 113)
         scaled = blocks * np.ldexp(np.float32(1), -exponents)[:, None]
-        return bytes(scaled.astype("<f2").tobytes() + exponents.astype(np.int8).tobytes())
+        return bytes(_float16_bits(scaled).tobytes() + exponents.astype(np.int8).tobytes())
 
     def _unpack(self, data: bytes, blocks: int) -> Vector:
-        scaled = np.frombuffer(data, "<f2", blocks * ALIGNMENT).astype(np.float32).reshape(blocks, ALIGNMENT)
+        scaled = _EVERY_FLOAT16.take(np.frombuffer(data, "<u2", blocks * ALIGNMENT)).reshape(blocks, ALIGNMENT)
         scaled *= np.ldexp(np.float32(1), np.frombuffer(data, np.int8, offset=2 * scaled.size))[:, None]
         return scaled
 
@@ -72,7 +87,7 @@ class Int8(DenseCodec):
 
     def encode(self, values: Vector) -> bytes:
         blocks = values.reshape(-1, ALIGNMENT)
-        scales = np.maximum(to_bfloat16(np.abs(blocks).max(axis=1) / np.float32(127), round_up=True), 1)
+        scales = np.maximum(to_bfloat16(_peaks(values) / np.float32(127), round_up=True), 1)
         levels = np.rint(blocks / from_bfloat16(scales)[:, None])
         return bytes(levels.astype(np.int8).tobytes() + scales.tobytes())
 

@@ -16,7 +16,8 @@ from potluck.peer.protocol.history import Member
 from potluck.peer.protocol.manifest import ModelSpec, Run
 from potluck.peer.settings.arguments import CollaborativeArguments
 
-_PARTS = 24  # enough to share a small model out by bandwidth; each part costs a message to every member
+# More parts share the work out more evenly, and leave less to do after the last one has come. Each costs a message.
+_FEWEST_PARTS, _AMPLE_PARTS = 8, 256
 _DENSE: dict[str | None, Codec] = {"none": Float32(), "fp16": Float16(), "int8": Int8()}
 
 
@@ -60,7 +61,8 @@ class Scheme:
         self._model = run.manifest.model
         self.codec = codec_of(run.rules)
         self.size = offsets_of(self._model)[-1]
-        length = min(-(-self.size // (_PARTS * BLOCK)) * BLOCK, self.codec.largest_part)
+        length = max(self.size // _AMPLE_PARTS, self.codec.usual_part)
+        length = -(-min(length, self.size // _FEWEST_PARTS + 1, 4 * self.codec.usual_part) // BLOCK) * BLOCK
         self.pieces = [slice(start, min(start + length, self.size)) for start in range(0, self.size, length)]
         self.part_count = len(self.pieces) + 1
 

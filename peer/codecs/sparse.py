@@ -27,8 +27,8 @@ from potluck.peer.errors import DamagedError
 
 BLOCK = 4096
 MAGNITUDE_BITS = 0x7FFFFFFF & -BLOCK  # those of a float32 that rank it; its column takes the place of the rest
-MOST_GATHERED = 5  # contributions side by side; a merge of more is the shorter
-MERGED_TOP_K = 6  # times a contribution's
+MOST_GATHERED = 4  # contributions side by side; a merge of more is the shorter
+MERGED_TOP_K = 4  # times a contribution's
 _COLUMNS = np.arange(BLOCK, dtype=np.int32)
 _CACHED_BLOCKS = 16
 
@@ -55,7 +55,7 @@ def select(values: Vector, top_k: int) -> Selection:
 
 
 class Sparse(Codec):
-    largest_part = 2**20
+    usual_part = 2**18
 
     def __init__(self, top_k: int) -> None:
         self.top_k = top_k
@@ -94,7 +94,7 @@ class Sparse(Codec):
         sections = (np.array(len(positions), "<u4"), to_bfloat16(levels), np.packbits(fixed), np.packbits(unary))
         return b"".join(section.tobytes() for section in sections)
 
-    def entries(self, data: bytes, size: int) -> Entries:
+    def _entries(self, data: bytes, size: int) -> Entries:
         count = int.from_bytes(data[:4], "little")
         fixed_start = 4 + 4 * _blocks(size)
         unary_start = fixed_start + -(-count * self._width // 8)
@@ -115,7 +115,7 @@ class Sparse(Codec):
         return positions, np.where(symbols & 2, -magnitudes, magnitudes)
 
     def decode(self, data: bytes, size: int) -> Vector:
-        positions, values = self.entries(data, size)
+        positions, values = self._entries(data, size)
         dense = np.zeros(size, np.float32)
         dense[positions] = values
         return dense
@@ -124,7 +124,7 @@ class Sparse(Codec):
         received = []
         for sender, part in enumerate(parts):
             with sent_by(sender):
-                received.append(self.entries(part, size))
+                received.append(self._entries(part, size))
         measured = [squares(values) for _, values in received]
         if self.gathers(len(parts)):
             return bundle(parts), measured
@@ -133,7 +133,7 @@ class Sparse(Codec):
     def decode_result(self, data: bytes, shares: Vector, size: int) -> Vector:
         if not self.gathers(len(shares)):
             return self._merged.decode(data, size)
-        return _mean_over_senders([self.entries(part, size) for part in unbundle(data, len(shares))], shares, size)
+        return _mean_over_senders([self._entries(part, size) for part in unbundle(data, len(shares))], shares, size)
 
 
 def _mean_over_senders(received: Sequence[Entries], shares: Vector, size: int) -> Vector:

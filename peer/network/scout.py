@@ -254,4 +254,14 @@ class Scout:
                     self.look_at(peer)
             left = None if state.due is None or not present else max(state.due - time.monotonic(), 0)
             until_renewal = max(renew_at - time.monotonic(), state.args.min_refresh_period)
+            step = state.history.step if state.known_history else None
             await asyncio.sleep(min(refresh_delay(state.args, left, max(len(members), 1)), until_renewal))
+            if step is not None and left is not None:
+                await self._wait_for_step_after(step, renew_at)
+
+    async def _wait_for_step_after(self, step: int, latest: float) -> None:
+        """A look at the DHT costs as many bytes as several calls, so one a step is enough, but for the leader."""
+        state = self._state
+        longest = state.args.default_refresh_period if state.leader == state.me else state.args.max_refresh_period
+        timeout = max(min(latest - time.monotonic(), longest), 0)
+        await state.changed.until(lambda: state.leader is None or state.history.step != step, timeout)

@@ -42,7 +42,7 @@ def from_settings(args: HFTrainerArguments, model: nn.Module) -> OptimizerFactor
         groups = group([p for p in parameters if p.ndim >= 2 and id(p) not in taken], args.weight_decay, **adam)
         groups += group([p for p in parameters if p.ndim < 2], 0.0, **adam)
         if args.optim == "muon":
-            return MuonWithAdamW(group(hidden, args.weight_decay, muon=True) + groups)
+            return MuonWithAdamW(group(hidden, args.weight_decay, muon=True, momentum=args.muon_momentum) + groups)
         return _lamb(groups) if args.optim == "lamb" else torch.optim.AdamW(groups)
 
     return build

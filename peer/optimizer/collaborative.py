@@ -63,7 +63,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             self._cleanup = cleanup.pop_all()
         self._bad_batches, self._stale_batch = 0, False
         self._seconds_per_sample, self._waited = 0.0, 0.0
-        self._take_stock()
+        with self._engine.between_merges():
+            self._take_stock()
 
     def __enter__(self) -> Self:
         return self
@@ -100,7 +101,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         """The positions of `count` samples that no other peer reads. Take them modulo the data's size."""
         engine, replica = self._engine, self._replica
         self._check_count("count", count)
-        with engine.turn:
+        with engine.holding_up_loop():
 
             def available() -> spans.Spans:
                 unread = replica.history.head.record.unread
@@ -149,7 +150,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         engine, replica = self._engine, self._replica
-        with engine.turn, torch.no_grad():
+        with engine.holding_up_loop(), torch.no_grad():
             replica.mode.inner.check_rates_untouched()
             if not engine.ended:
                 self._take_batch(int(batch_size), weight, None if loss is None else float(loss))
@@ -193,7 +194,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             scored = 0.0 if loss is None else weight
             work.unsent = work.unsent.plus(Tally(batch_size, 1, weight, (loss or 0.0) * scored, scored, positions))
             if_interrupted.pop_all()
-        self._bad_batches = 0
+        self._bad_batches, seconds = 0, max(time.perf_counter() - self._batch_began - self._waited, 1e-9)
         alpha = self._membership.collab_args.performance_ema_alpha if self._seconds_per_sample else 1.0
         self._seconds_per_sample += alpha * (seconds / batch_size - self._seconds_per_sample)
         engine.rate = 1 / self._seconds_per_sample
@@ -230,8 +231,9 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     def _take_stock(self) -> None:
         with self._engine.turn, torch.no_grad():
             replica = self._replica
-            replica.mode.refresh_model()
-            self.global_step = replica.history.step
+            if not self._engine.merging:
+                replica.mode.refresh_model()
+                self.global_step = replica.history.step
             replica.mode.inner.set_rates(replica.run.lr_factor(self.global_step + 1))
             self._batch_began, self._waited = time.perf_counter(), 0.0
             self._loop_thread = threading.current_thread()

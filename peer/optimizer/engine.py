@@ -16,6 +16,7 @@ import torch
 
 from potluck.peer.errors import DamagedError, PotluckError, UsageError
 from potluck.peer.network import ipc
+from potluck.peer.optimizer.advice import Adviser
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.optimizer.overview import Overview
 from potluck.peer.optimizer.replica import Replica, SpoiltError
@@ -58,7 +59,7 @@ class Engine:
         self._parked, self._closing = True, False
         self._cut_wanted: str | None = None
         self._timing = CutTiming(membership.collab_args.averaging_expiration)
-        self._occupancy = Occupancy(time.monotonic())
+        self._occupancy, self._adviser = Occupancy(time.monotonic()), Adviser()
         self._beats = 0
         self._restore_wanted = False
         self._logged_through = 0
@@ -70,6 +71,7 @@ class Engine:
 
         self.begun = False  # wait_for_trainers is met
         self.offered = False  # a cut is on its way into a step
+        self.merging = False  # the shared weights are half changed, although the turn is free
         self.rate = 0.0  # samples a second
         self.reserve = 0  # positions to keep leased beyond those held
         self.overview = Overview(membership, replica)
@@ -119,6 +121,7 @@ class Engine:
             return bool(self._failure or (idle and self.replica.weights and condition()))
 
         self._parked = True
+        self._occupancy.park(time.monotonic())
         try:
             if self._backlog or self._cut_wanted or self._restore_wanted:
                 self._link.inbox.put(None)
@@ -130,6 +133,7 @@ class Engine:
                 )
         finally:
             self._parked = not self.membership.profile.trains
+            self._occupancy.go_on(time.monotonic())
         if self._failure:
             raise self._failure
 
@@ -144,13 +148,27 @@ class Engine:
             self._parked = parked
             self._link.inbox.put(None)
 
+    @contextmanager
+    def between_merges(self) -> Iterator[None]:
+        """The turn, for a caller that reads the shared weights."""
+        with self.turn:
+            self.turn.wait_for(lambda: not self.merging)
+            yield
+
     def want_restore(self) -> None:
         self._restore_wanted = True
 
     def count_batch(self, size: int, seconds: float) -> None:
         self._timing.count_batch(size, seconds)
-        self._occupancy.add_batch(seconds, time.monotonic())
         self._beats += 1
+
+    @contextmanager
+    def holding_up_loop(self) -> Iterator[None]:
+        """Takes the turn for the training loop, whose time counts as waiting until it has it."""
+        began = time.monotonic()
+        with self.turn:
+            self._occupancy.add_wait(time.monotonic() - began)
+            yield
 
     def report_progress(self) -> None:
         history, work, rules = self.replica.known_history, self.replica.work, self.replica.run.rules
@@ -296,8 +314,10 @@ class Engine:
             raise PotluckError(
                 f"step {replica.history.step + 1} has gone from {self.membership.folder.root / 'journal'}"
             )
+        beside_loop = replica.mode.trains and not replica.mode.changes_model
+        finite = replica.apply(*entry, self._merging_beside_loop() if beside_loop else None)
         self._cut_wanted, self.offered = None, False
-        if not replica.apply(*entry):
+        if not finite:
             self._restore()
         if not replica.weights:
             return
@@ -305,19 +325,33 @@ class Engine:
         step = replica.history.step
         if step > self._logged_through:  # a repair can go over steps again
             self._logged_through = step
-            self._report_step(
-                self._log.write(entry[0], replica.weights.digest, note, replica.run.at(step).update.total_steps)
-            )
+            total_steps = replica.run.at(step).update.total_steps
+            self._report_step(self._log.write(entry[0], replica.weights.digest, note, total_steps), note)
             if (interval := _backup_interval(self._args)) and step % interval == 0:
                 replica.back_up(self._args.save_total_limit)
         replica.tidy_journal()
 
-    def _report_step(self, report: StepReport) -> None:
+    @contextmanager
+    def _merging_beside_loop(self) -> Iterator[None]:
+        """For a large model a merge takes seconds, in which an accelerator should not stand still."""
+        self.merging = True
+        self.turn.release()
+        try:
+            yield
+        finally:
+            self.turn.acquire()
+            self.merging = False
+            self.turn.notify_all()
+
+    def _report_step(self, report: StepReport, note: ipc.Apply) -> None:
         if self._trainer_args:
             work = self.replica.history.head.record.works.get(self.membership.key.peer_id)
             device = self.replica.mode.tensors.parameters[0].device
             name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-            loss, waiting = work.loss if work else None, self._occupancy.waiting_share()
+            times = self._occupancy.end_round(time.monotonic(), note.straggler_seconds, note.exchange_seconds)
+            if work and (advice := self._adviser.consider(times, self.replica.run.rules, self.replica.target)):
+                self._events.emit("advice", advice, warning=True, step=report.step)
+            loss, waiting = work.loss if work else None, self._occupancy.waiting_share
             metrics = Metrics(report.step, loss, self.rate, self._log.own_samples, name, waiting)
             self._link.send(ipc.Publish(metrics, self._trainer_args.statistics_expiration))
         if self._on_step:

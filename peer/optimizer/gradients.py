@@ -44,8 +44,7 @@ class GradientMode(Mode):
             zip(self.tensors.parameters, self.tensors.views(self._sum), strict=True)
         ):
             if parameter.grad is not None:
-                # A multiply and then an add round alike on every device; a fused one would not.
-                total.add_((parameter.grad.to_dense() * weight).to(total.device))
+                total.add_(parameter.grad.to_dense().to(total.device), alpha=weight)
                 self._last_touched[index] = self._batches
 
     def cut(self, weight: float) -> Encoded:
@@ -57,7 +56,7 @@ class GradientMode(Mode):
         parts.put(len(parts), extras.as_part())
         return Encoded(parts, weight, self._batches)
 
-    def settle(self, sent: Encoded, record: Record, result: Sequence[bytes]) -> None:
+    def settle(self, sent: Encoded) -> None:
         if sent.batches == self._batches:
             return self.drop_unsent()
         for piece, values in self._scheme.decode(sent.parts):

@@ -52,6 +52,7 @@ class LocalMode(Mode):
         self._anchor_buffers = tensors.shared_buffers
         self._set_aside = False  # the model shows the shared weights, and the anchor is minus the progress
         self._held_back = 0.0  # its norm, after the last contribution
+        self._decay = 1.0  # that the next refresh owes the progress
         self._behind = self.spoilt = False
 
     def shared_parameters(self) -> Iterator[Tensor]:
@@ -83,27 +84,20 @@ class LocalMode(Mode):
         carried = math.sqrt(total / max(total - self._held_back**2, total / 1e4, 1e-100))
         return Encoded(parts, weight, norm_before=math.sqrt(total), carried=carried)
 
-    def settle(self, sent: Encoded, record: Record, result: Sequence[bytes]) -> None:
-        codec, anchor, shares = self._scheme.codec, self._anchor.numpy(), shares_of(record.members)
-        if not isinstance(codec, Sparse):
-            for piece, values in self._scheme.decode(sent.parts):
-                anchor[piece] += values
-            return
+    def settle(self, sent: Encoded) -> None:
         left = sent.norm_before**2
-        for index, piece in enumerate(self._scheme.pieces):
-            size = piece.stop - piece.start
-            positions, values = codec.entries(sent.parts[index], size)
-            if not codec.gathers(len(shares)):  # what the reducer has left out stays to be sent again
-                values *= codec.decode_result(result[index], shares, size)[positions] != 0
-            anchor[piece][positions] += values
-            self._anchor[piece].add_(self._progress(piece).cpu(), alpha=1 - ERROR_DECAY)
+        for piece, values in self._scheme.decode(sent.parts):
+            self._anchor.numpy()[piece] += values
             left -= squares(values)
-        self._held_back = ERROR_DECAY * math.sqrt(max(left, 0))
+        if isinstance(self._scheme.codec, Sparse):
+            self._decay *= ERROR_DECAY
+            self._held_back = ERROR_DECAY * math.sqrt(max(left, 0))
 
     def drop_unsent(self) -> None:
         self._held_back, self._set_aside, self._behind, self.spoilt = 0.0, False, True, True
 
     def apply(self, record: Record, result: Sequence[bytes]) -> None:
+        """A trainer may take batches meanwhile, but must not refresh or show the model."""
         shares, shared, momentum = shares_of(record.members), self._shared.numpy(), self._momentum.numpy()
         rate, carry = np.float32(self.run.rules.outer_learning_rate), np.float32(self.run.rules.outer_momentum)
         with np.errstate(all="ignore"):  # the caller checks the weights
@@ -126,14 +120,15 @@ class LocalMode(Mode):
                 self.tensors.parameters, self.tensors.views(self._anchor), self.shared_parameters(), strict=True
             )
             for parameter, anchor, shared in views:
-                parameter.sub_(anchor.to(parameter.device)).add_(shared.to(parameter.device))
+                parameter.sub_(anchor.to(parameter.device))
+                torch.add(shared.to(parameter.device), parameter, alpha=self._decay, out=parameter)
         if self.trains:
             self._anchor.copy_(self._shared)
             state = self.inner.optimizer.state
             if self.spoilt and not all_finite(v for s in state.values() for v in s.values() if isinstance(v, Tensor)):
                 state.clear()
         self.tensors.reset_buffers()
-        self._anchor_buffers = self.tensors.shared_buffers
+        self._anchor_buffers, self._decay = self.tensors.shared_buffers, 1.0
         self._behind = self.spoilt = False
 
     @contextmanager

@@ -55,7 +55,7 @@ class Mode(ABC):
         """Encodes all the unsent work, which stays unsent. Raises DamagedError if it is not finite."""
 
     @abstractmethod
-    def settle(self, sent: Encoded, record: Record, result: Sequence[bytes]) -> None:
+    def settle(self, sent: Encoded) -> None:
         """A record names this contribution."""
 
     @abstractmethod

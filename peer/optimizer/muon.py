@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOMENTUM = 0.95
 _QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # takes singular values from 0.003 up to about 1
 _STACK_VALUES = 2**22
 
@@ -36,7 +35,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         others = [group for group in groups if not group["muon"]]
         self._adamw = torch.optim.AdamW(others) if others else None  # fills its defaults into the groups
-        super().__init__([{"momentum": _MOMENTUM, **group} if group["muon"] else group for group in groups], {})
+        super().__init__(groups, {})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

@@ -53,7 +53,7 @@ class Participation:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             self.engine.start()
-            with self.engine.turn, torch.no_grad():
+            with self.engine.between_merges(), torch.no_grad():
                 self.replica.mode.refresh_model()
             on_failure.pop_all()
         return self
@@ -79,7 +79,7 @@ class Participation:
         """Has the model hold the weights that all peers share, and gives their step."""
         tensors, stack = self.replica.mode.tensors, contextlib.ExitStack()
         try:
-            with self.engine.turn, torch.no_grad():
+            with self.engine.between_merges(), torch.no_grad():
                 stack.enter_context(self.engine.holding_model())
                 stack.enter_context(self.replica.mode.showing_shared())
                 stack.callback(tensors.reset_buffers, [buffer.clone() for buffer in tensors.live_buffers()])
@@ -87,5 +87,5 @@ class Participation:
                 step = self.replica.history.step
             yield step
         finally:
-            with self.engine.turn, torch.no_grad():
+            with self.engine.between_merges(), torch.no_grad():
                 stack.close()

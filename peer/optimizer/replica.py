@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import msgspec
@@ -96,20 +97,26 @@ class Replica:
         self.work.clear()
         self.mode.drop_unsent()
 
-    def apply(self, step: Step, result: Sequence[bytes]) -> bool:
-        """Whether the shared weights are still finite."""
-        self.weights = None
-        self._account_for(step.record, result)
-        self.mode.apply(step.record, result)
-        self.history.append(step)
-        return self.measure() is not None
+    def apply(self, step: Step, result: Sequence[bytes], aside: AbstractContextManager[None] | None = None) -> bool:
+        """Whether the shared weights are still finite. The slow part, which leaves the work alone, runs in `aside`."""
+        weights = None
+        try:
+            with aside or contextlib.nullcontext():
+                self.mode.apply(step.record, result)
+                merged = fingerprint(self.mode.shared_parameters(), self.mode.tensors.shared_buffers)
+            self._account_for(step.record)
+            self.history.append(step)
+            weights = merged
+        finally:
+            self.weights = weights
+        return weights is not None
 
-    def _account_for(self, record: Record, result: Sequence[bytes]) -> None:
+    def _account_for(self, record: Record) -> None:
         work, named = self.work, record.works.get(self._key.peer_id)
         cut = next((cut for cut in work.cuts if named and cut.number == named.number), None)
         work.cuts.clear()
         if cut:
-            self.mode.settle(cut.encoded, record, result)
+            self.mode.settle(cut.encoded)
             work.unsent, work.steps_missed = work.unsent.minus(cut.tally), 0
             if work.unsent.samples and self.mode.changes_model and not self.run.rules.overlap:
                 self.drop_work(None)  # a long batch that was under way at the cut

@@ -27,6 +27,7 @@ class StepReport:
     credit: dict[str, int]  # this step's samples, by the name on the invite
     learning_rate: float
     share: float
+    exchange_seconds: float
     sent_bytes: int
     received_bytes: int
 
@@ -74,6 +75,7 @@ class StepLog:
             ),
             learning_rate=self._full_rate * record.lr_factor,
             share=member.share if member else 0.0,
+            exchange_seconds=traffic.exchange_seconds,
             sent_bytes=traffic.sent_bytes,
             received_bytes=traffic.received_bytes,
         )

@@ -4,6 +4,8 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
+from potluck.peer.optimizer.advice import RoundTimes
+
 
 @dataclass
 class CutTiming:
@@ -45,18 +47,32 @@ class CutTiming:
 
 
 class Occupancy:
-    """The share of the last few steps that was not spent on batches."""
+    """How long the training loop has waited for the swarm, or for the engine, in each of the last few rounds."""
 
     def __init__(self, now: float) -> None:
-        self._latest = (now, 0.0)  # when the last batch ended, and the seconds in all batches
-        self._marks = deque([self._latest], maxlen=8)
+        self._began, self._waited = now, 0.0
+        self._parked_at: float | None = None
+        self._rounds: deque[RoundTimes] = deque(maxlen=8)
 
-    def add_batch(self, seconds: float, now: float) -> None:
-        self._latest = (now, self._latest[1] + seconds)
+    def add_wait(self, seconds: float) -> None:
+        self._waited += seconds
 
+    def park(self, now: float) -> None:
+        self._parked_at = now
+
+    def go_on(self, now: float) -> None:
+        if self._parked_at is not None:
+            self._waited, self._parked_at = self._waited + now - self._parked_at, None
+
+    def end_round(self, now: float, for_stragglers: float, exchanging: float) -> RoundTimes:
+        if self._parked_at is not None:
+            self.go_on(now)
+            self.park(now)
+        whole = max(now - self._began, 1e-9)
+        self._rounds.append(RoundTimes(now, whole, min(self._waited, whole), for_stragglers, exchanging))
+        self._began, self._waited = now, 0.0
+        return self._rounds[-1]
+
+    @property
     def waiting_share(self) -> float:
-        """Called once a step."""
-        (began, before), (now, computed) = self._marks[0], self._latest
-        if self._latest != self._marks[-1]:
-            self._marks.append(self._latest)
-        return min(max(1 - (computed - before) / (now - began), 0.0), 1.0) if now > began else 1.0
+        return sum(each.waiting for each in self._rounds) / sum(each.whole for each in self._rounds)

@@ -8,7 +8,7 @@ MOST_CLOCK_SKEW = 30  # seconds; well within the life of a DHT record
 
 def report_delay(seconds_left: float | None) -> float:
     """Progress is reported rarely while the step is far off, and after every batch once it is due."""
-    return 0.0 if seconds_left is None else min(max(seconds_left, 0.0) / 3, HEARTBEAT)
+    return 0.0 if seconds_left is None else min(max(seconds_left, 0.0) / 2, HEARTBEAT)
 
 
 def refresh_delay(args: CollaborativeArguments, seconds_left: float | None, peers: int) -> float:

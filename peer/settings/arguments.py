@@ -58,6 +58,7 @@ class HFTrainerArguments(Settings):
     adam_epsilon: float = setting(1e-6, "Added to the denominator of AdamW and LAMB", RUN, above=0)
     weight_decay: float = setting(0.01, "Weight decay, applied to matrices only", RUN, least=0)
     max_grad_norm: float = setting(1.0, "Clip gradients to this norm; 0 turns clipping off", RUN, least=0)
+    muon_momentum: float = setting(0.95, "Muon: momentum; about 0.8 suits sync: local", RUN, least=0, below=1)
     clamp_value: float = setting(10000.0, "LAMB: the largest weight norm used in the trust ratio", RUN, above=0)
 
     do_train: bool = setting(True, "With false, only fetch the run's current model into output_dir/model")
@@ -89,7 +90,7 @@ class CollaborativeArguments(Settings):
     min_trainers: int = setting(1, "Make no step with the work of fewer trainers", RUN, least=1, most=1024)
     target_group_size: int = setting(256, "Most peers in a round; others wait for a place", RUN, least=1, most=1024)
     bandwidth: float = setting(
-        100.0, "This peer's link in Mbit/s, which sets its share of the all-reduce", least=0, most=1e7
+        100.0, "This peer's uplink in Mbit/s, which sets its share of the all-reduce", least=0, most=1e7
     )
     averaging_expiration: float = setting(15.0, "Seconds that a round waits for a straggler", INHERITED, above=0)
     averaging_timeout: float = setting(120.0, "Seconds without progress that fail a transfer", INHERITED, above=0)
@@ -242,6 +243,26 @@ class LocalArguments(Settings):
     """Local swarm"""
 
     peers: int = setting(3, "Trainers to start", least=1, most=64)
+
+
+@dataclass(kw_only=True)
+class PlanArguments(Settings):
+    """The swarm to plan for"""
+
+    peers: int = setting(3, "Trainers", least=1, most=1024)
+    samples_per_second: float | None = setting(None, "One trainer's speed with no network", least=1e-6, most=1e12)
+    clients: int = setting(0, "How many of the trainers cannot be dialled", least=0)
+    download: float | None = setting(None, "A trainer's downlink in Mbit/s; unset means 5 times bandwidth", least=1e-3)
+    aux_bandwidth: float = setting(1000.0, "The auxiliary peer's link in Mbit/s", least=1e-3, most=1e7)
+    parameters: int | None = setting(None, "Trainable parameters, in place of the model's", least=1, most=10**13)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.clients > self.peers:
+            raise UsageError("clients is above peers")
+
+    def downlink(self, uplink: float) -> float:
+        return self.download or 5 * uplink
 
 
 def seconds_in(duration: str) -> float | None:

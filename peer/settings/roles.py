@@ -7,6 +7,7 @@ from potluck.peer.settings.arguments import (
     CollaborativeArguments,
     HFTrainerArguments,
     LocalArguments,
+    PlanArguments,
     TrainingPeerArguments,
 )
 from potluck.peer.settings.fields import Settings
@@ -52,3 +53,7 @@ AMEND_FLAGS = {
 STATUS_FLAGS = _TO_REACH_A_RUN | {"json"}
 DOCTOR_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"device", "dataset", "encoding"}
 RELAY_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"relay_only", "identity_path", "join_file"}
+PLAN_FLAGS = _names(PlanArguments) | {
+    *("json", "model_name_or_path", "model_config_path", "optim", "total_steps", "target_batch_size", "bandwidth"),
+    *("sync", "compression", "overlap", "sparse_top_k", "outer_momentum", "min_trainers", "target_group_size"),
+}

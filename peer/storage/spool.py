@@ -14,7 +14,7 @@ _IN_MEMORY_BYTES = 2**24
 
 def scratch_file(folder: Path) -> IO[bytes]:
     """It has no name, so not even a kill leaves it behind. The system's folder for such files may be in memory."""
-    return tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=folder)
+    return tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(folder))
 
 
 class Spool(Sequence[bytes]):

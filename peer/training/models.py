@@ -60,7 +60,7 @@ def _config_in(path: Path) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def load_config(source: str, cache: Path) -> Any:
+def load_config(source: str, cache: Path | None) -> Any:
     with reading(f"the model config {source}"):
         path = Path(source) / "config.json" if Path(source).is_dir() else Path(source)
         if path.is_file():

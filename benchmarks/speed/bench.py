@@ -1,0 +1,36 @@
+"""Usage: bench.py [NAME ...]. Needs root and iproute2. docs/speed.md describes each benchmark."""
+
+import importlib
+import os
+import shutil
+import sys
+
+BENCHMARKS = {
+    "home": "home",
+    "fixed_cost": "home",
+    "codec": "codec",
+    "crowd": "crowd",
+    "merging": "quality",
+    "size": "size",
+    "quality": "quality",
+    "race": "race",
+}
+
+
+def main(names):
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        sys.exit(f"there is no benchmark {unknown[0]}; there are: {', '.join(BENCHMARKS)}")
+    if os.geteuid() or not shutil.which("tc"):
+        sys.exit("the benchmarks make network namespaces, which needs root and iproute2")
+    os.environ.update(POTLUCK_TEST_PATIENCE="900", HF_HUB_DISABLE_TELEMETRY="1")
+    from report import FOLDER, Report
+
+    for name in names or BENCHMARKS:
+        report = Report(name)
+        getattr(importlib.import_module(BENCHMARKS[name]), name)(report)
+        report.save_plot()
+    print(f"\nThe figures and plots are in {FOLDER}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

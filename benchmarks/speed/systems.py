@@ -1,0 +1,148 @@
+"""Potluck and the baselines, behind one interface. Each imports its own library, since no environment has them all."""
+
+import contextlib
+import functools
+import itertools
+import multiprocessing
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+
+LONG = timedelta(minutes=20)  # for every timeout of a baseline, so that a thin link fails none
+PORT = 31337
+
+
+class Alone:
+    """No network at all. `host` is this peer's address, and `first` is how peer 0 is reached."""
+
+    def __init__(self, work, optimizer, cleanup, rank, peers, **place):
+        self.work, self.round, self.address = work, 0, None
+        size = work.batch_size
+        self._batches = (range(start, start + size) for start in itertools.count(rank * size, peers * size))
+        self.join(optimizer, cleanup, rank=rank, peers=peers, **place)
+
+    def join(self, optimizer, cleanup, **_):
+        self.inner = optimizer(list(self.work.model.parameters()))
+
+    def positions(self):
+        return next(self._batches)
+
+    def _clip(self):
+        if self.work.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(self.work.model.parameters(), self.work.max_grad_norm)
+
+    def step(self):
+        self._clip()
+        self.inner.step()
+        self.work.model.zero_grad()
+
+    def weights(self):
+        return contextlib.nullcontext()
+
+
+class Potluck(Alone):
+    def join(self, optimizer, cleanup, folder, host, first, client_mode=False, update=None, rank=0, peers=1, **rounds):
+        import potluck
+
+        self._optimizer = potluck.CollaborativeOptimizer(
+            self.work.model,
+            optimizer,
+            potluck.CollaborativeArguments(**rounds),
+            potluck.TrainingPeerArguments(
+                output_dir=folder, host_maddrs=[f"/ip4/{host}/tcp/0"], client_mode=client_mode, **(first or {})
+            ),
+            potluck.UpdateArguments(max_grad_norm=self.work.max_grad_norm, **(update or {})),
+        )
+        cleanup.enter_context(self._optimizer)
+        self.address, self.inner = {"initial_peers": self._optimizer.maddrs, "invite": self._optimizer.invite}, None
+        self.weights = self._optimizer.shared_weights
+
+    def positions(self):
+        return self._optimizer.take_samples(self.work.batch_size)
+
+    def step(self):
+        self._optimizer.step(batch_size=self.work.batch_size)
+        self.round = self._optimizer.global_step
+
+
+class Hivemind(Alone):
+    def join(self, optimizer, cleanup, folder, host, first, rank, peers, power_sgd_rank=None, **settings):
+        import hivemind
+        from hivemind.optim.power_sgd_averager import PowerSGDGradientAverager
+
+        multiprocessing.set_start_method("fork", force=True)
+        listen = [f"/ip4/{host}/tcp/0"]
+        dht = hivemind.DHT(first, host_maddrs=listen, nat_port_map=False, auto_nat=False, wait_timeout=30, start=True)
+        if power_sgd_rank:
+            settings["grad_averager_factory"] = functools.partial(
+                PowerSGDGradientAverager, averager_rank=power_sgd_rank
+            )
+        self._optimizer = hivemind.Optimizer(
+            dht=dht,
+            run_id="bench",
+            params=list(self.work.model.parameters()),
+            optimizer=lambda groups: optimizer([parameter for group in groups for parameter in group["params"]]),
+            batch_size_per_step=self.work.batch_size,
+            grad_compression=hivemind.Float16Compression(),
+            state_averaging_compression=hivemind.Float16Compression(),
+            averaging_timeout=LONG.total_seconds(),
+            next_chunk_timeout=LONG.total_seconds() / 4,
+            averager_opts={"target_group_size": peers, "request_timeout": settings["matchmaking_time"] * 0.8},
+            verbose=True,
+            **settings,
+        )
+        self.address, self.inner = list(map(str, dht.get_visible_maddrs())), self._optimizer.opt
+
+    def step(self):
+        self._clip()
+        self._optimizer.step()
+        self.work.model.zero_grad()
+        self.round = self._optimizer.local_epoch
+
+
+class DiLoCo(Alone):
+    def join(self, optimizer, cleanup, folder, host, first, rank, peers, streaming, outer, **settings):
+        import torchft
+        from torchft.local_sgd import DiLoCo
+
+        os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+        self.address = first or f"http://{host}:{PORT}"
+        if not first:
+            lighthouse = Path(sys.executable).with_name("torchft_lighthouse")
+            flags = f"--bind {host}:{PORT} --min_replicas {peers} --heartbeat_timeout_ms 600000"
+            subprocess.Popen([lighthouse, *flags.split()])  # ends with this peer's process tree
+        self._store = torch.distributed.TCPStore(host, PORT + 1, is_master=True, wait_for_workers=False)
+        self._manager = torchft.Manager(
+            torchft.ProcessGroupGloo(LONG),
+            load_state_dict=self.work.model.load_state_dict,
+            state_dict=self.work.model.state_dict,
+            min_replica_size=peers,
+            use_async_quorum=False,
+            timeout=LONG,
+            quorum_timeout=LONG,
+            connect_timeout=LONG,
+            rank=0,
+            world_size=1,
+            store_addr=host,
+            store_port=PORT + 1,
+            lighthouse_addr=self.address,
+            replica_id=str(rank),
+            hostname=host,
+            heartbeat_interval=timedelta(seconds=5),
+            init_sync=False,
+        )
+        self._fragments = fragments = self.work.fragments if streaming else [self.work.model]
+        self.inner = optimizer(list(self.work.model.parameters()))
+        outers = [torch.optim.SGD(fragment.parameters(), **outer) for fragment in fragments]
+        diloco = DiLoCo(
+            self._manager, fragments, self.inner, outers, pin_memory=False, use_bucketization=True, **settings
+        )
+        cleanup.enter_context(diloco)
+
+    def step(self):
+        super().step()
+        self.round = self._manager.current_step() // len(self._fragments)

@@ -1,0 +1,32 @@
+# The recipe for home links: Muon on each peer, and sparse weight changes merged while training goes on.
+# To train something else, copy this file and replace the first block. docs/speed.md says how to size the second.
+experiment_prefix: home-internet
+model_config_path: builtin:tiny-llama
+tokenizer_path: builtin:bytes
+dataset: builtin:python-stdlib
+seq_length: 64
+per_device_train_batch_size: 8
+per_device_eval_batch_size: 64
+
+# 40 batches for each of four peers in a step.
+target_batch_size: 1280
+total_steps: 60
+warmup_steps: 1
+learning_rate: 1e-2
+
+sync: local
+compression: sparse
+sparse_top_k: 352
+overlap: true
+optim: muon
+muon_momentum: 0.8
+lr_scheduler_type: linear
+
+# Each peer's own: its uplink, in Mbit/s.
+bandwidth: 20
+
+# For the auxiliary peer.
+assist_in_averaging: true
+store_checkpoints: true
+save_checkpoint_step_interval: 20
+eval_steps: 20

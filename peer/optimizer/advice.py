@@ -1,0 +1,67 @@
+"""Why a trainer waits, and which setting would help."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from statistics import median
+
+from potluck.peer.settings.arguments import CollaborativeArguments
+
+_MOST_WAITING, _AIM = 0.25, 0.1
+_STEPS = 5
+_REPEAT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class RoundTimes:
+    """One trainer's seconds, from one step to the next."""
+
+    ended: float
+    whole: float
+    waiting: float
+    for_stragglers: float
+    exchanging: float
+
+
+class Adviser:
+    def __init__(self) -> None:
+        self._rounds: deque[RoundTimes] = deque(maxlen=_STEPS)
+        self._quiet_until = -math.inf
+
+    def consider(self, times: RoundTimes, rules: CollaborativeArguments, target: int) -> str | None:
+        """Goes by medians, since one round can span a freeze or a download."""
+        self._rounds.append(times)
+        share = median(each.waiting / each.whole for each in self._rounds)
+        if len(self._rounds) < _STEPS or share <= _MOST_WAITING or times.ended < self._quiet_until:
+            return None
+        self._quiet_until = times.ended + _REPEAT_SECONDS
+        return f"This peer waits {share:.0%} of its time: {self._cause_and_remedy(share, rules, target)}"
+
+    def _cause_and_remedy(self, share: float, rules: CollaborativeArguments, target: int) -> str:
+        whole = median(each.whole for each in self._rounds)
+        stragglers = median(each.for_stragglers for each in self._rounds)
+        exchange = median(each.exchanging for each in self._rounds)
+        rest = share * whole - stragglers - exchange
+        factor = share / max(1 - share, 1e-3) * (1 - _AIM) / _AIM
+        longer = f"potluck amend --target_batch_size {float(f'{target * factor:.2g}'):.0f} would make steps rarer"
+        if stragglers >= max(exchange, rest):
+            return (
+                f"the slowest trainer answers {stragglers:.2g} s late in each step of {whole:.2g} s. "
+                "A lower per_device_train_batch_size or gradient_accumulation_steps there would help"
+            )
+        if exchange >= rest:
+            return f"the exchange takes {exchange:.2g} s of each step's {whole:.2g} s. {_fewer_bytes(rules)}; {longer}"
+        if rules.min_trainers > 1:
+            return f"steps of {whole:.2g} s may be waiting for the work of min_trainers, {rules.min_trainers}; {longer}"
+        return f"this machine takes {rest:.2g} s to encode and apply each step of {whole:.2g} s; {longer}"
+
+
+def _fewer_bytes(rules: CollaborativeArguments) -> str:
+    if rules.sync == "gradients":
+        lesser = ["compression: int8"] * (rules.compression != "int8") + ["overlap: true"] * (not rules.overlap)
+        settings = "sync: local, as in configs/home-internet.yaml" + "".join(f", or {each}" for each in lesser)
+    elif rules.compression != "sparse":
+        settings = "compression: sparse"
+    else:
+        settings = "a lower sparse_top_k" if rules.overlap else "overlap: true"
+    return f"Check that bandwidth is each peer's uplink. A new run would gain from {settings}"
