@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/potluck local configs/tiny-lm.yaml --peers 3 --output_dir outputs/demo
 
 # The tests that start no swarm use the time that the swarms spend waiting.
-NO_SWARM := $(foreach name,codecs fuzz protocol round settings simulation training,tests/test_$(name).py)
+NO_SWARM := $(foreach name,codecs fuzz planning protocol round settings simulation training,tests/test_$(name).py)
 
 test: install
 	$(MAKE) --jobs 2 --keep-going --no-print-directory test-parts test-swarms

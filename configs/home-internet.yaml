@@ -5,18 +5,18 @@ model_config_path: builtin:tiny-llama
 tokenizer_path: builtin:bytes
 dataset: builtin:python-stdlib
 seq_length: 64
-per_device_train_batch_size: 8
+per_device_train_batch_size: 2
 per_device_eval_batch_size: 64
 
-# 40 batches for each of four peers in a step.
-target_batch_size: 1280
-total_steps: 60
-warmup_steps: 1
-learning_rate: 1e-2
+# 60 batches for each of four peers in a step.
+target_batch_size: 480
+total_steps: 80
+warmup_steps: 2
+learning_rate: 8e-3
 
 sync: local
 compression: sparse
-sparse_top_k: 352
+sparse_top_k: 512
 overlap: true
 optim: muon
 muon_momentum: 0.8

@@ -2,6 +2,7 @@ import contextlib
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,6 +10,7 @@ from potluck.peer.codecs.base import MalformedPartError
 from potluck.peer.codecs.dense import Float16, Float32, Int8
 from potluck.peer.codecs.sparse import BLOCK, Sparse
 from potluck.peer.errors import DamagedError
+from potluck.peer.optimizer.encoding import encode, select_with_torch
 
 CODECS = [Float32(), Float16(), Int8(), Sparse(128)]
 SIZE = 2 * BLOCK + 640
@@ -51,8 +53,9 @@ def test_sparse_sends_each_blocks_largest_in_four_levels(top_k):
     decoded = codec.decode(data, SIZE)
     for start in range(0, SIZE, BLOCK):
         block, sent = values[start : start + BLOCK], decoded[start : start + BLOCK]
-        largest = sorted(np.argsort(-np.abs(block))[:top_k])
-        assert list(np.flatnonzero(sent)) == largest
+        largest = np.flatnonzero(sent)
+        assert len(largest) == min(top_k, len(block))
+        assert np.abs(block[sent == 0]).max(initial=0) <= 1.001 * np.abs(block[largest]).min()
         assert (np.sign(sent[largest]) == np.sign(block[largest])).all()
         assert len(set(sent[largest])) <= 4
         assert np.abs(sent).sum() == pytest.approx(np.abs(block[largest]).sum(), rel=0.005)
@@ -69,6 +72,45 @@ def test_sparse_averages_each_value_over_its_senders():
     first[[0, 1]], second[[1, 2]] = [2, 4], [8, -1]
     result, _ = codec.reduce([codec.encode(first), codec.encode(second)], shares, BLOCK)
     assert list(codec.decode_result(result, shares, BLOCK)[:4]) == [2, 0.25 * 4 + 0.75 * 8, -1, 0]
+
+
+def test_a_merge_of_many_keeps_the_largest_means_and_does_not_grow():
+    codec, shares = Sparse(2), np.full(6, 1 / 6, np.float32)
+    sent = np.zeros((6, BLOCK), np.float32)
+    sent[:, 0], sent[range(6), range(1, 7)] = 4, -1
+    sent[3:, 0], sent[range(3, 6), range(7, 10)] = 0, 0.001
+    result, _ = codec.reduce(list(map(codec.encode, sent)), shares, BLOCK)
+    merged = codec.decode_result(result, shares, BLOCK)
+    assert np.count_nonzero(merged) == 8
+    np.testing.assert_allclose(merged[:7], [4, -1, -1, -1, -1, -1, -1], rtol=0.15)
+
+    codec, shares = Sparse(128), np.full(64, 1 / 64, np.float32)
+    result, _ = codec.reduce([codec.encode(noise(seed)) for seed in range(64)], shares, SIZE)
+    assert len(result) <= codec.most_bytes(SIZE, 64) == codec.most_bytes(SIZE, 4)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_torch_chooses_the_same_values_ties_and_all(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    codec = Sparse(128)
+    for values in (noise(), np.sign(noise())):
+        on_device = torch.from_numpy(values).to(device)
+        assert codec.pack(select_with_torch(on_device, 128)) == encode(codec, on_device) == codec.encode(values)
+        assert np.count_nonzero(codec.decode(codec.encode(values), SIZE)) == 3 * 128
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_a_value_that_is_not_finite_is_never_encoded(codec, bad):
+    with pytest.raises(DamagedError):
+        encode(codec, torch.from_numpy(noise()).index_fill(0, torch.tensor(5000), bad))
+
+
+def test_float16_is_within_half_a_step_down_to_its_subnormals():
+    values = np.float32(2**14) * np.float32(-0.55) ** np.arange(64, dtype=np.float32)
+    error = np.abs(Float16().decode(Float16().encode(values), 64) - values)
+    assert (error <= np.abs(np.spacing(values.astype(np.float16))).astype(np.float32) * 0.501).all()
 
 
 @pytest.mark.parametrize("codec", CODECS)

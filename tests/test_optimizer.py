@@ -11,7 +11,9 @@ from swarm import LOOPBACK
 from toy import Toy, loss_at
 
 from potluck import CollaborativeArguments, CollaborativeOptimizer, TrainingPeerArguments, UpdateArguments, UsageError
+from potluck.peer.optimizer import packing
 from potluck.peer.optimizer.steering import Steering
+from potluck.peer.storage import spool
 from potluck.peer.storage.archive import Archive
 
 
@@ -192,3 +194,23 @@ def test_a_diverged_run_is_rolled_back_with_default_settings(tmp_path):
         assert optimizer.global_step == 0
         train(model, optimizer, 20)
     assert events(tmp_path, "step")[-1]["learning_rate"] == pytest.approx(1e-2)
+
+
+def test_the_model_keeps_what_the_codec_holds_back_and_what_is_large_goes_through_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "_IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr(packing, "_SHARD_BYTES", 1000)
+    model, plain, start = Toy(), Toy(), Toy().hidden.weight
+    reference = adamw([p for p in plain.parameters() if p.requires_grad])
+    for batch in range(2):
+        loss_at(plain, range(4 * batch, 4 * batch + 4))[0].backward()
+        reference.step()
+        reference.zero_grad()
+    with collaborate(model, tmp_path, sync="local", overlap=False) as optimizer:
+        train(model, optimizer, 2)
+        with optimizer.shared_weights() as step, optimizer.shared_weights():
+            shared = model.hidden.weight.clone()
+        assert step == 1
+        assert 0 < (shared != start).float().mean() < 0.05
+        torch.testing.assert_close(model.hidden.weight, shared + 0.95 * (plain.hidden.weight - shared))
+    with collaborate(resumed := Toy(), tmp_path):
+        torch.testing.assert_close(resumed.hidden.weight, shared + 0.95 * (plain.hidden.weight - shared))

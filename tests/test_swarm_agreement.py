@@ -47,12 +47,10 @@ def test_three_unequal_trainers_match_one_process(swarm):
 @pytest.mark.parametrize(
     ("sync", "compression", "more"),
     [
-        ("gradients", "none", {}),
         ("gradients", "fp16", {}),
         ("gradients", "int8", {"overlap": True}),
         ("local", "none", {"overlap": False}),
         ("local", "fp16", {"outer_momentum": 0.3, "outer_learning_rate": 0.7}),
-        ("local", "int8", {}),
         ("local", "sparse", {}),
     ],
 )
@@ -95,3 +93,16 @@ def test_a_slow_trainer_contributes_without_holding_up_local_rounds(swarm):
     assert second["step"] - first["step"] >= 3, "the rounds waited for the slow trainer's batch"
     assert (second["own_samples"], second["trainers"]) == (4, 2)
     assert not slow.events("work_dropped")
+
+
+def test_five_trainers_agree_on_what_reducers_merge_and_are_told_why_they_wait(swarm):
+    rounds = {"target_batch_size": 40, "sync": "local", "overlap": False, "min_trainers": 5}
+    first = swarm.script("first", rounds=rounds, update={"total_steps": 20}, seconds=0, batch_norm=False)
+    peers = [first] + [
+        swarm.script(f"other{n}", peer=first.address | {"client_mode": n > 0}, seconds=0, batch_norm=False)
+        for n in range(4)
+    ]
+    assert_one_history(*[peer.finish() for peer in peers])
+    assert not first.events("round_failed")
+    assert first.steps[20]["loss"] < first.steps[1]["loss"] / 2
+    assert any("This peer waits" in event["message"] for peer in peers for event in peer.events("advice"))

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 from potluck import HFTrainerArguments, UsageError
 from potluck.peer.optimizer import algorithms, packing
 from potluck.peer.optimizer.inner import Inner
+from potluck.peer.optimizer.muon import MuonWithAdamW
 from potluck.peer.training import models
 from potluck.peer.training.corpus import Corpus
 from potluck.peer.training.hardware import Hardware
@@ -145,3 +146,20 @@ def test_lambs_step_is_as_long_as_the_clamped_weight_norm(clamp_value, trusted_n
     model.weight.grad = torch.arange(100.0).view(10, 10) - 30
     algorithms.from_settings(args, model)([model.weight]).step()
     assert (model.weight - 2).norm().item() == pytest.approx(0.01 * trusted_norm, rel=1e-3)
+
+
+def test_muon_takes_the_steps_of_torchs_own():
+    shapes = [(24, 8), (8, 24), (24, 8)]
+    ours, theirs = ([torch.nn.Parameter(torch.ones(shape)) for shape in shapes] for _ in range(2))
+    settings = {"lr": 0.1, "weight_decay": 0.1, "momentum": 0.8}
+    optimizers = (
+        MuonWithAdamW([{"params": ours, "muon": True, **settings}]),
+        torch.optim.Muon(theirs, adjust_lr_fn="match_rms_adamw", **settings),
+    )
+    torch.manual_seed(0)
+    for _ in range(3):
+        for mine, reference in zip(ours, theirs, strict=True):
+            mine.grad = reference.grad = torch.randn_like(mine)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0.003)  # torch's rounds to bfloat16

@@ -10,7 +10,7 @@ BENCHMARKS = {
     "fixed_cost": "home",
     "codec": "codec",
     "crowd": "crowd",
-    "merging": "quality",
+    "merging": "merging",
     "size": "size",
     "quality": "quality",
     "race": "race",

@@ -19,11 +19,11 @@ PORT = 31337
 class Alone:
     """No network at all. `host` is this peer's address, and `first` is how peer 0 is reached."""
 
-    def __init__(self, work, optimizer, cleanup, rank, peers, **place):
-        self.work, self.round, self.address = work, 0, None
+    def __init__(self, work, timed, cleanup, rank, peers, **place):
+        self.work, self.round, self.address, self._timed = work, 0, None, timed
         size = work.batch_size
         self._batches = (range(start, start + size) for start in itertools.count(rank * size, peers * size))
-        self.join(optimizer, cleanup, rank=rank, peers=peers, **place)
+        self.join(lambda parameters: timed(work.optimizer(parameters)), cleanup, rank=rank, peers=peers, **place)
 
     def join(self, optimizer, cleanup, **_):
         self.inner = optimizer(list(self.work.model.parameters()))
@@ -72,6 +72,7 @@ class Potluck(Alone):
 class Hivemind(Alone):
     def join(self, optimizer, cleanup, folder, host, first, rank, peers, power_sgd_rank=None, **settings):
         import hivemind
+        from hivemind.compression import Float16Compression
         from hivemind.optim.power_sgd_averager import PowerSGDGradientAverager
 
         multiprocessing.set_start_method("fork", force=True)
@@ -81,14 +82,15 @@ class Hivemind(Alone):
             settings["grad_averager_factory"] = functools.partial(
                 PowerSGDGradientAverager, averager_rank=power_sgd_rank
             )
+        template = self.work.optimizer(list(self.work.model.parameters()))
         self._optimizer = hivemind.Optimizer(
             dht=dht,
             run_id="bench",
-            params=list(self.work.model.parameters()),
-            optimizer=lambda groups: optimizer([parameter for group in groups for parameter in group["params"]]),
+            params=template.param_groups,
+            optimizer=lambda groups: self._timed(type(template)(groups)),
             batch_size_per_step=self.work.batch_size,
-            grad_compression=hivemind.Float16Compression(),
-            state_averaging_compression=hivemind.Float16Compression(),
+            grad_compression=Float16Compression(),
+            state_averaging_compression=Float16Compression(),
             averaging_timeout=LONG.total_seconds(),
             next_chunk_timeout=LONG.total_seconds() / 4,
             averager_opts={"target_group_size": peers, "request_timeout": settings["matchmaking_time"] * 0.8},

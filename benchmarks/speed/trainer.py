@@ -10,11 +10,11 @@ import systems
 import torch
 import workloads
 
-LONGEST_RUN = 3600
+LONGEST_RUN, CHECKPOINTS = 3600, 20
 
 
 class Pace:
-    """Stretches a batch and its optimizer step to `seconds`, as a slower device would. All else is the system's cost."""
+    """Stretches a batch and its optimizer step to `seconds`, as a slower device would. The rest is overhead."""
 
     def __init__(self, seconds):
         self._seconds, self._owed, self._began = seconds, 0.0, 0.0
@@ -42,19 +42,19 @@ def train(system, workload, seconds, place, settings, race_seconds=None):
     folder.mkdir(exist_ok=True)
     work = getattr(workloads, workload.pop("name"))(**workload)
     with contextlib.ExitStack() as cleanup, (folder / "trace.jsonl").open("w", buffering=1) as trace:
-        system = getattr(systems, system)(work, lambda p: pace.timed(work.optimizer(p)), cleanup, **place, **settings)
+        system = getattr(systems, system)(work, pace.timed, cleanup, **place, **settings)
         print(json.dumps({"address": system.address}), file=trace)
         deadline = time.time() + LONGEST_RUN
         while not (folder.parent / "go").exists() and time.time() < deadline:
             time.sleep(0.02)
         began, saved = time.time(), 0
-        while time.time() < deadline:
+        while time.time() < deadline and saved < CHECKPOINTS:
             elapsed = time.time() - began
             if race_seconds and system.inner:  # a baseline cannot know its steps ahead, so it follows the clock
                 for group in system.inner.param_groups:
                     group["lr"] = work.args.learning_rate * max(min(elapsed / 10, 1 - elapsed / race_seconds), 0)
-            if race_seconds and not place["rank"] and elapsed >= (saved + 1) * race_seconds / 20:
-                saved = int(20 * elapsed / race_seconds)
+            if race_seconds and not place["rank"] and elapsed >= (saved + 1) * race_seconds / CHECKPOINTS:
+                saved = int(CHECKPOINTS * elapsed / race_seconds)
                 with system.weights():
                     torch.save(work.model.state_dict(), folder / f"{elapsed:07.1f}.pt")
             positions = system.positions()

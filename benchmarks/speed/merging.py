@@ -1,0 +1,60 @@
+"""What merging at reducers costs 16 peers in held-out loss, against gathering every contribution whole.
+
+A real swarm of 16 always merges, so this is one process that drives the real mode and codec for each peer in turn.
+"""
+
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+from report import bars
+from runs import KEYS, A, make_run, make_step, member
+from workloads import Language
+
+from potluck.peer.codecs import sparse
+from potluck.peer.codecs.scheme import Scheme, shares_of
+from potluck.peer.optimizer.inner import Inner
+from potluck.peer.optimizer.local import LocalMode
+from potluck.peer.optimizer.tensors import ModelTensors
+from potluck.peer.protocol.manifest import Run
+
+PEERS, ROUNDS, LOCAL_STEPS, BATCH = 16, 20, 15, 2
+
+
+def _train(most_gathered):
+    torch.set_num_threads(1)
+    sparse.MOST_GATHERED, peers, position = most_gathered, [], 0
+    for _ in range(PEERS):
+        work = Language(optim="muon", muon_momentum=0.8, learning_rate=8e-3)
+        tensors = ModelTensors.of(work.model)
+        run = Run.open(KEYS[0].seal(replace(make_run(sync="local").manifest, model=tensors.spec)))
+        inner = Inner(work.optimizer, tensors.parameters)
+        peers.append((work, LocalMode(run, tensors, inner, True, Path(tempfile.gettempdir()))))
+    scheme, record = Scheme(run), make_step(*[member(A, 1)] * PEERS).record
+    for done in range(ROUNDS):
+        for work, mode in peers:
+            for _ in range(LOCAL_STEPS):
+                work.backward(range(position, position := position + BATCH))
+                mode.take_gradients(BATCH, 1 - done / ROUNDS)
+                work.model.zero_grad()
+        with torch.no_grad():
+            cuts = [mode.cut(1.0) for _, mode in peers]
+            parts = enumerate(zip(*(cut.parts for cut in cuts), strict=True))
+            result = [scheme.reduce(index, sent, shares_of(record.members))[0] for index, sent in parts]
+            for (_, mode), cut in zip(peers, cuts, strict=True):
+                mode.apply(record, result)
+                mode.settle(cut)
+                mode.refresh_model()
+    with torch.no_grad(), mode.showing_shared():
+        return {"loss": work.held_out_loss(), "result_bytes": sum(map(len, result))}
+
+
+def merging(report):
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        merged, gathered = pool.map(_train, (sparse.MOST_GATHERED, PEERS))
+    cost = report.add("Potluck, merged", merged)["loss"] / report.add("Gathered whole", gathered)["loss"] - 1
+    report.target("the cost of merging, in held-out loss", cost, most=0.01)
+    bars(*report.axes(height=1.5), {name: run["loss"] for name, run in report.runs.items()}, "Held-out loss", "{:.3f}")
