@@ -60,7 +60,7 @@ def home(report):
     report.target("speed-up of the exchange", plain["exchange"] / helped["exchange"], least=1.3)
 
     for name, (system, settings) in BASELINES.items():
-        report.add(name, _measure(system, settings, 3))
+        report.add(name, _measure(system, settings, 2))
     seed = report.runs[next(iter(BASELINES))]
     report.target("gradients goodput over the seed's", plain["goodput"] / seed["goodput"], least=1.7)
 

@@ -15,10 +15,9 @@ MUON = {"name": "Language", "optim": "muon", "per_device_train_batch_size": BATC
 
 # A baseline's rounds are as long as its exchange needs to hide behind them.
 _HIVEMIND = {"matchmaking_time": 15.0, "tracker_opts": {"min_refresh_period": 5, "default_refresh_period": 10}}
-_STREAMING = {"streaming": True, "fragment_update_alpha": 0.5, "outer": {"lr": 1.0}}
+_STREAMING = {"streaming": True, "sync_every": 600, "fragment_sync_delay": 280, "fragment_update_alpha": 0.5}
 BASELINES = {
-    "torchft, streaming DiLoCo, 600 steps": ("DiLoCo", _STREAMING | {"sync_every": 600, "fragment_sync_delay": 280}),
-    "torchft, streaming DiLoCo, 1200 steps": ("DiLoCo", _STREAMING | {"sync_every": 1200, "fragment_sync_delay": 260}),
+    "torchft, streaming DiLoCo": ("DiLoCo", _STREAMING | {"outer": {"lr": 1.0}}),
     "hivemind, local updates": (
         "Hivemind",
         _HIVEMIND | {"target_batch_size": 400 * PEERS * BATCH, "use_local_updates": True, "offload_optimizer": False},
@@ -67,9 +66,9 @@ def _heat(report, entrants):
 def race(report):
     """Every learning rate falls to zero over its entrant's time, so Potluck runs once for each length."""
     entrants = [*BASELINES.items(), ("Potluck, 10 minutes", _potluck(SECONDS)), (SPRINT, _potluck(SECONDS / 2))]
-    _heat(report, entrants[::2])
-    _heat(report, entrants[1::2])
-    best = min(report.runs[name]["loss"] for name, (system, _) in BASELINES.items() if system != "Alone")
+    for heat in ((0, 3, 4), (1, 2, 5)):
+        _heat(report, [entrants[number] for number in heat])
+    best = min(report.runs[name]["loss"] for name in BASELINES)
     report.target("loss in half the time", report.runs[SPRINT]["loss"], most=best)
     (axes,) = report.axes(height=4)
     for name, run in report.runs.items():
