@@ -20,6 +20,7 @@ _DAY = 86_400
 @dataclass(frozen=True)
 class Forecast:
     round_seconds: float
+    samples: float  # in a step: with overlap, more than target_batch_size if the exchange outlasts those
     goodput: float
     sent_bytes: float  # by a trainer in a round; the mean over trainers, as is the next
     received_bytes: float
@@ -64,7 +65,7 @@ class Swarm:
     def _loads(self, rules: CollaborativeArguments, parameters: int) -> tuple[_Load, _Load, _Load]:
         """A client's, a dialable trainer's, and the auxiliary peer's."""
         codec, trainers, share = codec_of(rules), self.args.peers, self._trainers_share()
-        own, whole = (_ON_THE_WIRE * codec.most_bytes(parameters, senders) for senders in (1, trainers))
+        own, whole = (_ON_THE_WIRE * codec.usual_bytes(parameters, senders) for senders in (1, trainers))
         back = whole - own if codec.gathers(trainers) else whole
         rest = 1 - share * (trainers - self.args.clients)
         dialable = _Load(
@@ -83,7 +84,7 @@ class Swarm:
         exchange = max(
             client.seconds(*home) if args.clients else 0,
             dialable.seconds(*home) if args.clients < args.peers else 0,
-            aux.seconds(*fast),
+            aux.seconds(*fast) if self.with_aux else 0,
         )
         exchange += _FIXED_SECONDS + _Load(followers * record, 0).seconds(*(fast if self.with_aux else home))
         cut, apply = _CUT_SECONDS * parameters / (2 if local else 1), _APPLY_SECONDS * parameters
@@ -109,6 +110,7 @@ class Swarm:
         aux_copies = 2 + 2 * momentum if local else 2 + state + 1
         return Forecast(
             round_seconds=seconds,
+            samples=computing * args.peers * args.samples_per_second,
             goodput=computing / seconds,
             sent_bytes=trainers.up / args.peers,
             received_bytes=trainers.down / args.peers,

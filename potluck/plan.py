@@ -17,10 +17,10 @@ from potluck.peer.training.sources import Sources
 from potluck.tables import table
 
 _USUAL_MODES = (("gradients", "fp16", False), ("gradients", "int8", True), ("local", "sparse", True))
-_HEADINGS = ["Mode", "Round", "Goodput", "Sent", "Received", "Memory", "Days"]
+_HEADINGS = ["Mode", "Round", "Samples", "Goodput", "Sent", "Received", "Memory", "Days"]
 _AUX_HEADINGS = ["Aux a month", "Aux memory"]
 _LEGEND = """
-* The mode of these settings. All take the same target_batch_size, but local learns far more from a step.
+* The mode of these settings. Days are for total_steps, and an overlapped step grows while its exchange lasts.
 Sent and received are one trainer's, in a round. Memory is a trainer's, without activations."""
 
 
@@ -52,11 +52,15 @@ def plan(values: dict[str, Any]) -> None:
             for m, forecast in found
         ]
         return print(json.dumps({"parameters": parameters, "forecasts": rows}))
-    print(f"{parameters:,} parameters, {steps:,} steps of {rules.target_batch_size:,} samples")
+    print(f"{parameters:,} parameters, {steps:,} steps of at least {rules.target_batch_size:,} samples")
     links = f"{rules.bandwidth:g} Mbit/s up and {args.downlink(rules.bandwidth):g} down"
     print(f"{args.peers} trainers at {args.samples_per_second:g} samples/s each, on {links}")
     for with_aux, found in forecasts.items():
-        print(f"\nWith an auxiliary peer that assists, on {args.aux_bandwidth:g} Mbit/s:" if with_aux else "\nAlone:")
+        print(
+            f"\nWith an auxiliary peer that assists, on {args.aux_bandwidth:g} Mbit/s:"
+            if with_aux
+            else "\nWithout an auxiliary peer:"
+        )
         lines = [[_name(mode) + " *" * (mode == rules), *_cells(forecast)] for mode, forecast in found]
         print("\n".join(table(_HEADINGS + _AUX_HEADINGS * with_aux, lines)))
     print(_LEGEND)
@@ -98,6 +102,7 @@ def _cells(forecast: Forecast) -> list[str]:
     of_aux = (forecast.aux_monthly_bytes, forecast.aux_memory_bytes)
     return [
         f"{_rounded(forecast.round_seconds)} s",
+        f"{forecast.samples:,.0f}",
         f"{forecast.goodput:.0%}",
         *map(_size, sizes),
         _rounded(forecast.days),

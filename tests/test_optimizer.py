@@ -2,6 +2,7 @@
 
 import copy
 import json
+import signal
 import time
 import zipfile
 
@@ -212,5 +213,15 @@ def test_the_model_keeps_what_the_codec_holds_back_and_what_is_large_goes_throug
         assert step == 1
         assert 0 < (shared != start).float().mean() < 0.05
         torch.testing.assert_close(model.hidden.weight, shared + 0.95 * (plain.hidden.weight - shared))
-    with collaborate(resumed := Toy(), tmp_path):
+    with collaborate(resumed := Toy(), tmp_path) as optimizer:
         torch.testing.assert_close(resumed.hidden.weight, shared + 0.95 * (plain.hidden.weight - shared))
+        with pytest.raises(UsageError, match="inside shared_weights"), optimizer.shared_weights():
+            train(resumed, optimizer, 1)
+
+        # Ctrl-C lands when the anchor has been changed for one tensor, and the model has not.
+        with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch:
+            patch.setattr(resumed.first.weight, "copy_", lambda _: signal.raise_signal(signal.SIGINT), raising=False)
+            optimizer.shared_weights().__enter__()
+    with collaborate(resumed := Toy(), tmp_path):
+        torch.testing.assert_close(resumed.hidden.weight, shared)
+        torch.testing.assert_close(resumed.first.weight, Toy().first.weight, rtol=0, atol=0.05)

@@ -72,7 +72,7 @@ def advice(rounds, **rules):
 @pytest.mark.parametrize(
     ("times", "rules", "words"),
     [
-        ((15, 0, 14), {}, ["75%", "the exchange takes 14 s", "sync: local", "int8", "--target_batch_size 2700"]),
+        ((15, 0, 14), {}, ["75%", "the exchange takes 14 s", "sync: local", "int8", "--target_batch_size 800"]),
         ((10, 0, 14), {"sync": "local", "compression": "fp16"}, ["compression: sparse"]),
         ((10, 0, 9), {"sync": "local", "overlap": False}, ["overlap: true"]),
         ((8, 7, 1), {}, ["slowest trainer", "per_device_train_batch_size"]),

@@ -50,8 +50,9 @@ def _heat(report, entrants):
             trials[name] = trial.start(system, workload, settings, race_seconds=seconds)
         for trial in trials.values():
             trial.go()
-        time.sleep(SECONDS + 3)
+        time.sleep(SECONDS + 5)
         for trial in trials.values():
+            assert not any(peer.process.poll() for peer in trial.peers), "a trainer has failed"
             trial.swarm.close()
         for name, trial in trials.items():
             work, saved, losses = Language(), sorted(trial.peers[0].folder.glob("*.pt")), []

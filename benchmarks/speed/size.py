@@ -102,12 +102,9 @@ def size(report):
         report.add(f"Alone, {name}", {"memory": _alone(name)})
     for sync in ("local", "gradients"):
         small, large = (report.add(f"Potluck, {sync}, {name}", _pair(name, sync)) for name in ("13M", "135M"))
-        for figure in ("round", "memory"):
-            report.target(
-                f"{sync}, growth of {figure}",
-                large[figure] / small[figure],
-                most=large["parameters"] / small["parameters"],
-            )
+        growth = large["parameters"] / small["parameters"]
+        report.target(f"{sync}, growth of a round", large["round"] / small["round"], most=growth)
+        report.target(f"{sync}, growth of memory", large["memory"] / small["memory"], most=growth)
         extra = (large["memory"] - report.runs["Alone, 135M"]["memory"]) / (4 * large["parameters"])
         report.target(f"{sync}, copies more than alone", extra, most=3)
         for run in (small, large):

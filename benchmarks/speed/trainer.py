@@ -48,7 +48,7 @@ def train(system, workload, seconds, place, settings, race_seconds=None):
         while not (folder.parent / "go").exists() and time.time() < deadline:
             time.sleep(0.02)
         began, saved = time.time(), 0
-        while time.time() < deadline and saved < CHECKPOINTS:
+        while time.time() < deadline:
             elapsed = time.time() - began
             if race_seconds and system.inner:  # a baseline cannot know its steps ahead, so it follows the clock
                 for group in system.inner.param_groups:
@@ -57,6 +57,8 @@ def train(system, workload, seconds, place, settings, race_seconds=None):
                 saved = int(CHECKPOINTS * elapsed / race_seconds)
                 with system.weights():
                     torch.save(work.model.state_dict(), folder / f"{elapsed:07.1f}.pt")
+            if race_seconds and elapsed >= race_seconds:
+                return time.sleep(deadline - time.time())  # leaving would fail the others' exchanges
             positions = system.positions()
             pace.compute(lambda positions=positions: work.backward(positions))
             system.step()

@@ -47,6 +47,9 @@ class Codec(ABC):
     def most_bytes(self, size: int, senders: int) -> int:
         """The longest that a result can be."""
 
+    def usual_bytes(self, size: int, senders: int) -> int:
+        return self.most_bytes(size, senders)
+
     @abstractmethod
     def reduce(self, parts: Sequence[bytes], shares: Vector, size: int) -> tuple[bytes, list[float]]:
         """From one part of each contribution, the bytes that every member receives, and each one's sum of squares."""

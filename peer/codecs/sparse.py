@@ -74,6 +74,9 @@ class Sparse(Codec):
         gathered = 8 + min(senders, MOST_GATHERED) * (16 + 4 * _blocks(size) + bits // 8)
         return gathered if self.gathers(senders) else max(gathered, self._merged.most_bytes(size, 1))
 
+    def usual_bytes(self, size: int, senders: int) -> int:
+        return self.most_bytes(size, senders) if self.gathers(senders) else self._merged.most_bytes(size, 1)
+
     def encode(self, values: Vector) -> bytes:
         return self.pack(select(values, self.top_k))
 
@@ -94,7 +97,7 @@ class Sparse(Codec):
         sections = (np.array(len(positions), "<u4"), to_bfloat16(levels), np.packbits(fixed), np.packbits(unary))
         return b"".join(section.tobytes() for section in sections)
 
-    def _entries(self, data: bytes, size: int) -> Entries:
+    def entries(self, data: bytes, size: int) -> Entries:
         count = int.from_bytes(data[:4], "little")
         fixed_start = 4 + 4 * _blocks(size)
         unary_start = fixed_start + -(-count * self._width // 8)
@@ -115,7 +118,7 @@ class Sparse(Codec):
         return positions, np.where(symbols & 2, -magnitudes, magnitudes)
 
     def decode(self, data: bytes, size: int) -> Vector:
-        positions, values = self._entries(data, size)
+        positions, values = self.entries(data, size)
         dense = np.zeros(size, np.float32)
         dense[positions] = values
         return dense
@@ -124,7 +127,7 @@ class Sparse(Codec):
         received = []
         for sender, part in enumerate(parts):
             with sent_by(sender):
-                received.append(self._entries(part, size))
+                received.append(self.entries(part, size))
         measured = [squares(values) for _, values in received]
         if self.gathers(len(parts)):
             return bundle(parts), measured
@@ -133,7 +136,7 @@ class Sparse(Codec):
     def decode_result(self, data: bytes, shares: Vector, size: int) -> Vector:
         if not self.gathers(len(shares)):
             return self._merged.decode(data, size)
-        return _mean_over_senders([self._entries(part, size) for part in unbundle(data, len(shares))], shares, size)
+        return _mean_over_senders([self.entries(part, size) for part in unbundle(data, len(shares))], shares, size)
 
 
 def _mean_over_senders(received: Sequence[Entries], shares: Vector, size: int) -> Vector:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from itertools import accumulate
@@ -95,6 +96,9 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
 
     def abandon(self) -> None:
         self._running.cancel()
+        # hivemind's cycles would keep its files and parts, which are as large as the model, for an unknown time.
+        if not self._running.done():
+            asyncio.get_running_loop().call_later(1, gc.collect)
 
     def should_delay_results(self, peer_id: PeerID) -> bool:
         return False  # a client's download runs beside its upload

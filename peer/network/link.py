@@ -110,6 +110,8 @@ class _Connection:
             while queued := self.outbox.get():
                 for note in [queued] if isinstance(queued, ipc.Note) else queued:
                     self._socket.sendall(ipc.frame(note))
+        with contextlib.suppress(OSError):  # if it was a part that could not be read, the process is replaced
+            self._socket.shutdown(socket.SHUT_WR)
 
     def _watch(self) -> None:
         # Counts its own wakings, not the clock, so that a machine that has slept is not taken for a hang.

@@ -8,6 +8,7 @@ from statistics import median
 from potluck.peer.settings.arguments import CollaborativeArguments
 
 _MOST_WAITING, _AIM = 0.25, 0.1
+_MOST_GROWTH = 8  # much larger steps at once would change what the run learns
 _STEPS = 5
 _REPEAT_SECONDS = 600
 
@@ -42,18 +43,23 @@ class Adviser:
         stragglers = median(each.for_stragglers for each in self._rounds)
         exchange = median(each.exchanging for each in self._rounds)
         rest = share * whole - stragglers - exchange
-        factor = share / max(1 - share, 1e-3) * (1 - _AIM) / _AIM
+        factor = min(share / max(1 - share, 1e-3) * (1 - _AIM) / _AIM, _MOST_GROWTH)
         longer = f"potluck amend --target_batch_size {float(f'{target * factor:.2g}'):.0f} would make steps rarer"
         if stragglers >= max(exchange, rest):
             return (
-                f"the slowest trainer answers {stragglers:.2g} s late in each step of {whole:.2g} s. "
+                f"the slowest trainer answers {_seconds(stragglers)} late in each step of {_seconds(whole)}. "
                 "A lower per_device_train_batch_size or gradient_accumulation_steps there would help"
             )
+        step = f"each step of {_seconds(whole)}"
         if exchange >= rest:
-            return f"the exchange takes {exchange:.2g} s of each step's {whole:.2g} s. {_fewer_bytes(rules)}; {longer}"
+            return f"the exchange takes {_seconds(exchange)} in {step}. {_fewer_bytes(rules)}; {longer}"
         if rules.min_trainers > 1:
-            return f"steps of {whole:.2g} s may be waiting for the work of min_trainers, {rules.min_trainers}; {longer}"
-        return f"this machine takes {rest:.2g} s to encode and apply each step of {whole:.2g} s; {longer}"
+            return f"{step} may be waiting for the work of min_trainers, {rules.min_trainers}; {longer}"
+        return f"this machine takes {_seconds(rest)} to encode and apply {step}; {longer}"
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
 
 
 def _fewer_bytes(rules: CollaborativeArguments) -> str:

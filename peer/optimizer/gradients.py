@@ -54,7 +54,7 @@ class GradientMode(Mode):
             (encode(self._scheme.codec, self._sum[p].cpu() / weight) for p in self._scheme.pieces), self._scratch
         )
         parts.put(len(parts), extras.as_part())
-        return Encoded(parts, weight, self._batches)
+        return Encoded(parts, weight, self._scheme.norm(parts), self._batches)
 
     def settle(self, sent: Encoded) -> None:
         if sent.batches == self._batches:

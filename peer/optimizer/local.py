@@ -11,7 +11,7 @@ A cut and a merge write only these vectors, so both can happen while the model i
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from potluck.peer.codecs.base import squares
+from potluck.peer.codecs.base import Vector, squares
 from potluck.peer.codecs.scheme import Extras, shares_of
-from potluck.peer.codecs.sparse import Sparse
-from potluck.peer.errors import DamagedError
+from potluck.peer.codecs.sparse import Entries, Sparse
+from potluck.peer.errors import DamagedError, UsageError
 from potluck.peer.optimizer.encoding import encode
 from potluck.peer.optimizer.inner import Inner
 from potluck.peer.optimizer.modes import Encoded, Mode
@@ -52,13 +52,15 @@ class LocalMode(Mode):
         self._anchor_buffers = tensors.shared_buffers
         self._set_aside = False  # the model shows the shared weights, and the anchor is minus the progress
         self._held_back = 0.0  # its norm, after the last contribution
-        self._decay = 1.0  # that the next refresh owes the progress
+        self._decay_due = True  # once for each contribution, however often it is cut
         self._behind = self.spoilt = False
 
     def shared_parameters(self) -> Iterator[Tensor]:
         return self.tensors.views(self._shared)
 
     def take_gradients(self, weight: float, lr_factor: float) -> None:
+        if self._set_aside:
+            raise UsageError("step() cannot be called inside shared_weights()")
         if limit := self.run.at(0).update.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(self.tensors.parameters, limit)
         self.inner.step(lr_factor)
@@ -73,25 +75,32 @@ class LocalMode(Mode):
         return progress
 
     def cut(self, weight: float) -> Encoded:
-        parts, total = Spool.of((), self._scratch), 0.0
+        codec, parts, unsent, sent = self._scheme.codec, Spool.of((), self._scratch), 0.0, 0.0
         for index, piece in enumerate(self._scheme.pieces):
             progress = self._progress(piece)
-            parts.put(index, encode(self._scheme.codec, progress))
-            total += min(float(progress.dot(progress)), 1e100)
+            parts.put(index, part := encode(codec, progress))
+            places, values = self._values_in(part, piece)
+            unsent, sent = unsent + min(float(progress.dot(progress)), 1e100), sent + squares(values)
+            if isinstance(codec, Sparse) and self._decay_due:  # now, since later progress must not shrink with it
+                self._anchor[piece].add_(progress.cpu(), alpha=1 - ERROR_DECAY)
+                self._anchor.numpy()[piece][places] -= values * np.float32(1 - ERROR_DECAY)
+        self._decay_due = False
         everything = np.packbits(np.ones(len(self.tensors.parameters), np.uint8)).tobytes()
         parts.put(len(parts), Extras(everything, self.tensors.changed_buffers(since=self._anchor_buffers)).as_part())
-        # New progress is taken to be at right angles to the old.
-        carried = math.sqrt(total / max(total - self._held_back**2, total / 1e4, 1e-100))
-        return Encoded(parts, weight, norm_before=math.sqrt(total), carried=carried)
+        # What is sent is at right angles to what is not, and new progress is taken to be so to the old.
+        held_back = ERROR_DECAY * math.sqrt(max(unsent - sent, 0))
+        carried = math.sqrt(unsent / max(unsent - self._held_back**2, unsent / 1e4, 1e-100))
+        return Encoded(parts, weight, math.sqrt(sent), held_back=held_back, carried=carried)
+
+    def _values_in(self, part: bytes, piece: slice) -> Entries | tuple[slice, Vector]:
+        codec, size = self._scheme.codec, piece.stop - piece.start
+        return codec.entries(part, size) if isinstance(codec, Sparse) else (slice(None), codec.decode(part, size))
 
     def settle(self, sent: Encoded) -> None:
-        left = sent.norm_before**2
-        for piece, values in self._scheme.decode(sent.parts):
-            self._anchor.numpy()[piece] += values
-            left -= squares(values)
-        if isinstance(self._scheme.codec, Sparse):
-            self._decay *= ERROR_DECAY
-            self._held_back = ERROR_DECAY * math.sqrt(max(left, 0))
+        for piece, part in zip(self._scheme.pieces, sent.parts, strict=False):
+            places, values = self._values_in(part, piece)
+            self._anchor.numpy()[piece][places] += values
+        self._held_back, self._decay_due = sent.held_back, True
 
     def drop_unsent(self) -> None:
         self._held_back, self._set_aside, self._behind, self.spoilt = 0.0, False, True, True
@@ -109,27 +118,35 @@ class LocalMode(Mode):
         self.tensors.merge_buffers(self._scheme.extras_in(result, len(shares)), shares)
         self._behind = True
 
+    @contextmanager
+    def _whole_or_given_up(self) -> Iterator[None]:
+        """Ctrl-C can land here, and the difference of a half-changed model and anchor is no progress."""
+        with ExitStack() as if_interrupted:
+            if_interrupted.callback(self.give_up)
+            yield
+            if_interrupted.pop_all()
+
+    def _views(self) -> Iterator[tuple[torch.nn.Parameter, Tensor, Tensor]]:
+        return zip(self.tensors.parameters, self.tensors.views(self._anchor), self.shared_parameters(), strict=True)
+
     def refresh_model(self) -> None:
         if not self._behind or self._set_aside:
             return
-        if self.spoilt or not self.trains:
-            for parameter, shared in zip(self.tensors.parameters, self.shared_parameters(), strict=True):
-                parameter.copy_(shared)
-        else:
-            views = zip(
-                self.tensors.parameters, self.tensors.views(self._anchor), self.shared_parameters(), strict=True
-            )
-            for parameter, anchor, shared in views:
-                parameter.sub_(anchor.to(parameter.device))
-                torch.add(shared.to(parameter.device), parameter, alpha=self._decay, out=parameter)
-        if self.trains:
-            self._anchor.copy_(self._shared)
-            state = self.inner.optimizer.state
-            if self.spoilt and not all_finite(v for s in state.values() for v in s.values() if isinstance(v, Tensor)):
-                state.clear()
-        self.tensors.reset_buffers()
-        self._anchor_buffers, self._decay = self.tensors.shared_buffers, 1.0
-        self._behind = self.spoilt = False
+        with self._whole_or_given_up():
+            if self.spoilt or not self.trains:
+                for parameter, shared in zip(self.tensors.parameters, self.shared_parameters(), strict=True):
+                    parameter.copy_(shared)
+            else:
+                for parameter, anchor, shared in self._views():
+                    parameter.sub_(anchor.to(parameter.device)).add_(shared.to(parameter.device))
+            if self.trains:
+                self._anchor.copy_(self._shared)
+                state = self.inner.optimizer.state
+                if self.spoilt and not all_finite(v for s in state.values() for v in s.values() if torch.is_tensor(v)):
+                    state.clear()
+            self.tensors.reset_buffers()
+            self._anchor_buffers = self.tensors.shared_buffers
+            self._behind = self.spoilt = False
 
     @contextmanager
     def showing_shared(self) -> Iterator[None]:
@@ -137,19 +154,20 @@ class LocalMode(Mode):
         if not self.trains or self._set_aside:
             yield
             return
-        views = list(zip(self.tensors.parameters, *map(self.tensors.views, (self._anchor, self._shared)), strict=True))
-        for parameter, anchor, shared in views:
-            anchor.sub_(parameter.cpu())
-            parameter.copy_(shared)
-        self._set_aside = True
         try:
+            with self._whole_or_given_up():
+                for parameter, anchor, shared in self._views():
+                    anchor.sub_(parameter.cpu())
+                    parameter.copy_(shared)
+                self._set_aside = True
             yield
         finally:
             if self._set_aside:
-                for parameter, anchor, shared in views:
-                    parameter.copy_(shared - anchor)
-                self._anchor.copy_(self._shared)
-                self._set_aside = False
+                with self._whole_or_given_up():
+                    for parameter, anchor, shared in self._views():
+                        parameter.copy_(shared - anchor)
+                    self._anchor.copy_(self._shared)
+                    self._set_aside = False
 
     def shared_state(self) -> Any:
         return {"momentum": self._momentum}

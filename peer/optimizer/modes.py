@@ -1,7 +1,7 @@
 """What the two sync modes have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,9 +22,10 @@ class Encoded:
 
     parts: Sequence[bytes]
     weight: float
+    norm: float
     batches: int = 0  # gradients: how many had been taken
-    norm_before: float = 0.0  # local: of the unsent progress, before the codec
-    carried: float = 1.0  # local: that norm, over the norm of the new progress in it
+    held_back: float = 0.0  # local: the norm of what stays unsent
+    carried: float = 1.0  # local: the norm of the unsent progress, over that of the new progress in it
 
 
 class Mode(ABC):
@@ -36,6 +37,7 @@ class Mode(ABC):
 
     def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool, scratch: Path) -> None:
         self.run, self.tensors, self.trains, self._scratch = run, tensors, trains, scratch
+        self.give_up: Callable[[], None] = self.drop_unsent  # the replica drops its account of the work too
         self._inner, self._scheme = inner, Scheme(run)
 
     @property

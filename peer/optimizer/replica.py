@@ -37,6 +37,7 @@ class Replica:
         self.known_history: History | None = None
         self.weights: Fingerprint | None = None  # None while the shared state is missing, half changed or not finite
         self._snapshot_step = 0
+        mode.give_up = lambda: self.drop_work("an update of the model was interrupted")
 
     @property
     def run(self) -> Run:
@@ -85,8 +86,7 @@ class Replica:
         if work.cuts and work.cuts[-1].tally == work.unsent:
             return work.cuts[-1]
         with contextlib.suppress(DamagedError):
-            encoded = self.mode.cut(work.unsent.weight)
-            return work.add_cut(encoded, min(Scheme(self.run).norm(encoded.parts), 1e30))
+            return work.add_cut(self.mode.cut(work.unsent.weight))
         self.drop_work("it is not finite")
         return None
 

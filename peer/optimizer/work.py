@@ -46,7 +46,6 @@ class Cut:
     number: int
     tally: Tally
     encoded: Encoded
-    norm: float
 
     @property
     def work(self) -> Work:
@@ -59,7 +58,7 @@ class Cut:
             loss,
             tally.positions,
             tally.batches,
-            self.norm,
+            min(self.encoded.norm, 1e30),
             self.encoded.carried,
         )
 
@@ -74,9 +73,9 @@ class Workbook:
         self._in_hand: deque[int] = deque()
         self._number = time.time_ns() // 1000  # rises across restarts too
 
-    def add_cut(self, encoded: Encoded, norm: float) -> Cut:
+    def add_cut(self, encoded: Encoded) -> Cut:
         self._number += 1
-        self.cuts.append(Cut(self._number, self.unsent, encoded, norm))
+        self.cuts.append(Cut(self._number, self.unsent, encoded))
         return self.cuts[-1]
 
     def clear(self) -> None:
