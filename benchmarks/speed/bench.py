@@ -8,6 +8,7 @@ import sys
 BENCHMARKS = {
     "home": "home",
     "fixed_cost": "home",
+    "thin_link": "home",
     "codec": "codec",
     "crowd": "crowd",
     "merging": "merging",

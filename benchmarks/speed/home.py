@@ -82,3 +82,15 @@ def fixed_cost(report):
             report.add(name, {"round": trial.measure(rounds)["round"]})
     report.target("seconds in a round", report.runs["Potluck"]["round"], most=0.3)
     bars(*report.axes(height=1.5), {name: run["round"] for name, run in report.runs.items()}, "Seconds in a round")
+
+
+def thin_link(report):
+    """An exchange that lasts many times as long as a silent peer is waited for."""
+    uplink, settings = 0.6, {"target_batch_size": 16, "averaging_expiration": 5, "bandwidth": 0.6}
+    with Trial(link=(uplink, 5 * uplink)) as trial:
+        run = report.add("Potluck", trial.start("Potluck", MATRICES | {"count": 1}, settings).go().measure(1, skip=1))
+    report.target("failed rounds", run["failed_rounds"], most=0)
+    expected = forecast(settings, 10**6, peers=4, samples_per_second=1 / PACE)
+    report.compare("round", expected.round_seconds, run["round"])
+    seconds = {"Potluck": run["exchange"], "The values alone, at the link's rate": 1.5 * 2 * 8 / uplink}
+    bars(*report.axes(height=1.5), seconds, "Seconds in an exchange")

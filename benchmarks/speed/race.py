@@ -11,7 +11,7 @@ from workloads import Language
 
 SECONDS, BATCH = 600, 2
 UPLINK = 1.5 * 2 * PARAMETERS * 8 / (200 * PACE) / 1e6
-MUON = {"name": "Language", "optim": "muon", "per_device_train_batch_size": BATCH, "learning_rate": 8e-3}
+MUON = {"name": "Language", "optim": "muon", "per_device_train_batch_size": BATCH, "learning_rate": 5e-3}
 
 # A baseline's rounds are as long as its exchange needs to hide behind them.
 _HIVEMIND = {"matchmaking_time": 15.0, "tracker_opts": {"min_refresh_period": 5, "default_refresh_period": 10}}

@@ -66,7 +66,7 @@ class Desk:
                 now = time.monotonic()
                 round.run = state.run
                 for peer in round.silent(state.patience, now):
-                    if not (round.phase == "exchanging" and self._gate.is_streaming(peer, state.patience)):
+                    if not (round.phase == "exchanging" and self._gate.is_streaming(state.patience)):
                         self._scout.found_silent(peer)
                         round.lose(peer, now)
                 for peer in round.silent(_PROBE_AFTER, now):

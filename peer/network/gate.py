@@ -69,7 +69,7 @@ class _CappedReader:
                 self._gate.on_oversized(self._peer)
             raise DamagedError(f"a message of {size} bytes is over the limit of {limit}")
         data = await self._reader.readexactly(size)
-        self._gate.heard[self._peer] = self._gate.streamed[self._peer] = time.monotonic()
+        self._gate.heard[self._peer] = self._gate.streamed_at = time.monotonic()
         return data
 
 
@@ -88,7 +88,7 @@ class Gate(P2P):  # type: ignore[misc]
         self.admitted: dict[str, Pass | None] = {}
         self.clock_offsets: dict[str, float] = {}
         self.heard: dict[str, float] = {}
-        self.streamed: dict[str, float] = {}  # when each was last heard in an exchange or a download
+        self.streamed_at = -math.inf  # when bulk data last came, from anyone
         self.nicknames: dict[str, str | None] = {}
         self.finds_by_id = False  # through IPFS
         self._dropping: set[asyncio.Task[None]] = set()
@@ -110,13 +110,13 @@ class Gate(P2P):  # type: ignore[misc]
 
     async def forget_departed(self) -> None:
         connected = {str(info.peer_id) for info in await self.list_peers()}
-        for table in (self.admitted, self.clock_offsets, self.heard, self.streamed, self.nicknames):
+        for table in (self.admitted, self.clock_offsets, self.heard, self.nicknames):
             for peer in table.keys() - connected - self._greetings.keys():
                 del table[peer]
 
-    def is_streaming(self, peer: str, seconds: float) -> bool:
-        """On a thin link a call queues behind the bulk data, which then is the only sign of life."""
-        return time.monotonic() - self.streamed.get(peer, -math.inf) < seconds
+    def is_streaming(self, seconds: float) -> bool:
+        """On a thin link a call queues behind an exchange's data. A frozen member soon stops all of that."""
+        return time.monotonic() - self.streamed_at < seconds
 
     def drop_if_silent(self, peer: str) -> None:
         """After a partition, TCP can back off for minutes on the old connection, while a new one would work at once."""

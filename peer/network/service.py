@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, AsyncIterator  # noqa: UP035 - hivemind recognises a stream only by typing's alias
 
@@ -73,7 +75,8 @@ class Service(ServicerBase):  # type: ignore[misc]
         call = asyncio.create_task(self._stub(peer).rpc_ask(BytesValue(value=msgspec.msgpack.encode(question))))
         try:
             while not (await asyncio.wait([call], timeout=timeout))[0]:
-                if not (self._exchange and self.gate.is_streaming(peer, timeout)):
+                has_called = time.monotonic() - self.gate.heard.get(peer, -math.inf) < timeout
+                if not (self._exchange and (has_called or self.gate.is_streaming(timeout))):
                     raise TimeoutError
             return msgspec.msgpack.decode(call.result().value, type=answer_type)
         except TimeoutError:
