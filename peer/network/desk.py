@@ -65,10 +65,11 @@ class Desk:
                     return state.tell(ipc.Lost("its exchanges keep failing"))
                 now = time.monotonic()
                 round.run = state.run
-                for peer in round.silent(state.patience, now):
-                    if not (round.phase == "exchanging" and self._gate.is_streaming(state.patience)):
-                        self._scout.found_silent(peer)
-                        round.lose(peer, now)
+                # On a thin link calls queue behind the exchange's data. A frozen member soon stops all of that.
+                congested = round.phase == "exchanging" and now - self._gate.streamed_at < state.patience
+                for peer in () if congested else round.silent(state.patience, now):
+                    self._scout.found_silent(peer)
+                    round.lose(peer, now)
                 for peer in round.silent(_PROBE_AFTER, now):
                     if peer not in probes or probes[peer].done():
                         probes[peer] = state.tasks.spawn(self._probe(round, peer))

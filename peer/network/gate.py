@@ -114,10 +114,6 @@ class Gate(P2P):  # type: ignore[misc]
             for peer in table.keys() - connected - self._greetings.keys():
                 del table[peer]
 
-    def is_streaming(self, seconds: float) -> bool:
-        """On a thin link a call queues behind an exchange's data. A frozen member soon stops all of that."""
-        return time.monotonic() - self.streamed_at < seconds
-
     def drop_if_silent(self, peer: str) -> None:
         """After a partition, TCP can back off for minutes on the old connection, while a new one would work at once."""
         if time.monotonic() - self.heard.setdefault(peer, time.monotonic()) > _DIAL_SECONDS:

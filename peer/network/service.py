@@ -74,9 +74,11 @@ class Service(ServicerBase):  # type: ignore[misc]
             return await self.answer(peer, question)
         call = asyncio.create_task(self._stub(peer).rpc_ask(BytesValue(value=msgspec.msgpack.encode(question))))
         try:
-            while not (await asyncio.wait([call], timeout=timeout))[0]:
-                has_called = time.monotonic() - self.gate.heard.get(peer, -math.inf) < timeout
-                if not (self._exchange and (has_called or self.gate.is_streaming(timeout))):
+            left = timeout
+            while not (await asyncio.wait([call], timeout=left))[0]:
+                last_sign = max(self.gate.streamed_at, self.gate.heard.get(peer, -math.inf))
+                left = last_sign + timeout - time.monotonic()
+                if not self._exchange or left <= 0:  # on a thin link, a call queues behind an exchange's data
                     raise TimeoutError
             return msgspec.msgpack.decode(call.result().value, type=answer_type)
         except TimeoutError:
