@@ -10,7 +10,14 @@ MATRICES = {"name": "Matrices"}
 GRADIENTS = {"target_batch_size": BATCHES, "bandwidth": HOME[0]}
 LOCAL = GRADIENTS | {"sync": "local"}
 
-_HIVEMIND = {"target_batch_size": BATCHES, "matchmaking_time": 3.5, "offload_optimizer": True}
+# Its streams now and then break off, and longer timeouts only lengthen the stall.
+_HIVEMIND = {
+    "target_batch_size": BATCHES,
+    "next_chunk_timeout": 6,
+    "averaging_timeout": 60,
+    "matchmaking_time": 3.5,
+    "offload_optimizer": True,
+}
 _OVERLAPPED = _HIVEMIND | {"delay_grad_averaging": True, "average_state_every": 10**6}
 BASELINES = {
     "hivemind, fp16, the seed's recipe": ("Hivemind", _HIVEMIND | {"delay_optimizer_step": True}),

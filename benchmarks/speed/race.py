@@ -14,7 +14,12 @@ UPLINK = 1.5 * 2 * PARAMETERS * 8 / (200 * PACE) / 1e6
 MUON = {"name": "Language", "optim": "muon", "per_device_train_batch_size": BATCH, "learning_rate": 5e-3}
 
 # A baseline's rounds are as long as its exchange needs to hide behind them.
-_HIVEMIND = {"matchmaking_time": 15.0, "tracker_opts": {"min_refresh_period": 5, "default_refresh_period": 10}}
+_HIVEMIND = {
+    "matchmaking_time": 15.0,
+    "next_chunk_timeout": 60,
+    "averaging_timeout": 150,
+    "tracker_opts": {"min_refresh_period": 5, "default_refresh_period": 10},
+}
 _STREAMING = {"streaming": True, "sync_every": 600, "fragment_sync_delay": 280, "fragment_update_alpha": 0.5}
 BASELINES = {
     "torchft, streaming DiLoCo": ("DiLoCo", _STREAMING | {"outer": {"lr": 1.0}}),

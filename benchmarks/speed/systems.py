@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-LONG = timedelta(minutes=20)  # for every timeout of a baseline, so that a thin link fails none
+LONG = timedelta(minutes=20)  # for torchft's timeouts, so that a thin link fails none
 PORT = 31337
 
 
@@ -91,8 +91,6 @@ class Hivemind(Alone):
             batch_size_per_step=self.work.batch_size,
             grad_compression=Float16Compression(),
             state_averaging_compression=Float16Compression(),
-            averaging_timeout=LONG.total_seconds(),
-            next_chunk_timeout=LONG.total_seconds() / 4,
             averager_opts={"target_group_size": peers, "request_timeout": settings["matchmaking_time"] * 0.8},
             verbose=True,
             **settings,

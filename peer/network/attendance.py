@@ -55,7 +55,8 @@ class Attendance:
                     self._offered_at = self._offered_at or (now if standing.offer else 0.0)
                     self._sent = replace(standing, serial=next(_serials))
                     self._calls.add(state.tasks.spawn(self._call(self._sent)))
-                    report_at, may_report = now + report_delay(None if state.due is None else state.due - now), False
+                    left = None if state.due is None else state.due - now
+                    report_at, may_report = now + report_delay(left, overlap=bool(state.run.rules.overlap)), False
                 await state.changed.wait(report_at - now if may_report else None)
         finally:
             if self._exchange and isinstance(self.ending, Committed):

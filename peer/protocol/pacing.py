@@ -6,9 +6,12 @@ HEARTBEAT = 1.0  # most seconds between a member's calls to its leader
 MOST_CLOCK_SKEW = 30  # seconds; well within the life of a DHT record
 
 
-def report_delay(seconds_left: float | None) -> float:
-    """Progress is reported rarely while the step is far off, and after every batch once it is due."""
-    return 0.0 if seconds_left is None else min(max(seconds_left, 0.0) / 2, HEARTBEAT)
+def report_delay(seconds_left: float | None, *, overlap: bool) -> float:
+    """Progress is reported rarely while the step is far off, and after every batch once it is due.
+
+    With overlap a late cut keeps nobody waiting, so fewer reports do.
+    """
+    return 0.0 if seconds_left is None else min(max(seconds_left, 0.0) / (2 if overlap else 3), HEARTBEAT)
 
 
 def refresh_delay(args: CollaborativeArguments, seconds_left: float | None, peers: int) -> float:
