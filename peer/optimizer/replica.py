@@ -11,6 +11,7 @@ import msgspec
 from potluck.peer.codecs.scheme import Scheme
 from potluck.peer.errors import DamagedError, UsageError
 from potluck.peer.optimizer import packing
+from potluck.peer.optimizer.memory import release_freed_memory
 from potluck.peer.optimizer.modes import Mode
 from potluck.peer.optimizer.tensors import all_finite, fingerprint
 from potluck.peer.optimizer.work import Cut, Tally, Workbook
@@ -72,6 +73,7 @@ class Replica:
         self.load(archive)
         if stored.backup:
             self._load_own(stored.backup)
+            release_freed_memory()
         if archive.path != self._folder.journal.snapshot or archive.run.signed != self.run.signed:
             self.save_snapshot()
         while (entry := self._folder.journal.read_after(self.history.head)) and self.run.accepts(entry[0]):
@@ -147,6 +149,10 @@ class Replica:
 
     def load(self, archive: Archive) -> None:
         """Raises DamagedError, if at all, before it changes the shared state."""
+        self._load(archive)
+        release_freed_memory()
+
+    def _load(self, archive: Archive) -> None:
         tensors = self.mode.tensors
         parameters, buffers = tensors.in_order(packing.unshard(archive.read_all("weights/")))
         weights, shared = fingerprint(parameters, buffers), packing.unshard(archive.read_all("shared/"))
@@ -236,6 +242,7 @@ class Replica:
             FORMAT_VERSION, self.history.step, weights.digest, self.run.signed, self.history.save(), owner, state, {}
         )
         write_archive(path, index, entries)
+        release_freed_memory()
 
 
 class SpoiltError(Exception):
