@@ -14,6 +14,7 @@ _FASTEST_LINK = 100e6  # bytes a second that a peer's processes can move
 _TRAINER_BYTES, _AUX_BYTES, _EVALUATION_BYTES = 0.75e9, 0.75e9, 0.35e9  # whatever the model
 
 _OPTIMIZER_COPIES = {"adamw": 2.0, "lamb": 2.0, "muon": 1.2}
+_SWARM_COPIES = 2  # local: the shared weights and the anchor; gradients: their sum and the result
 _DAY = 86_400
 
 
@@ -115,7 +116,7 @@ class Swarm:
             sent_bytes=trainers.up / args.peers,
             received_bytes=trainers.down / args.peers,
             aux_monthly_bytes=(aux.up + aux.down) * 30 * _DAY / seconds if self.with_aux else None,
-            trainer_memory_bytes=_TRAINER_BYTES + copy * (2 + state + (2 if local else 1) + momentum),
+            trainer_memory_bytes=_TRAINER_BYTES + copy * (2 + state + _SWARM_COPIES + momentum),
             aux_memory_bytes=_AUX_BYTES + _EVALUATION_BYTES + copy * aux_copies if self.with_aux else None,
             days=total_steps * seconds / _DAY,
         )
