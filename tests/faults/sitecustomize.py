@@ -87,6 +87,7 @@ def forge(state):
 def install():
     from msgspec.structs import replace
 
+    from potluck.peer.codecs.base import bundle
     from potluck.peer.network import attendance, desk, donor, exchange, gate, ipc, node, participant
     from potluck.peer.protocol import admission, messages
 
@@ -109,7 +110,7 @@ def install():
         if not armed("reducer"):
             return reduced
         if index == self._scheme.part_count - 1:
-            return b"rubbish"
+            return bundle([b"rubbish"] * len(self._shares))  # whole, or the reducer itself would trip over it
         codec, piece = self._scheme.codec, self._scheme.pieces[index]
         values = codec.decode_result(reduced, self._shares, piece.stop - piece.start)
         return self._scheme.reduce(index, [codec.encode(values * 1000)] * len(self._shares), self._shares)[0]
