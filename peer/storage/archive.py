@@ -56,6 +56,7 @@ def write_archive(path: Path, index: Index, entries: Iterable[tuple[str, bytes |
             else:
                 archive.writestr(name, source)
                 index.entries[name] = digest(source)
+            del source  # it can be a large tensor, and the next is made before the name is bound again
         archive.writestr(_INDEX, msgspec.json.encode(index))
 
 
