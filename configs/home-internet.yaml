@@ -12,7 +12,7 @@ per_device_eval_batch_size: 64
 target_batch_size: 480
 total_steps: 80
 warmup_steps: 2
-learning_rate: 8e-3
+learning_rate: 4e-3
 
 sync: local
 compression: sparse

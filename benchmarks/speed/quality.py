@@ -15,8 +15,7 @@ from potluck.peer.protocol.manifest import lr_factor
 
 RECIPE = yaml.safe_load((ROOT / "configs" / "home-internet.yaml").read_text())
 PEERS, PARAMETERS, SEEDS = 4, 357_120, (1, 2, 3)
-# The swarm runs the recipe as it ships, so only the other sides gain from a choice of rates.
-RATES = {"Potluck": (float(RECIPE["learning_rate"]),), "Muon": (2.5e-3, 5e-3, 1e-2), "AdamW": (1e-3, 2e-3, 4e-3)}
+RATES = {"Potluck": (2e-3, 4e-3, 8e-3), "Muon": (1.25e-3, 2.5e-3, 5e-3), "AdamW": (1e-3, 2e-3, 4e-3)}
 
 
 def _swarm(peers=PEERS, **settings):

@@ -11,7 +11,8 @@ from workloads import Language
 
 SECONDS, BATCH = 600, 2
 UPLINK = 1.5 * 2 * PARAMETERS * 8 / (200 * PACE) / 1e6
-MUON = {"name": "Language", "optim": "muon", "per_device_train_batch_size": BATCH, "learning_rate": 5e-3}
+MUON = {"name": "Language", "optim": "muon", "muon_momentum": 0.8, "per_device_train_batch_size": BATCH}
+RATE, POTLUCK_RATE = 3.5e-3, 6e-3  # each the best that one-process simulations found
 
 # A baseline's rounds are as long as its exchange needs to hide behind them.
 _HIVEMIND = {
@@ -35,7 +36,7 @@ BASELINES = {
     ),
     "One peer alone": ("Alone", {}),
 }
-SPRINT, _LOCAL_STEPS = "Potluck, 5 minutes", 40
+SPRINT, _LOCAL_STEPS = "Potluck, 5 minutes", 32
 
 
 def _potluck(seconds):
@@ -50,7 +51,7 @@ def _heat(report, entrants):
         trials = {}
         for name, (system, settings) in entrants:
             trial = stack.enter_context(Trial(1 if system == "Alone" else PEERS, (UPLINK, 5 * UPLINK)))
-            workload = MUON | ({"muon_momentum": 0.8, "learning_rate": 1e-2} if system == "Potluck" else {})
+            workload = MUON | {"learning_rate": POTLUCK_RATE if system == "Potluck" else RATE}
             seconds = SECONDS / 2 if name == SPRINT else SECONDS
             trials[name] = trial.start(system, workload, settings, race_seconds=seconds)
         for trial in trials.values():
