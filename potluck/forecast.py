@@ -1,4 +1,4 @@
-"""What a run will cost, worked out from its settings. docs/speed.md compares this with the benchmarks."""
+"""What a run will cost, worked out from its settings. docs/benchmarks.md compares this with the benchmarks."""
 
 from dataclasses import dataclass
 
@@ -87,7 +87,8 @@ class Swarm:
             dialable.seconds(*home) if args.clients < args.peers else 0,
             aux.seconds(*fast) if self.with_aux else 0,
         )
-        exchange += _FIXED_SECONDS + _Load(followers * record, 0).seconds(*(fast if self.with_aux else home))
+        leading = _Load(followers * (_CALLS_BYTES + record), 0)
+        exchange += _FIXED_SECONDS + leading.seconds(*(fast if self.with_aux else home))
         cut, apply = _CUT_SECONDS * parameters / (2 if local else 1), _APPLY_SECONDS * parameters
         standing_still = cut + (0 if local else apply) if rules.overlap else cut + exchange + apply
         compute = rules.target_batch_size / args.peers / args.samples_per_second

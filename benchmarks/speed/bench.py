@@ -1,8 +1,9 @@
-"""Usage: bench.py [NAME ...]. Needs root and iproute2. docs/speed.md describes each benchmark."""
+"""Usage: bench.py [NAME ...]. Needs root and iproute2. docs/benchmarks.md describes each benchmark."""
 
 import importlib
 import os
 import shutil
+import signal
 import sys
 
 BENCHMARKS = {
@@ -23,6 +24,7 @@ def main(names):
         sys.exit(f"there is no benchmark {unknown[0]}; there are: {', '.join(BENCHMARKS)}")
     if os.geteuid() or not shutil.which("tc"):
         sys.exit("the benchmarks make network namespaces, which needs root and iproute2")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its peers and namespaces go with it
     os.environ.update(POTLUCK_TEST_PATIENCE="900", HF_HUB_DISABLE_TELEMETRY="1")
     from report import FOLDER, Report
 

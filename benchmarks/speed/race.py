@@ -36,12 +36,12 @@ BASELINES = {
     ),
     "One peer alone": ("Alone", {}),
 }
-SPRINT, _LOCAL_STEPS = "Potluck, 5 minutes", 32
+SPRINT, _LOCAL_STEPS = "Potluck, 5 minutes", 36
 
 
 def _potluck(seconds):
     steps = int(0.96 * seconds / PACE / _LOCAL_STEPS)  # so that the last is in on time
-    rounds = {"sync": "local", "target_batch_size": _LOCAL_STEPS * PEERS * BATCH, "sparse_top_k": 512}
+    rounds = {"sync": "local", "target_batch_size": _LOCAL_STEPS * PEERS * BATCH, "sparse_top_k": 384}
     return "Potluck", rounds | {"update": {"lr_scheduler_type": "linear", "total_steps": steps}}
 
 
