@@ -1,5 +1,6 @@
 """Four paced peers with 10M parameters on home links, beside the baselines; and the fixed cost of a round."""
 
+import time
 from statistics import mean
 
 from report import bars, forecast
@@ -67,7 +68,7 @@ def home(report):
     report.target("speed-up of the exchange", plain["exchange"] / helped["exchange"], least=1.3)
 
     for name, (system, settings) in BASELINES.items():
-        report.add(name, _measure(system, settings, 2))
+        report.add(name, _measure(system, settings, 8 if "PowerSGD" in name else 2))
     seed = report.runs[next(iter(BASELINES))]
     report.target("gradients goodput over the seed's", plain["goodput"] / seed["goodput"], least=1.7)
 
@@ -86,7 +87,8 @@ def fixed_cost(report):
         with Trial(link=None) as trial:
             tiny = MATRICES | {"count": 2, "width": 64}
             trial.start(system, tiny, settings | {"target_batch_size": 4}, paces=[0.005] * 4).go()
-            report.add(name, {"round": trial.measure(rounds)["round"]})
+            time.sleep(10)  # until they have heard of each other, hivemind's trainers step alone
+            report.add(name, {"round": trial.measure(rounds, skip=trial.trace(trial.peers[0])[-1][1] + 1)["round"]})
     report.target("seconds in a round", report.runs["Potluck"]["round"], most=0.3)
     bars(*report.axes(height=1.5), {name: run["round"] for name, run in report.runs.items()}, "Seconds in a round")
 
@@ -97,6 +99,7 @@ def thin_link(report):
     with Trial(link=(uplink, 5 * uplink)) as trial:
         run = report.add("Potluck", trial.start("Potluck", MATRICES | {"count": 1}, settings).go().measure(1, skip=1))
     report.target("failed rounds", run["failed_rounds"], most=0)
+    report.target("fewest trainers in a step", run["fewest_trainers"], least=4)
     expected = forecast(settings, 10**6, peers=4, samples_per_second=1 / PACE)
     report.compare("round", expected.round_seconds, run["round"])
     seconds = {"Potluck": run["exchange"], "The values alone, at the link's rate": 1.5 * 2 * 8 / uplink}

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import gc
 import warnings
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -77,6 +77,7 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         self._norms = [member.work.norm for member in group if member.work]
         self._squares = [0.0] * len(self._norms)
         self._largest_result = largest_result
+        self._dialled: asyncio.Future[list[None]] | None = None
         self._running = asyncio.create_task(self._drain())
         self._failure: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self.result = result
@@ -191,13 +192,26 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         for index in self._dealt[self.peer_id]:
             yield await self._reduce(me, index, self._parts[index])
 
-    async def _reduce_at(self, peer_id: PeerID, reducer: int) -> AsyncGenerator[bytes, None]:
+    @contextlib.contextmanager
+    def _dialling(self, peer_id: PeerID) -> Iterator[None]:
         try:
-            opening = self._get_peer_stub(peer_id).rpc_aggregate_part(self._generate_input_for_peer(reducer))
-            stream = await asyncio.wait_for(opening, self.sender_timeout)
+            yield
         except PEER_FAULTS as error:
             self._fail(f"cannot dial {peer_id}: {one_line(error)}", peer_id, "dialling")
             raise
+
+    async def _dial(self, peer_id: PeerID) -> None:
+        with self._dialling(peer_id):
+            await self._p2p.admit(str(peer_id))
+
+    async def _reduce_at(self, peer_id: PeerID, reducer: int) -> AsyncGenerator[bytes, None]:
+        # All are dialled before any is sent to: on an uplink that is full, a handshake loses its packets.
+        others = (other for other, parts in self._dealt.items() if parts and other != self.peer_id)
+        self._dialled = self._dialled or asyncio.gather(*map(self._dial, others))
+        await self._dialled
+        with self._dialling(peer_id):
+            opening = self._get_peer_stub(peer_id).rpc_aggregate_part(self._generate_input_for_peer(reducer))
+            stream = await asyncio.wait_for(opening, self.sender_timeout)
         indices, measured = iter(self._dealt[peer_id]), 0.0
         async with contextlib.aclosing(stream):
             async for message in aiter_with_timeout(stream, self.reducer_timeout):
