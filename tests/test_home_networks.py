@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -105,3 +106,17 @@ def test_use_ipfs_reaches_the_daemon_and_allows_a_bare_id():
         options = daemon.options(args, relays=False, relay=None)
         assert (options["use_ipfs"], options["dht_mode"] == "server") == (args.use_ipfs, args.use_ipfs)
         assert not options["nat_port_map"]
+
+
+@needs("ip", "tc", root=True)
+def test_a_lone_trainer_waits_for_a_joiner_that_its_uplink_cannot_keep_up_to_date(swarm):
+    with Hosts(["founder", "joiner"]) as hosts:
+        swarm.launcher = hosts.launcher
+        bucket = "tc qdisc add dev eth0 root tbf rate 2mbit burst 4000 limit 30000"
+        subprocess.run([*hosts.launcher("founder"), *bucket.split()], check=True)
+        at = {name: {"host_maddrs": [f"/ip4/{hosts.address(name)}/tcp/0"]} for name in hosts.names}
+        founder = swarm.script("founder", rounds={"target_batch_size": 8, "compression": "none"}, peer=at["founder"])
+        joiner = swarm.script("joiner", peer=founder.address | at["joiner"])
+        joiner.wait_for("step", lambda event: event["trainers"] == 2)
+    assert "to catch up" in founder.wait_for("waiting")["message"]
+    assert len(joiner.events("downloaded")) <= 2

@@ -251,3 +251,30 @@ def test_a_lone_trainer_is_believed_in_the_end_within_reason(norm, believed):
             table.offer(A, 10, norm=norm)
     assert table.round.conduct.rejections[A] > 1
     assert (table.round.phase == "exchanging") == believed
+
+
+@pytest.mark.parametrize(
+    ("trainers", "lag", "release", "waits"),
+    [
+        ([A], 3, "arrives", True),
+        ([A], 3, "falls silent", True),
+        ([A], 3, "dawdles", True),
+        ([A], 2, "", False),
+        ([A, B], 9, "", False),
+    ],
+)
+def test_only_a_lone_trainer_waits_for_a_peer_that_falls_behind_and_not_for_ever(trainers, lag, release, waits):
+    table = Table(dict.fromkeys(trainers, TRAINER))
+    table.round.hear_pursuer(D, table.round.parent.record.step - lag, table.now)
+    table.say(A, samples=10)
+    table.say(D, ready=False)
+    assert (table.round.phase == "collecting") == waits
+    if release == "arrives":
+        table.say(D)
+    elif release == "falls silent":
+        table.wait(16)
+    elif release == "dawdles":
+        for _ in range(121):
+            table.say(D, ready=False)
+            table.wait(10)
+    assert table.round.phase == "cutting"

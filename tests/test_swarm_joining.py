@@ -49,19 +49,21 @@ def test_joiners_arrive_together_through_an_old_and_slow_peer(swarm):
         closed.bind(("127.0.0.1", 0))
         nowhere = {"announce_maddrs": [f"/ip4/127.0.0.1/tcp/{closed.getsockname()[1]}"]}
 
+        second = swarm.script("second", peer=address, seconds=0.02)  # a lone trainer would wait for the joiners
+        first.wait_for("step", lambda event: event["trainers"] == 2)
         first.arm("slow")
-        more = {"second": {}, "third": {}, "hidden": nowhere}
+        more = {"third": {}, "hidden": nowhere}
         joiners = [swarm.script(name, peer=address | own, seconds=0.02) for name, own in more.items()]
         first.wait_for("step", lambda event: event["trainers"] == 4)
     for joiner in joiners:
         downloaded, ready = joiner.wait_for("downloaded"), joiner.wait_for("ready")
         assert ready["step"] > downloaded["step"] + 2, "the swarm did not outpace the download"
         assert ready["time"] - downloaded["time"] < 3.5, "it waited for peers that have gone"
-    assert "announce_maddrs" in joiners[2].wait_for("undialable")["message"]
-    assert {event["share"] for event in joiners[2].events("step")} == {0}
+    assert "announce_maddrs" in joiners[1].wait_for("undialable")["message"]
+    assert {event["share"] for event in joiners[1].events("step")} == {0}
     first.arm()
 
-    peers = [first, *joiners]
+    peers = [first, second, *joiners]
     for peer in peers:
         (peer.folder / "leave").touch()
     assert_one_history(*[peer.stop_script() for peer in peers])

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -20,7 +20,8 @@ from potluck.peer.protocol import screening, spans
 from potluck.peer.protocol.forks import Lead
 from potluck.peer.protocol.history import RECENT_RECORDS, Step
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.messages import Parcel, Want, WantFile, WantSnapshot, WantStep
+from potluck.peer.protocol.messages import Parcel, Pursuing, Status, Want, WantFile, WantSnapshot, WantStep
+from potluck.peer.protocol.pacing import HEARTBEAT
 from potluck.peer.storage import files
 from potluck.peer.storage.archive import Archive
 from potluck.peer.storage.spool import scratch_file
@@ -35,6 +36,29 @@ class CatchUp:
     def __init__(self, state: State, service: Service) -> None:
         self._state, self._service, self._journal = state, service, state.folder.journal
         self.donor: str | None = None  # of the latest download
+        self._fetched_through: int | None = None
+
+    @contextlib.contextmanager
+    def in_sight_of(self, peer: str, status: Status | None = None) -> Iterator[None]:
+        """Meanwhile tells the peer, or the leader that its status names, how far we have come. It may wait for us."""
+        state, leader = self._state, (status and status.leader) or peer
+
+        async def tell(step: int) -> None:
+            with contextlib.suppress(UnreachableError):
+                await self._service.ask(leader, Pursuing(step), None, state.args.averaging_timeout)
+
+        async def keep_telling() -> None:
+            async with asyncio.TaskGroup() as calls:  # their answers queue behind the download
+                while True:
+                    await asyncio.sleep(HEARTBEAT / 2)
+                    if self._fetched_through is not None:
+                        calls.create_task(tell(self._fetched_through))
+
+        self._fetched_through, telling = None, state.tasks.spawn(keep_telling())
+        try:
+            yield
+        finally:
+            telling.cancel()
 
     async def adopt(self, step: Step, donor: str) -> None:
         """Adopts the step after our head, with the result that we hold or else with the donor's."""
@@ -149,6 +173,7 @@ class CatchUp:
 
     async def _fetch_step(self, donor: str, number: int, parent: str) -> Step:
         scheme, buffer = self._state.scheme, scratch_file(self._state.folder.root)
+        self._fetched_through = number - 1
         limit = scheme.most_bytes(self._state.run.rules.target_group_size) + _RECORD_BYTES
         try:
             await self._download(donor, WantStep(number, parent), buffer, limit)

@@ -73,6 +73,9 @@ class Desk:
                 for peer in round.silent(_PROBE_AFTER, now):
                     if peer not in probes or probes[peer].done():
                         probes[peer] = state.tasks.spawn(self._probe(round, peer))
+                if held_for := round.held_for(now):
+                    name = self._scout.name_of(held_for[0])
+                    state.waiting(f"Waiting for {name} to catch up: steps come faster than it can fetch them")
                 round.advance(now)
                 self._announce(round)
         finally:
@@ -118,6 +121,10 @@ class Desk:
         if self._state.known_history and not self._state.history.holds(standing.step, standing.parent):
             self._scout.look_at(peer)
         return NotLeading()
+
+    def hear_pursuer(self, peer: str, step: int) -> None:
+        if self._round:
+            self._round.hear_pursuer(peer, step, time.monotonic())
 
     async def roster(self) -> Roster | None:
         def all_have_called() -> bool:

@@ -13,7 +13,7 @@ from potluck.peer.network.state import State
 from potluck.peer.protocol.messages import Parcel, Want, WantFile, WantStep
 from potluck.peer.storage.archive import Archive
 
-_CHUNK_BYTES = 2**18
+_CHUNK_BYTES = 2**16  # each is a sign of life, which a thin link must give often enough
 _FRESH_STEPS = 2  # a snapshot this recent is served as it is, so that joiners who come together share one
 
 

@@ -31,6 +31,7 @@ from potluck.peer.protocol.messages import (
     DialBack,
     NoPlace,
     Ping,
+    Pursuing,
     Question,
     Standing,
     Status,
@@ -65,6 +66,8 @@ class Participant:
                 return self.scout.status()
             case Ping():
                 return state.started
+            case Pursuing(step):
+                return self._desk.hear_pursuer(peer, step)
             case AskRoster():
                 return await self._desk.roster()
             case AskSummary():
@@ -158,7 +161,8 @@ class Participant:
         self._state.leader = None
         text = f"This peer's weights have drifted from the swarm's; fetching them from {donor}"
         self._state.notice("repair", text, warning=True, step=self._state.history.step, donor=donor)
-        await self._catch_up.load_snapshot(donor, abandons_branch=False)
+        with self._catch_up.in_sight_of(self._state.history.head.record.leader):
+            await self._catch_up.load_snapshot(donor, abandons_branch=False)
 
     async def _find_leader(self) -> str:
         """Brings our history up to the best that any peer has, and returns who leads the next round."""
@@ -168,7 +172,8 @@ class Participant:
             scout.claims, scout.outranked = {}, False
             statuses = await scout.survey()
             if lead := scout.lead:
-                await self._catch_up.follow(lead)
+                with self._catch_up.in_sight_of(lead.peer, statuses.get(lead.peer)):
+                    await self._catch_up.follow(lead)
                 scout.claims = {}
                 if leader := self._leader_named_by(statuses.get(lead.peer)):
                     return leader
@@ -184,7 +189,8 @@ class Participant:
                     # The initial peer is the only one that the user has vouched for.
                     initial = self._service.gate.book.initial
                     donor = max(able, key=lambda peer: (-scout.failures_of(peer), peer in initial, able[peer].step))
-                    await self._catch_up.load_snapshot(donor, abandons_branch=state.rolled_back)
+                    with self._catch_up.in_sight_of(donor, able[donor]):
+                        await self._catch_up.load_snapshot(donor, abandons_branch=state.rolled_back)
                     if leader := self._leader_named_by(able[donor]):
                         return leader
                     continue
@@ -246,7 +252,8 @@ class Participant:
         state, ending = self._state, attendance.ending
         if isinstance(ending, Committed):
             step = Step.open(ending.record)
-            await self._catch_up.adopt(step, attendance.leader)
+            with self._catch_up.in_sight_of(attendance.leader):
+                await self._catch_up.adopt(step, attendance.leader)
             member, state.has_committed = step.record.member(state.me), True
             self._offended |= state.me in step.record.offences
             if member and member.demoted and not self._offended:

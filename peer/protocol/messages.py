@@ -156,6 +156,12 @@ class Ping(Message, frozen=True):
     """Is answered with a number that changes when the peer restarts."""
 
 
+class Pursuing(Message, frozen=True):
+    """Tells a leader how far the caller has come in catching up."""
+
+    step: Count
+
+
 class AskRoster(Message, frozen=True):
     pass
 
@@ -184,7 +190,19 @@ class Announce(Message, frozen=True):
     manifest: Signed
 
 
-Question = Standing | Status | Ping | DialBack | AskManifest | AskId | AskEvidence | Announce | AskRoster | AskSummary
+Question = (
+    Standing
+    | Status
+    | Ping
+    | Pursuing
+    | DialBack
+    | AskManifest
+    | AskId
+    | AskEvidence
+    | Announce
+    | AskRoster
+    | AskSummary
+)
 
 
 class WantFile(Message, frozen=True):

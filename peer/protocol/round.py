@@ -26,6 +26,7 @@ from potluck.peer.protocol.spans import Spans
 DRIFT_TOLERANCE = 1e-3
 _MIN_PATIENCE = 5.0
 _COMPANY_SECONDS = 3.0
+_MOST_LAG, _LONGEST_HOLD = 3, 1200.0  # steps, which every journal keeps; and seconds, for one step
 _CLAIM_SECONDS = 3.0  # for which a new leader deals no samples, unless every member has said which it holds
 
 
@@ -77,6 +78,8 @@ class Round:
         self._failures, self._retry_at = 0, now
         self._claims_deadline = now if leader == parent.record.leader else now + _CLAIM_SECONDS
         self._counted_on: dict[str, int] = {}
+        self._pursuers: dict[str, float] = {}  # when each was last heard
+        self._hold_deadline = now + _LONGEST_HOLD
         self._group: tuple[Member, ...] = ()
         self._last_failure: str | None = None
         members = parent.record.members
@@ -124,11 +127,27 @@ class Round:
         if standing.phase is None:  # it has come anew, as it does after a repair
             seat.repair_from = None
         self._rates[peer] = standing.rate
+        if peer in self._pursuers:
+            self._pursuers[peer] = now
         self._renew_lease(peer, standing, now)
         self.advance(now)
 
+    def hear_pursuer(self, peer: str, step: int, now: float) -> None:
+        """A peer that is catching up has the steps up to `step`."""
+        if peer in self._pursuers or (self.parent.record.step - step >= _MOST_LAG and self.has_place_for(peer)):
+            self._pursuers[peer] = now
+
+    def held_for(self, now: float) -> list[str]:
+        """No link sets the pace of a lone trainer, so its steps can come faster than anyone can fetch them."""
+        if not self._pursuers or len(self._trainers() - self._pursuers.keys()) > 1 or now > self._hold_deadline:
+            return []
+        ready = {peer for peer, standing in self.standings().items() if standing.ready}
+        horizon = now - patience(self._expiration)
+        return [peer for peer, heard in self._pursuers.items() if heard > horizon and peer not in ready]
+
     def lose(self, peer: str, now: float) -> None:
         """The member has left, or cannot be reached. Its unread samples go back to be dealt again."""
+        self._pursuers.pop(peer, None)
         if peer == self.leader or self.record or peer not in self._seats:
             return
         del self._seats[peer]
@@ -146,7 +165,8 @@ class Round:
             if self.phase != "exchanging":  # a fault that nobody is blamed for must not keep the links busy
                 self._failures += 1
                 self._retry_at = now + min(max(self._failures - 3, 0) / 2, self._expiration)
-        if self.phase == "collecting" and now >= self._retry_at and self._enough(list(self._counted().values())):
+        may_cut = self.phase == "collecting" and now >= self._retry_at and not self.held_for(now)
+        if may_cut and self._enough(list(self._counted().values())):
             self.phase, self._deadline = "cutting", now + self._expiration
             self._counted_on = self._counted()
         if self.phase == "cutting" and (now >= self._deadline or not self._awaited()):
