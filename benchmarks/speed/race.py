@@ -12,7 +12,8 @@ from workloads import Language
 SECONDS, BATCH = 600, 2
 UPLINK = 1.5 * 2 * PARAMETERS * 8 / (200 * PACE) / 1e6
 MUON = {"name": "Language", "optim": "muon", "muon_momentum": 0.8, "per_device_train_batch_size": BATCH}
-RATE, POTLUCK_RATE = 3.5e-3, 6e-3  # each the best that one-process simulations found
+# The best that one-process simulations found. PowerSGD makes few steps, of large batches.
+RATE, RATES = 3.5e-3, {"Potluck": 5e-3, "hivemind, PowerSGD": 2e-2}
 
 # A baseline's rounds are as long as its exchange needs to hide behind them.
 _HIVEMIND = {
@@ -26,12 +27,13 @@ BASELINES = {
     "torchft, streaming DiLoCo": ("DiLoCo", _STREAMING | {"outer": {"lr": 1.0}}),
     "hivemind, local updates": (
         "Hivemind",
-        _HIVEMIND | {"target_batch_size": 400 * PEERS * BATCH, "use_local_updates": True, "offload_optimizer": False},
+        _HIVEMIND | {"target_batch_size": 800 * PEERS * BATCH, "use_local_updates": True, "offload_optimizer": False},
     ),
     "hivemind, PowerSGD": (
         "Hivemind",
         _HIVEMIND
         | {"target_batch_size": 60 * PEERS * BATCH, "power_sgd_rank": 4, "offload_optimizer": True}
+        | {"matchmaking_time": 8.0, "next_chunk_timeout": 15, "averaging_timeout": 40}
         | {"delay_grad_averaging": True, "average_state_every": 10**6},
     ),
     "One peer alone": ("Alone", {}),
@@ -40,8 +42,9 @@ SPRINT, _LOCAL_STEPS = "Potluck, 5 minutes", 36
 
 
 def _potluck(seconds):
-    steps = int(0.96 * seconds / PACE / _LOCAL_STEPS)  # so that the last is in on time
+    steps = int(0.91 * seconds / PACE / _LOCAL_STEPS)  # so that the last is in on time
     rounds = {"sync": "local", "target_batch_size": _LOCAL_STEPS * PEERS * BATCH, "sparse_top_k": 384}
+    rounds["outer_learning_rate"] = 0.8  # a merge that comes nearly a round late overshoots
     return "Potluck", rounds | {"update": {"lr_scheduler_type": "linear", "total_steps": steps}}
 
 
@@ -51,7 +54,7 @@ def _heat(report, entrants):
         trials = {}
         for name, (system, settings) in entrants:
             trial = stack.enter_context(Trial(1 if system == "Alone" else PEERS, (UPLINK, 5 * UPLINK)))
-            workload = MUON | {"learning_rate": POTLUCK_RATE if system == "Potluck" else RATE}
+            workload = MUON | {"learning_rate": RATES.get(name, RATES.get(system, RATE))}
             seconds = SECONDS / 2 if name == SPRINT else SECONDS
             trials[name] = trial.start(system, workload, settings, race_seconds=seconds)
         for trial in trials.values():
