@@ -36,9 +36,8 @@ BASELINES = {
         | {"matchmaking_time": 8.0, "next_chunk_timeout": 15, "averaging_timeout": 40}
         | {"delay_grad_averaging": True, "average_state_every": 10**6},
     ),
-    "One peer alone": ("Alone", {}),
 }
-SPRINT, _LOCAL_STEPS = "Potluck, 5 minutes", 36
+ALONE, SPRINT, _LOCAL_STEPS = "One peer alone", "Potluck, 5 minutes", 36
 
 
 def _potluck(seconds):
@@ -75,11 +74,13 @@ def _heat(report, entrants):
 
 def race(report):
     """Every learning rate falls to zero over its entrant's time, so Potluck runs once for each length."""
-    entrants = [*BASELINES.items(), ("Potluck, 10 minutes", _potluck(SECONDS)), (SPRINT, _potluck(SECONDS / 2))]
+    entrants = [*BASELINES.items(), (ALONE, ("Alone", {}))]
+    entrants += [("Potluck, 10 minutes", _potluck(SECONDS)), (SPRINT, _potluck(SECONDS / 2))]
     for heat in ((0, 3, 4), (1, 2, 5)):
         _heat(report, [entrants[number] for number in heat])
     best = min(report.runs[name]["loss"] for name in BASELINES)
     report.target("loss in half the time", report.runs[SPRINT]["loss"], most=best)
+    report.target("the same, against not syncing at all", report.runs[SPRINT]["loss"], most=report.runs[ALONE]["loss"])
     (axes,) = report.axes(height=4)
     for name, run in report.runs.items():
         style = {"color": OURS, "linestyle": "-" if "10" in name else "--"} if "Potluck" in name else {"linewidth": 1}

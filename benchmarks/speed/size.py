@@ -73,6 +73,7 @@ def _pair(size, sync):
         figures["round"] = statistics.median(
             b["time"] - a["time"] for a, b in itertools.pairwise(second.finish().events("step"))
         )
+        figures["exchange"] = statistics.median(step["exchange_seconds"] for step in second.events("step"))
         if sync == "local":
             since = trial.links.when_received("peer1", 100_000)
             until = trial.links.when_received("peer1", 4 * parameters)
