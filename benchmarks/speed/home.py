@@ -1,7 +1,8 @@
 """Four paced peers with 10M parameters on home links, beside the baselines; and the fixed cost of a round."""
 
+import itertools
 import time
-from statistics import mean
+from statistics import mean, median
 
 from report import bars, forecast
 from trial import HOME, PACE, Trial
@@ -80,15 +81,20 @@ def home(report):
 
 def fixed_cost(report):
     """With next to nothing to compute or send. A tiny pace keeps hivemind's trainers from starving its averagers."""
-    for name, system, settings, rounds in (
-        ("Potluck", "Potluck", {"min_trainers": 4}, 100),
-        ("hivemind, matchmaking_time 1 s", "Hivemind", {"matchmaking_time": 1.0, "average_state_every": 10**6}, 10),
+    hasty = {"matchmaking_time": 1.0, "averaging_timeout": 3, "average_state_every": 10**6}
+    for name, system, settings in (
+        ("Potluck", "Potluck", {"min_trainers": 4}),
+        ("hivemind, matchmaking_time 1 s", "Hivemind", hasty),
     ):
         with Trial(link=None) as trial:
             tiny = MATRICES | {"count": 2, "width": 64}
             trial.start(system, tiny, settings | {"target_batch_size": 4}, paces=[0.005] * 4).go()
-            time.sleep(10)  # until they have heard of each other, hivemind's trainers step alone
-            report.add(name, {"round": trial.measure(rounds, skip=trial.trace(trial.peers[0])[-1][1] + 1)["round"]})
+            time.sleep(30)
+            trace = trial.trace(trial.peers[0])[1:]
+            # Until they have heard of each other, hivemind's trainers step alone.
+            ends = {done: at for at, done in trace if at > trace[0][0] + 5}.values()
+            seconds = [later - earlier for earlier, later in itertools.pairwise(ends)]
+            report.add(name, {"round": mean(seconds), "median": median(seconds), "rounds": len(seconds)})
     report.target("seconds in a round", report.runs["Potluck"]["round"], most=0.3)
     bars(*report.axes(height=1.5), {name: run["round"] for name, run in report.runs.items()}, "Seconds in a round")
 
