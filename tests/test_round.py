@@ -275,6 +275,6 @@ def test_only_a_lone_trainer_waits_for_a_peer_that_falls_behind_and_not_for_ever
         table.wait(16)
     elif release == "dawdles":
         for _ in range(121):
-            table.say(D, ready=False)
+            table.round.hear_pursuer(D, table.round.parent.record.step, table.now)
             table.wait(10)
     assert table.round.phase == "cutting"

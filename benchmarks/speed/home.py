@@ -22,7 +22,7 @@ _HIVEMIND = {
 }
 _OVERLAPPED = _HIVEMIND | {"delay_grad_averaging": True, "average_state_every": 10**6}
 BASELINES = {
-    "hivemind, fp16, the seed's recipe": ("Hivemind", _HIVEMIND | {"delay_optimizer_step": True}),
+    "hivemind, fp16, with parameters": ("Hivemind", _HIVEMIND | {"delay_optimizer_step": True}),
     "hivemind, fp16, overlapped": ("Hivemind", _OVERLAPPED),
     "hivemind, PowerSGD, overlapped": ("Hivemind", _OVERLAPPED | {"power_sgd_rank": 32}),
     "hivemind, local updates": ("Hivemind", _HIVEMIND | {"use_local_updates": True, "offload_optimizer": False}),
@@ -70,8 +70,8 @@ def home(report):
 
     for name, (system, settings) in BASELINES.items():
         report.add(name, _measure(system, settings, 8 if "PowerSGD" in name else 2))
-    seed = report.runs[next(iter(BASELINES))]
-    report.target("gradients goodput over the seed's", plain["goodput"] / seed["goodput"], least=1.7)
+    stock = report.runs[next(iter(BASELINES))]
+    report.target("gradients goodput over hivemind's with parameters", plain["goodput"] / stock["goodput"], least=1.7)
 
     left, right = report.axes(2, height=4)
     bars(left, {name: run["goodput"] for name, run in report.runs.items()}, "Goodput (paced)", "{:.0%}")
@@ -81,14 +81,15 @@ def home(report):
 
 def fixed_cost(report):
     """With next to nothing to compute or send. A tiny pace keeps hivemind's trainers from starving its averagers."""
-    hasty = {"matchmaking_time": 1.0, "averaging_timeout": 3, "average_state_every": 10**6}
+    # With less than these 0.25 s of compute, which its matchmaking hides, hivemind finds no group.
+    hasty = {"target_batch_size": 200, "matchmaking_time": 1.0, "averaging_timeout": 5, "average_state_every": 10**6}
     for name, system, settings in (
-        ("Potluck", "Potluck", {"min_trainers": 4}),
+        ("Potluck", "Potluck", {"target_batch_size": 4, "min_trainers": 4}),
         ("hivemind, matchmaking_time 1 s", "Hivemind", hasty),
     ):
         with Trial(link=None) as trial:
             tiny = MATRICES | {"count": 2, "width": 64}
-            trial.start(system, tiny, settings | {"target_batch_size": 4}, paces=[0.005] * 4).go()
+            trial.start(system, tiny, settings, paces=[0.005] * 4).go()
             time.sleep(30)
             trace = trial.trace(trial.peers[0])[1:]
             # Until they have heard of each other, hivemind's trainers step alone.

@@ -89,5 +89,7 @@ def quality(report):
         losses = [report.runs[name(*run)]["loss"] for run in tuning(side)]
         left.semilogx(RATES[side], losses, style, color=colour, label=side)
     left.set(xlabel="Learning rate", ylabel="Held-out loss, first seed")
+    left.set_xticks(RATES["Potluck"], map(str, RATES["Potluck"]))
+    left.minorticks_off()
     left.legend()
     bars(right, loss, "Held-out loss, mean of three seeds", "{:.3f}")

@@ -110,7 +110,7 @@ class CatchUp:
             return state.needs_state or state.history.step - state.progress.step < RECENT_RECORDS
 
         if not keeping_up():  # the training loop has stopped calling us, and the journal must not fill the disk
-            state.current, state.leader = False, None
+            state.current, state.leader, self._fetched_through = False, None, None  # nor may anyone wait for us
             await state.changed.until(keeping_up, None)
 
     async def load_snapshot(self, donor: str | None, *, abandons_branch: bool) -> None:

@@ -67,7 +67,8 @@ class Participant:
             case Ping():
                 return state.started
             case Pursuing(step):
-                return self._desk.hear_pursuer(peer, step)
+                self._desk.hear_pursuer(peer, step)
+                return None
             case AskRoster():
                 return await self._desk.roster()
             case AskSummary():

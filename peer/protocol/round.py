@@ -127,8 +127,6 @@ class Round:
         if standing.phase is None:  # it has come anew, as it does after a repair
             seat.repair_from = None
         self._rates[peer] = standing.rate
-        if peer in self._pursuers:
-            self._pursuers[peer] = now
         self._renew_lease(peer, standing, now)
         self.advance(now)
 
