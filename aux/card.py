@@ -40,7 +40,8 @@ def card(run: Run, history: History, held_out: HeldOut | None, existing: str | N
         _END,
     ]
     if existing is None:
-        library = "library_name: transformers\n" if "task" in terms.settings else ""
+        opener = "peft" if terms.settings.get("lora_r") else "transformers"
+        library = f"library_name: {opener}\n" if "task" in terms.settings else ""
         existing = f"---\n{library}tags:\n- potluck\n---\n\n# {_as_text(terms.settings.get('experiment_prefix'))}\n"
     before, _, rest = existing.partition(_BEGIN)
     after = rest.partition(_END)[2] if _END in rest else rest

@@ -3,22 +3,24 @@
 import shutil
 from typing import Any
 
+import msgspec
+
 from potluck.aux.jobs import Job
 from potluck.aux.workers.evaluate import Order
+from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import PotluckError, one_line
 from potluck.peer.optimizer import packing
 from potluck.peer.optimizer.replica import Replica
 from potluck.peer.protocol.history import Step
 from potluck.peer.storage import files
-from potluck.peer.training.corpus import Corpus
 from potluck.peer.training.evaluation import Score, report
-from potluck.peer.training.task import Task
+from potluck.peer.training.workload import Workload
 
 
 class Evaluator:
-    def __init__(self, task: Task, replica: Replica, every: int) -> None:
-        self._task, self._replica, self._every = task, replica, every
-        self._folder, self._events = task.membership.folder, task.membership.events
+    def __init__(self, workload: Workload, replica: Replica) -> None:
+        self._workload, self._replica, self._every = workload, replica, workload.schedule.eval_steps
+        self._folder, self._events = workload.membership.folder, workload.membership.events
         self._weights = self._folder.root / "journal" / "evaluating"
         self._job: Job | None = None
         self._step: Step | None = None
@@ -29,7 +31,7 @@ class Evaluator:
             return  # the last step is measured on leaving
         self.tend()
         try:
-            if self._job is None and (corpus := self._task.corpus(event["step"])):
+            if self._job is None and (corpus := self._workload.corpus(event["step"])):
                 self._begin(corpus)
         except (PotluckError, OSError) as error:
             self.close()
@@ -40,14 +42,7 @@ class Evaluator:
         self.close()
         for name, data in packing.shards(self._weights.name, mode.tensors.named(mode.shared_parameters())):
             files.write(self._weights.parent / name, data, durable=False)
-        order = Order(
-            weights=str(self._weights),
-            run_files=str(folder.run_files),
-            cache=str(folder.cache),
-            settings=self._task.args.stated(),
-            texts=list(map(str, corpus.files)),
-            encoding=corpus.encoding,
-        )
+        order = Order(str(self._weights), msgspec.to_builtins(self._workload.blueprint.packed()), corpus)
         self._job, self._step = Job(Order.__module__, order, folder.jobs_log), self._replica.history.head
 
     def _say_failed(self, step: int, cause: str) -> None:
@@ -59,10 +54,10 @@ class Evaluator:
             return
         self.close()
         step = self._step.record.step
-        if answer.failure or answer.value[0] is None:
+        if answer.failure or answer.value["loss"] is None:
             self._say_failed(step, answer.failure or "it is not finite")
         elif self._replica.history.holds(step, self._step.id):
-            report(self._events, step, Score(*answer.value))
+            report(self._events, step, Score(**answer.value))
 
     def close(self) -> None:
         if self._job:

@@ -10,7 +10,7 @@ from potluck.aux.monitor import Monitor
 from potluck.aux.wandb_link import WandbLink
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.optimizer.participation import Participation
-from potluck.peer.settings.arguments import AuxiliaryPeerArguments
+from potluck.peer.settings.arguments import AuxiliaryPeerArguments, HFTrainerArguments
 from potluck.peer.training.stopping import Stop
 
 _TICK = 0.5
@@ -47,8 +47,8 @@ class Host:
                 self._stop.allow_ctrl_c()
                 self._finish_uploads()
 
-    def attend(self, participation: Participation, *duties: Duty) -> None:
-        """Before the participation starts, so that no step is missed."""
+    def attend(self, participation: Participation, trainer_args: HFTrainerArguments | None, *duties: Duty) -> None:
+        """Before the participation starts, so that no step is missed. `trainer_args` if the model can be built."""
         replica, overview = participation.replica, participation.engine.overview
         overview.incidents.extend(last_incidents(self._chronicle.path))
 
@@ -65,7 +65,7 @@ class Host:
         if self._args.repo_url:
             from potluck.aux.publisher import Publisher  # with the Hub's client, which few peers need
 
-            self._duties.append(publisher := Publisher(self._args, participation))
+            self._duties.append(publisher := Publisher(self._args, trainer_args, participation))
             self._finish_uploads = publisher.finish
         for duty in self._duties:
             self._cleanup.callback(duty.close)

@@ -8,7 +8,7 @@ from pathlib import Path
 from potluck.aux.repository import FILES, STATE, Repository
 from potluck.peer.errors import DamagedError, PotluckError, UsageError
 from potluck.peer.protocol import sealing
-from potluck.peer.protocol.manifest import TEXT_PREFIX, Run
+from potluck.peer.protocol.manifest import DATA_PREFIX, Run
 from potluck.peer.protocol.signing import digest
 from potluck.peer.settings.arguments import AuxiliaryPeerArguments
 from potluck.peer.storage import files
@@ -60,7 +60,7 @@ class Preflight:
                 raise DamagedError(f"repo_url: {STATE} in {repository.id} is not the checkpoint that its index names")
             for name, spec in run.manifest.files.items():
                 data = repository.download(revision, f"{FILES}/{name}", Path(scratch)).read_bytes()
-                data = sealing.unseal(data, founder) if name.startswith(TEXT_PREFIX) else data
+                data = sealing.unseal(data, founder) if name.startswith(DATA_PREFIX) else data
                 if digest(data) != spec.hash:
                     raise DamagedError(f"repo_url: {FILES}/{name} in {repository.id} does not match the run's manifest")
                 files.write(folder.run_files / name, data)

@@ -12,7 +12,8 @@ from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.optimizer.participation import Participation
 from potluck.peer.optimizer.replica import SpoiltError
 from potluck.peer.protocol.history import Step
-from potluck.peer.settings.arguments import AuxiliaryPeerArguments
+from potluck.peer.settings.arguments import AuxiliaryPeerArguments, HFTrainerArguments
+from potluck.peer.settings.schedule import in_steps
 from potluck.peer.storage.folder import UPLOAD_FOLDER
 
 _USUAL_INTERVAL = 600
@@ -21,12 +22,16 @@ _SLOWEST_BYTES_PER_SECOND = 25_000
 
 
 class Publisher:
-    def __init__(self, args: AuxiliaryPeerArguments, participation: Participation) -> None:
+    def __init__(
+        self, args: AuxiliaryPeerArguments, trainer_args: HFTrainerArguments | None, participation: Participation
+    ) -> None:
+        self._settings = trainer_args.stated() if trainer_args else None
         self._args, self._participation, self._replica = args, participation, participation.replica
         self._repo, membership = repo_id_of(str(args.repo_url)), participation.membership
         self._folder, self._events = membership.folder, membership.events
         self._stage = self._folder.root / Path(args.local_path).expanduser() / UPLOAD_FOLDER
         self._interval = _USUAL_INTERVAL if args.upload_interval is None else args.upload_interval
+        self._every = in_steps(args.save_checkpoint_step_interval, self._replica.run.total_steps)
         self._job: Job | None = None
         self._step: Step | None = None  # of the last upload that was begun
         self._failure: Answer | None = None  # of that upload
@@ -37,7 +42,7 @@ class Publisher:
     def _hear(self, event: dict[str, Any]) -> None:
         if event["event"] in ("amended", "fork"):  # a revocation or a rollback must not be lost with the machine
             self._due, self._not_before = True, 0.0
-        elif event["event"] == "step" and event["step"] % self._args.save_checkpoint_step_interval == 0:
+        elif event["event"] == "step" and event["step"] % self._every == 0:
             self._due = True
             self.tend()
 
@@ -70,7 +75,13 @@ class Publisher:
         timeout = self._participation.membership.collab_args.averaging_timeout
         held_out = self._participation.engine.overview.held_out
         return Order(
-            self._repo, self._args.public_repo, timeout, str(self._stage), str(self._folder.run_files), held_out
+            self._repo,
+            self._args.public_repo,
+            timeout,
+            str(self._stage),
+            str(self._folder.run_files),
+            held_out,
+            self._settings,
         )
 
     def _collect(self) -> None:

@@ -1,12 +1,15 @@
 """The auxiliary peer."""
 
+import importlib.metadata
 from collections.abc import Callable
+from typing import Any
 
 from potluck.aux.host import Host
 from potluck.aux.skeleton import skeleton_of
 from potluck.peer.errors import UsageError
 from potluck.peer.optimizer import algorithms
 from potluck.peer.optimizer.membership import Membership
+from potluck.peer.optimizer.memory import release_freed_memory
 from potluck.peer.optimizer.participation import Participation
 from potluck.peer.optimizer.tensors import ModelTensors
 from potluck.peer.protocol.manifest import Run
@@ -27,43 +30,64 @@ def serve(
         run = membership.connect(plan.trainer_args.stated().get("total_steps"))
         if run and check_run:
             check_run(run)
-        if run and "task" not in run.manifest.settings:
-            _serve_script_run(run, plan, membership, host)
+        if run and not _can_build(run, plan):
+            _serve_tensors(run, plan, membership, host)
         else:
-            _serve_language_model_run(plan, args, membership, host)
+            _serve_model(plan, membership, host)
 
 
-def _serve_script_run(run: Run, plan: Plan, membership: Membership, host: Host) -> None:
-    if idle := sorted(
-        {"dataset", "eval_steps", "save_steps"} & {*plan.trainer_args.stated(), *plan.peer_args.stated()}
-    ):
-        raise UsageError(f"{idle[0]} has no effect in a script's run, whose model this peer cannot build; leave it out")
+def _can_build(run: Run, plan: Plan) -> bool:
+    """Not a script's model, nor that of a user's task whose code this peer lacks."""
+    settings = run.manifest.settings
+    if not settings.get("task_digest") or plan.trainer_args.task_file:
+        return "task" in settings
+    return settings.get("task") in importlib.metadata.entry_points(group="potluck.tasks").names
+
+
+def _serve_tensors(run: Run, plan: Plan, membership: Membership, host: Host) -> None:
+    if idle := sorted({"dataset", "eval_steps", "save_steps"} & plan.trainer_args.stated().keys()):
+        raise UsageError(f"{idle[0]} has no effect in a run whose model this peer cannot build; leave it out")
     optimizer = algorithms.from_spec(run.manifest.optimizer) if run.rules.sync == "gradients" else None
     update_args = UpdateArguments.pick(plan.trainer_args.stated())
     participation = Participation(skeleton_of(run.manifest.model), optimizer, membership, update_args)
-    host.attend(participation)
+    host.attend(participation, None)
     with participation:
         if membership.entrances and not participation.engine.ended:
-            membership.invitation().show_for_scripts()
+            invitation = membership.invitation()
+            invitation.show() if "task" in run.manifest.settings else invitation.show_for_scripts()
         host.watch(participation, plan.trainer_args.max_steps, lambda: None)
 
 
-def _serve_language_model_run(plan: Plan, args: AuxiliaryPeerArguments, membership: Membership, host: Host) -> None:
+def _serve_model(plan: Plan, membership: Membership, host: Host) -> None:
     # transformers takes seconds to import, and a script's run does without it.
     with slow_imports():
         from potluck.aux.evaluator import Evaluator
+        from potluck.peer.training.blueprint import loaded, shared_tensors
         from potluck.peer.training.hardware import Hardware
         from potluck.peer.training.lifecycle import Lifecycle
-        from potluck.peer.training.task import Task
+        from potluck.peer.training.workload import Workload
 
-    hardware = Hardware(plan.trainer_args)
-    task = Task.prepare(plan, membership)
-    model = task.model.to(hardware.device)
-    lifecycle = Lifecycle(task, hardware)
+    hardware, workload = Hardware(plan.trainer_args), Workload.prepare(plan, membership)
+    blueprint = workload.blueprint
+    if not blueprint.frozen:
+        model = workload.take_model().to(hardware.device)
+    else:
+        model = blueprint.holder()
+        if workload.founding_model is not None:
+            loaded(model, [shared_tensors(workload.take_model())])
+            release_freed_memory()
+
+    def runnable() -> Any:
+        return loaded(blueprint.model(), [shared_tensors(model)]).to(hardware.device) if blueprint.frozen else model
+
+    # Measuring adapters takes the frozen weights too, for a while, so it has to be asked for.
+    evaluates = not blueprint.frozen or "eval_steps" in workload.args.stated()
+    lifecycle = Lifecycle(workload, model, hardware, runnable if evaluates else None)
     lifecycle.before_founding()
-    optimizer = algorithms.from_settings(task.args, model)
-    participation = Participation(ModelTensors.of(model), optimizer, membership, task.update_args)
-    host.attend(participation, Evaluator(task, participation.replica, args.eval_steps))
+    release_freed_memory()
+    optimizer, tensors = algorithms.from_settings(workload.args, model), ModelTensors.of(model, blueprint.frozen_name)
+    participation = Participation(tensors, optimizer, membership, workload.update_args)
+    host.attend(participation, workload.args, *[Evaluator(workload, participation.replica)] if evaluates else [])
     participation.start()
     try:
         lifecycle.arrive(participation)

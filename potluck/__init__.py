@@ -16,6 +16,7 @@ from potluck.peer.settings.arguments import (
 if TYPE_CHECKING:
     from potluck.peer.optimizer.collaborative import CollaborativeOptimizer
     from potluck.peer.optimizer.reports import StepReport
+    from potluck.peer.tasks.base import Task
 
 __all__ = [
     "AuxiliaryPeerArguments",
@@ -25,16 +26,17 @@ __all__ = [
     "HFTrainerArguments",
     "PotluckError",
     "StepReport",
+    "Task",
     "TrainingPeerArguments",
     "UpdateArguments",
     "UsageError",
 ]
 
 # Imported on first use, so that --help does not wait for torch.
-_LAZY = {"CollaborativeOptimizer": "collaborative", "StepReport": "reports"}
+_LAZY = {"CollaborativeOptimizer": "optimizer.collaborative", "StepReport": "optimizer.reports", "Task": "tasks.base"}
 
 
 def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module 'potluck' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"potluck.peer.optimizer.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"potluck.peer.{_LAZY[name]}"), name)

@@ -1,5 +1,6 @@
 """The `potluck` command. Nothing here imports torch until the settings have been read and found good."""
 
+import contextlib
 import difflib
 import importlib.metadata
 import io
@@ -8,7 +9,6 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 from potluck.peer.errors import PotluckError, UsageError
@@ -27,6 +27,7 @@ from potluck.peer.settings.arguments import (
 from potluck.peer.settings.fields import Settings
 from potluck.peer.settings.parsing import Parser, find_config
 from potluck.peer.startup import slow_imports
+from potluck.peer.training.launch import Place
 from potluck.peer.training.stopping import Stop
 
 _CONFIG = ("[CONFIG]", "A YAML file whose keys are the flags below, or the name of a bundled one, such as tiny-lm")
@@ -38,12 +39,20 @@ def _peer(values: dict[str, Any], stop: Stop) -> None:
     from potluck.peer.optimizer.membership import Membership
     from potluck.peer.training.plan import Plan
 
+    place, args = Place.here(), HFTrainerArguments.pick(values)
+    if place.size > 1 and args.num_tpus:
+        raise UsageError("num_tpus drives its devices from one process: start it without a launcher")
+    if place.rank:
+        with slow_imports():
+            from potluck.peer.training.ranks import assist
+
+        return assist(args, place)
     plan = Plan.of(values, TrainingPeerArguments)
-    with Membership(plan.peer_args, plan.collab_args, trains=plan.trainer_args.do_train) as membership:
+    with Membership(plan.peer_args, plan.collab_args, trains=args.do_train) as membership:
         with slow_imports():
             from potluck.peer.training.loop import train
 
-        train(plan, membership, stop)
+        train(plan, membership, place, stop)
 
 
 def _aux(values: dict[str, Any], stop: Stop) -> None:
@@ -77,19 +86,6 @@ def _local(values: dict[str, Any], stop: Stop) -> None:
     run_swarm(values, stop)
 
 
-def _eval(values: dict[str, Any], stop: Stop) -> None:
-    from potluck.peer.training.notes import evaluation_of
-
-    if not values["operand"]:
-        raise UsageError("name the model's folder, as in: potluck eval outputs/model")
-    folder = Path(values["operand"]).expanduser()
-    args, corpus = evaluation_of(folder, values)
-    with slow_imports():
-        from potluck.peer.training.evaluation import evaluate_folder
-
-    print(evaluate_folder(folder, args, corpus)[0])
-
-
 def _lazy(module: str, function: str) -> Callable[[dict[str, Any], Stop], None]:
     return lambda values, _: getattr(importlib.import_module(f"potluck.{module}"), function)(values)
 
@@ -120,11 +116,18 @@ COMMANDS = {
         roles.LOCAL_FLAGS,
     ),
     "eval": Command(
-        "Print a model's held-out loss and perplexity",
-        _eval,
+        "Print a model's held-out loss, and its perplexity or accuracy",
+        _lazy("model_commands", "evaluate"),
         (HFTrainerArguments,),
         roles.EVAL_FLAGS,
         ("MODEL_DIR", "An exported model, such as outputs/model. Its run's settings replace the defaults below"),
+    ),
+    "merge": Command(
+        "Merge LoRA adapters into their frozen weights, in a new folder beside them",
+        _lazy("model_commands", "merge"),
+        (HFTrainerArguments,),
+        roles.MERGE_FLAGS,
+        ("MODEL_DIR", "Exported adapters, such as outputs/model. The result is then outputs/model-merged"),
     ),
     "status": Command(
         "Print how a run stands. Name it with the flags of its line, or with a peer's output_dir",
@@ -133,9 +136,9 @@ COMMANDS = {
         roles.STATUS_FLAGS,
     ),
     "plan": Command(
-        "Predict a run's round time, traffic, memory and days to finish, in each mode",
+        "Print a run's schedule in steps, its first batches, and its time, traffic and memory in each mode",
         _lazy("plan", "plan"),
-        (PlanArguments, StatusArguments, *_SHARED_GROUPS),
+        (PlanArguments, StatusArguments, *_SHARED_GROUPS, TrainingPeerArguments, AuxiliaryPeerArguments),
         roles.PLAN_FLAGS,
     ),
     "doctor": Command(
@@ -159,7 +162,7 @@ COMMANDS = {
         ("NAME", "The name on the invite. That of the founder's printed line is guest"),
     ),
     "amend": Command(
-        "Change the learning rate, schedule, batch size or text of a run. Only the settings given change",
+        "Change the learning rate, schedule, batch size or data of a run. Only the settings given change",
         _lazy("founder", "amend"),
         _FOUNDER_GROUPS,
         roles.AMEND_FLAGS,
@@ -226,4 +229,8 @@ def _run(argv: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    sys.exit(_run(sys.argv[1:]))
+    status = _run(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(status)  # all is saved, and a thread that reads ahead in Arrow can crash Python's own shutdown

@@ -5,10 +5,13 @@ import platform
 import resource
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
+from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.network.link import FEWEST_DESCRIPTORS
@@ -20,7 +23,6 @@ from potluck.peer.startup import slow_imports
 from potluck.peer.storage.events import printable
 from potluck.peer.storage.folder import Folder
 from potluck.peer.storage.keyring import stated_invite
-from potluck.peer.training.corpus import Corpus
 
 _GIB = 2**30
 _MACHINES = {"x86_64", "aarch64", "arm64"}
@@ -40,7 +42,7 @@ def _judged(subject: str, good: bool, fact: str, remedy: str) -> Finding:
 
 def doctor(values: dict[str, Any]) -> None:
     args, trainer_args, failures = BasePeerArguments.pick(values), HFTrainerArguments.pick(values), 0
-    checks = (_platform(), _limits(Folder(args)), _device(trainer_args), _text(trainer_args), _network(values, args))
+    checks = (_platform(), _limits(Folder(args)), _device(trainer_args), _data(trainer_args), _network(values, args))
     for check in checks:
         for finding in check:
             failures += finding.verdict == "FAIL"
@@ -94,14 +96,19 @@ def _device(args: HFTrainerArguments) -> Iterator[Finding]:
     yield _judged("device", right, f"{name}, with torch {torch.__version__}", "It computes wrongly: do not train on it")
 
 
-def _text(args: HFTrainerArguments) -> Iterator[Finding]:
-    if args.dataset:
-        try:
-            corpus = Corpus.find(args.dataset, args.encoding)
-            size = sum(len(corpus.read(path)) for path in corpus.files)
-            yield _judged("text", size > 0, f"{size:,} characters in {len(corpus.files)} files", "Name other text")
-        except UsageError as error:
-            yield Finding("FAIL", "text", f"{error}. Each member of this run names its own text with --dataset")
+def _data(args: HFTrainerArguments) -> Iterator[Finding]:
+    try:
+        if corpus := Corpus.named_by(args):
+            with slow_imports():
+                from potluck.peer.training.blueprint import shelf_of
+
+            with tempfile.TemporaryDirectory() as cache:
+                contents = shelf_of(corpus, args, Path(cache)).first.contents
+            yield Finding("ok", "data", f"{sum(contents.counts):,} records of {sum(contents.sizes):,} bytes")
+            if contents.left_out:
+                yield Finding("note", "data", f"{contents.left_out} rows are left out: {contents.first_left_out}")
+    except PotluckError as error:
+        yield Finding("FAIL", "data", f"{error}. This was checked for --task {args.task}")
 
 
 def _network(values: dict[str, Any], args: BasePeerArguments) -> Iterator[Finding]:

@@ -50,6 +50,7 @@ class Swarm:
     args: PlanArguments
     uplink: float
     with_aux: bool
+    frozen_bytes: int = 0
 
     def _trainers_share(self) -> float:
         """Of the reducing, for each that can be dialled: the optimum that hivemind's load balancing finds."""
@@ -117,7 +118,7 @@ class Swarm:
             sent_bytes=trainers.up / args.peers,
             received_bytes=trainers.down / args.peers,
             aux_monthly_bytes=(aux.up + aux.down) * 30 * _DAY / seconds if self.with_aux else None,
-            trainer_memory_bytes=_TRAINER_BYTES + copy * (2 + state + _SWARM_COPIES + momentum),
+            trainer_memory_bytes=_TRAINER_BYTES + self.frozen_bytes + copy * (2 + state + _SWARM_COPIES + momentum),
             aux_memory_bytes=_AUX_BYTES + _EVALUATION_BYTES + copy * aux_copies if self.with_aux else None,
             days=total_steps * seconds / _DAY,
         )

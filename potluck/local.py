@@ -87,7 +87,7 @@ def run_swarm(values: dict[str, Any], stop: Stop) -> None:
     children = [_Child("aux", "aux", aux_values, env, ended)]
     try:
         if maddrs := _when_ready(children[0], folder, skip):
-            trainer_values = {key: value for key, value in values.items() if key in PEER_FLAGS}
+            trainer_values = {key: value for key, value in values.items() if key in PEER_FLAGS - {"eval_steps"}}
             trainer_values |= {"initial_peers": maddrs, "wait_for_trainers": count}
             guest = folder.invites / GUEST
             if guest.exists():  # in the environment, since every user of a machine can read command lines
@@ -102,7 +102,7 @@ def run_swarm(values: dict[str, Any], stop: Stop) -> None:
         if values.get("repo_url"):  # the auxiliary peer last, so that its backup has the last step
             _stop_after_upload(children[0], stop)
         _stop(children[:1])
-    _print_results(folder)
+    _print_results(folder, plan.trainer_args.task_file)
 
 
 def _events(folder: Folder) -> list[dict[str, Any]]:
@@ -163,14 +163,16 @@ def _stop_after_upload(aux: _Child, stop: Stop) -> None:
         raise aux.failure()
 
 
-def _print_results(folder: Folder) -> None:
+def _print_results(folder: Folder, task_file: str | None) -> None:
     with slow_imports():
-        from potluck.peer.training.evaluation import evaluate_folder
+        from potluck.peer.training.exported import evaluate_folder
 
-    score, sample = evaluate_folder(folder.model, *evaluation_of(folder.model, {}), with_sample=True)
+    args, corpus = evaluation_of(folder.model, {"task_file": task_file})
+    score, sample = evaluate_folder(folder.model, args, corpus, folder.cache, with_sample=True)
     before = [event["loss"] for event in _events(folder) if event["event"] == "eval" and event["step"] == 0]
-    print("\nA sample of what the model writes:\n")
-    print("\n".join(f"    {printable(line)}" for line in sample.splitlines()))
-    change = f"{before[-1]:.4f} before, " if before else ""
-    print(f"\nHeld-out loss: {change}{score.loss:.4f} after (perplexity {score.perplexity:.2f})")
+    if sample:
+        print("\nA sample of what the model writes:\n")
+        print("\n".join(f"    {printable(line)}" for line in sample.splitlines()))
+    change, details = f"{before[-1]:.4f} before, " if before else "", f" ({score.details})" if score.details else ""
+    print(f"\nHeld-out loss: {change}{score.loss:.4f} after{details}")
     print(f"The model is in {folder.model}")

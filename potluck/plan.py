@@ -7,15 +7,17 @@ from typing import Any
 from potluck.forecast import Forecast, Swarm
 from potluck.peer.errors import UsageError
 from potluck.peer.settings.arguments import (
-    BasePeerArguments,
+    AuxiliaryPeerArguments,
     CollaborativeArguments,
     HFTrainerArguments,
     PlanArguments,
+    TrainingPeerArguments,
 )
-from potluck.peer.startup import slow_imports
-from potluck.peer.training.sources import Sources
+from potluck.peer.settings.schedule import Schedule, backup_steps, run_length
+from potluck.preview import Preview
 from potluck.tables import table
 
+_Forecasts = dict[bool, list[tuple[CollaborativeArguments, Forecast]]]  # by whether an auxiliary peer assists
 _USUAL_MODES = (("gradients", "fp16", False), ("gradients", "int8", True), ("local", "sparse", True))
 _HEADINGS = ["Mode", "Round", "Samples", "Goodput", "Sent", "Received", "Memory", "Days"]
 _AUX_HEADINGS = ["Aux a month", "Aux memory"]
@@ -27,34 +29,72 @@ Sent and received are one trainer's, in a round. Memory is a trainer's, without 
 def plan(values: dict[str, Any]) -> None:
     args, trainer_args = PlanArguments.pick(values), HFTrainerArguments.pick(values)
     rules = CollaborativeArguments.pick(values).settled()
-    if args.samples_per_second is None:
-        raise UsageError("samples_per_second is not set: give one trainer's speed, as potluck status shows it")
-    if not rules.bandwidth:
+    if not (values["operand"] or values.keys() & {"model_config_path", "model_name_or_path", "parameters"}):
+        raise UsageError("name a config, such as home-internet, or give the model's size with --parameters")
+    if args.show_batches and values.get("json"):
+        raise UsageError("show_batches is for reading, and cannot be combined with json")
+    if args.samples_per_second and not rules.bandwidth:
         raise UsageError("bandwidth is 0: give a trainer's uplink in Mbit/s")
-    if not rules.min_trainers <= args.peers <= rules.target_group_size:
+    if args.samples_per_second and not rules.min_trainers <= args.peers <= rules.target_group_size:
         raise UsageError(f"peers is {args.peers}, but must be from min_trainers to target_group_size")
-    parameters = args.parameters or _count_parameters(values)
+    with Preview(values) as preview:
+        total_steps = run_length(trainer_args, rules.target_batch_size, preview.count)
+        steps = asdict(Schedule.of(trainer_args, total_steps)) | {
+            "backup_every_steps": backup_steps(TrainingPeerArguments.pick(values), total_steps),
+            "save_checkpoint_step_interval": backup_steps(_aux_settings(values), total_steps),
+        }
+        parameters, frozen_bytes = (args.parameters, 0) if args.parameters else preview.model_size()
+        forecasts = _forecasts(args, rules, trainer_args.optim, parameters, frozen_bytes, total_steps)
+        if values.get("json"):
+            rows = [
+                {
+                    "sync": m.sync,
+                    "compression": m.compression,
+                    "overlap": m.overlap,
+                    "aux": with_aux,
+                    **asdict(forecast),
+                }
+                for with_aux, found in forecasts.items()
+                for m, forecast in found
+            ]
+            return print(json.dumps({"parameters": parameters, "schedule": steps, "forecasts": rows}))
+        print(f"{parameters:,} parameters, {total_steps:,} steps of at least {rules.target_batch_size:,} samples")
+        if trainer_args.num_train_epochs:
+            print(f"An epoch is {preview.count():,} samples")
+        intervals = [[name, f"{count:,}"] for name, count in steps.items() if count is not None]
+        print("\n".join(table(["Setting", "Steps"], intervals)))
+        _print_forecasts(args, rules, forecasts)
+        if args.show_batches:
+            preview.print_batches()
+
+
+def _aux_settings(values: dict[str, Any]) -> AuxiliaryPeerArguments:
+    stated = "save_checkpoint_step_interval" in values
+    return AuxiliaryPeerArguments.pick(values | {"store_checkpoints": stated or values.get("store_checkpoints", False)})
+
+
+def _forecasts(
+    args: PlanArguments, rules: CollaborativeArguments, optim: str, parameters: int, frozen_bytes: int, steps: int
+) -> _Forecasts:
+    if not args.samples_per_second:
+        return {}
     own = (rules.sync, rules.compression, rules.overlap)
     modes = [
         rules.pick(rules.stated() | {"sync": sync, "compression": compression, "overlap": overlap})
         for sync, compression, overlap in dict.fromkeys([*_USUAL_MODES, own])
     ]
-    steps = trainer_args.total_steps
-    forecasts = {
-        with_aux: [(mode, swarm.forecast(mode, parameters, trainer_args.optim, steps)) for mode in modes]
+    return {
+        with_aux: [(mode, swarm.forecast(mode, parameters, optim, steps)) for mode in modes]
         for with_aux in ((False, True) if args.clients < args.peers else (True,))
-        if (swarm := Swarm(args, rules.bandwidth, with_aux))
+        if (swarm := Swarm(args, rules.bandwidth, with_aux, frozen_bytes))
     }
-    if values.get("json"):
-        rows = [
-            {"sync": m.sync, "compression": m.compression, "overlap": m.overlap, "aux": with_aux, **asdict(forecast)}
-            for with_aux, found in forecasts.items()
-            for m, forecast in found
-        ]
-        return print(json.dumps({"parameters": parameters, "forecasts": rows}))
-    print(f"{parameters:,} parameters, {steps:,} steps of at least {rules.target_batch_size:,} samples")
+
+
+def _print_forecasts(args: PlanArguments, rules: CollaborativeArguments, forecasts: _Forecasts) -> None:
+    if not forecasts:
+        return print("\nFor time, traffic and memory, add --samples_per_second: one trainer's, as potluck status shows")
     links = f"{rules.bandwidth:g} Mbit/s up and {args.downlink(rules.bandwidth):g} down"
-    print(f"{args.peers} trainers at {args.samples_per_second:g} samples/s each, on {links}")
+    print(f"\n{args.peers} trainers at {args.samples_per_second:g} samples/s each, on {links}")
     for with_aux, found in forecasts.items():
         print(
             f"\nWith an auxiliary peer that assists, on {args.aux_bandwidth:g} Mbit/s:"
@@ -64,24 +104,6 @@ def plan(values: dict[str, Any]) -> None:
         lines = [[_name(mode) + " *" * (mode == rules), *_cells(forecast)] for mode, forecast in found]
         print("\n".join(table(_HEADINGS + _AUX_HEADINGS * with_aux, lines)))
     print(_LEGEND)
-
-
-def _count_parameters(values: dict[str, Any]) -> int:
-    if not (values["operand"] or values.keys() & {"model_config_path", "model_name_or_path"}):
-        raise UsageError("name a config, such as home-internet, or give the model's size with --parameters")
-    # Only the model's config is read, so the tokenizer need not be at hand.
-    peer_args = BasePeerArguments.pick(values | {"tokenizer_path": "builtin:bytes"})
-    source = Sources.of(HFTrainerArguments.pick(values), peer_args, founding=True).config
-    with slow_imports():
-        import torch
-
-        from potluck.peer.training import models
-
-    models.quiet_transformers()
-    config = models.load_config(str(source), None)
-    with torch.device("meta"):
-        model = models.new_model(config, seed=0)
-    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
 def _name(mode: CollaborativeArguments) -> str:

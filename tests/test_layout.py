@@ -15,7 +15,8 @@ from potluck.peer.network.gate import Gate
 from potluck.peer.storage.keyring import load_key
 
 PEER = Path(__file__).parent.parent / "peer"
-LAYERS = ["errors", "startup", "settings", "protocol", "codecs", "storage", "network", "optimizer", "training"]
+LAYERS = ["errors", "startup", "settings", "protocol", "codecs", "storage", "network", "optimizer"]
+LAYERS += ["data", "tasks", "training"]
 
 
 def test_imports_go_one_way():

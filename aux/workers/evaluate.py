@@ -6,34 +6,29 @@ from typing import Any
 import msgspec
 
 from potluck.aux.jobs import Worker, work_on_order
-from potluck.peer.settings.arguments import HFTrainerArguments
+from potluck.peer.data.corpus import Corpus
 from potluck.peer.startup import slow_imports
-from potluck.peer.training.corpus import Corpus
 
 
 class Order(msgspec.Struct):
     weights: str
-    run_files: str
-    cache: str
-    settings: dict[str, Any]
-    texts: list[str]
-    encoding: str
+    blueprint: dict[str, Any]  # packed, by a module that is slow to import
+    corpus: Corpus
 
 
-def _evaluate(order: Order, _: Worker) -> tuple[float, int]:
+def _evaluate(order: Order, _: Worker) -> object:
     with slow_imports():
         from potluck.peer.optimizer import packing
-        from potluck.peer.training import models
-        from potluck.peer.training.evaluation import evaluate, held_out_samples
+        from potluck.peer.training.blueprint import Packed, loaded, shelf_of
+        from potluck.peer.training.evaluation import evaluate
         from potluck.peer.training.hardware import Hardware
+        from potluck.peer.training.samples import Samples
 
-    args, run_files = HFTrainerArguments.pick(order.settings), Path(order.run_files)
-    shards = (packing.unshard([path.read_bytes()]) for path in Path(order.weights).iterdir())
-    hardware, model = Hardware(args), models.run_model_with(shards, run_files, args.seed)
-    corpus = Corpus((), tuple(map(Path, order.texts)), order.encoding)
-    samples = held_out_samples(corpus, models.run_tokenizer(run_files), Path(order.cache), args)
-    score = evaluate(model.to(hardware.device), samples, args, hardware)
-    return score.loss, score.tokens
+    blueprint = Packed(**order.blueprint).unpacked()
+    args, hardware = blueprint.args, Hardware(blueprint.args)
+    model = loaded(blueprint.model(), (packing.unshard([path.read_bytes()]) for path in Path(order.weights).iterdir()))
+    samples = Samples(blueprint.task, shelf_of(order.corpus, args, blueprint.cache), args.seed).held_out()
+    return evaluate(blueprint.task, model.to(hardware.device), samples, hardware)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from potluck.aux.repository import FILES, FORMAT_VERSION, INDEX, STATE, Index, R
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.protocol import sealing
 from potluck.peer.protocol.forks import supersedes
-from potluck.peer.protocol.manifest import TEXT_PREFIX
+from potluck.peer.protocol.manifest import DATA_PREFIX
 from potluck.peer.protocol.summary import HeldOut
 from potluck.peer.startup import slow_imports
 from potluck.peer.storage import files
@@ -31,16 +31,17 @@ class Order(msgspec.Struct):
     folder: str  # which holds the snapshot
     run_files: str
     held_out: HeldOut | None
+    settings: dict[str, Any] | None  # those that build the model, if this peer can
 
 
-def _write_model(archive: Archive, run_files: Path, folder: Path) -> None:
+def _write_model(archive: Archive, order: Order) -> None:
     with slow_imports():
         from safetensors.torch import save_file
 
         from potluck.peer.optimizer import packing
         from potluck.peer.optimizer.tensors import all_finite
 
-    settings, trained = archive.run.manifest.settings, {spec.name for spec in archive.run.manifest.model.parameters}
+    folder, trained = Path(order.folder), {spec.name for spec in archive.run.manifest.model.parameters}
 
     def shards() -> Iterator[dict[str, Any]]:
         for data in archive.read_all("weights/"):
@@ -49,13 +50,16 @@ def _write_model(archive: Archive, run_files: Path, folder: Path) -> None:
                 raise PotluckError("the weights are not finite")
             yield shard
 
-    if "task" not in settings:  # a script's model, whose class we do not have
+    if order.settings is None:
         save_file({name: tensor for shard in shards() for name, tensor in shard.items()}, folder / "model.safetensors")
         return
     with slow_imports():
-        from potluck.peer.training import models
+        from potluck.peer.training import notes
+        from potluck.peer.training.blueprint import Packed, loaded
 
-    models.export(models.run_model_with(shards(), run_files, int(settings["seed"] or 0)), run_files, folder)
+    blueprint = Packed(order.settings, order.run_files, order.folder).unpacked()
+    blueprint.export(loaded(blueprint.holder(), shards()), folder, stays_here=False)
+    (folder / notes.NAME).write_bytes(notes.describe(archive.history.step, blueprint.args, corpus=None))
 
 
 def _write_the_rest(archive: Archive, order: Order, repository: Repository, revision: Revision) -> None:
@@ -66,7 +70,7 @@ def _write_the_rest(archive: Archive, order: Order, repository: Repository, revi
         if f"{FILES}/{name}" not in revision.names:
             data = (Path(order.run_files) / name).read_bytes()
             # A repository can be made public later, and keeps its history.
-            sealed = sealing.seal(data, run.manifest.sealing_key) if name.startswith(TEXT_PREFIX) else data
+            sealed = sealing.seal(data, run.manifest.sealing_key) if name.startswith(DATA_PREFIX) else data
             files.write(folder / FILES / name, sealed, durable=False)
     has_card = "README.md" in revision.names
     existing = repository.read(revision, "README.md").decode("utf-8-sig", "replace") if has_card else None
@@ -96,7 +100,7 @@ def _pause_asked_for(error: PotluckError) -> float:
 
 def _upload(order: Order, _: Worker) -> str:
     archive = Archive.open(Path(order.folder) / STATE).verified()
-    _write_model(archive, Path(order.run_files), Path(order.folder))
+    _write_model(archive, order)
     for attempt in range(ATTEMPTS - 1):
         try:
             return _attempt(archive, order)

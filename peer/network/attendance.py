@@ -85,6 +85,7 @@ class Attendance:
             rate=state.progress.rate,
             need=state.progress.need,
             lease=state.lease,
+            gaps=state.progress.gaps,
             trainers=directive.trainers if directive else 0,
             attempt=directive.attempt if directive else "",
             phase=directive.phase if directive else None,
@@ -104,11 +105,13 @@ class Attendance:
         )
 
     def _urgent(self, new: Standing, old: Standing) -> bool:
-        target, leased = self._state.run.at(new.step + 1).target_batch_size, spans.size(new.lease)
+        target = self._state.run.at(new.step + 1).target_batch_size
+        leased, before = (spans.size(spans.without(new.lease, standing.gaps)) for standing in (new, old))
         return (
             (new.attempt, new.phase, new.offer, new.outcome) != (old.attempt, old.phase, old.offer, old.outcome)
             or old.samples < target <= new.samples
-            or old.need <= leased < new.need
+            or (old.need <= before and leased < new.need)
+            or leased < min(before, new.need)
         )
 
     async def _call(self, standing: Standing) -> None:

@@ -47,6 +47,7 @@ class Progress(Note, frozen=True):
     rate: float = 0.0
     need: int = 0
     beats: int = 0
+    gaps: Spans = ()
 
 
 class Part(Note, frozen=True):

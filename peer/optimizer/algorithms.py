@@ -49,14 +49,17 @@ def from_settings(args: HFTrainerArguments, model: nn.Module) -> OptimizerFactor
 
 
 def from_spec(spec: OptimizerSpec) -> OptimizerFactory:
-    kind = getattr(torch.optim, spec.name, None)
-    if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+    ours = {"Lamb": _lamb, "MuonWithAdamW": MuonWithAdamW}
+    is_ours = spec.name in ours and all(group.settings.keys() & {"clamp_value", "muon"} for group in spec.groups)
+    kind: Any = ours[spec.name] if is_ours else getattr(torch.optim, spec.name, None)
+    if not (is_ours or (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer))):
         raise UsageError(f"this run uses the optimizer {spec.name}, and an auxiliary peer can only follow torch's own")
 
     def build(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         try:
             groups = [{**g.settings, "params": [parameters[index] for index in g.parameters]} for g in spec.groups]
-            return kind(groups)  # type: ignore[call-arg]
+            optimizer: torch.optim.Optimizer = kind(groups)
+            return optimizer
         except (IndexError, TypeError, ValueError) as error:
             raise UsageError(f"cannot rebuild this run's {spec.name}: {one_line(error)}") from None
 

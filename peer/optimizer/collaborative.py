@@ -30,7 +30,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
     Without `initial_peers` it founds the run. Otherwise it returns once the model holds the run's current weights.
     `optimizer` builds the wrapped optimizer from the trainable parameters. `on_step` is called, on another thread,
-    after every step of the run. `membership` is for a caller that had to read the run before it could build the model.
+    after every step of the run. `frozen` names the frozen weights, such as by a hash of their files, in place of a
+    hash of their values. `membership` is for a caller that had to read the run before it could build the model.
     """
 
     global_step: int  # the steps of the run that the model has taken in
@@ -45,6 +46,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         update_args: UpdateArguments | None = None,
         *,
         on_step: Callable[[StepReport], None] | None = None,
+        frozen: str | None = None,
         membership: Membership | None = None,
     ) -> None:
         with contextlib.ExitStack() as cleanup:
@@ -53,7 +55,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             )
             _exit_on_sigterm(cleanup)
             self.participation = Participation(
-                ModelTensors.of(model), optimizer, self._membership, update_args or UpdateArguments(), on_step
+                ModelTensors.of(model, frozen), optimizer, self._membership, update_args or UpdateArguments(), on_step
             )
             self._engine, self._replica = self.participation.engine, self.participation.replica
             inner = self._replica.mode.inner.optimizer
@@ -105,7 +107,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
             def available() -> spans.Spans:
                 unread = replica.history.head.record.unread
-                return spans.first(unread if engine.ended else replica.work.available(unread), count)
+                free = spans.without(unread, replica.work.gaps) if engine.ended else replica.work.available(unread)
+                return spans.first(free, count)
 
             expected = min(int(engine.rate * _RESERVE_SECONDS), replica.target)
             engine.reserve = max(4 * count, expected)
@@ -117,6 +120,17 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
                 engine.report_progress()
                 self._wait_for_samples(ready)
             return replica.work.hand_out(available())
+
+    def skip_samples(self, start: int, stop: int) -> None:
+        """Tells the run that no peer has a sample at these positions. Those that have been taken are given back."""
+        if not 0 <= start <= stop <= spans.END or stop - start > spans.MOST_SKIPPED:
+            raise UsageError(f"cannot skip from position {start} to {stop}: at most 2**37 at once, below 2**53")
+        with self._engine.holding_up_loop():
+            work = self._replica.work
+            before = work.gaps
+            work.skip(start, stop)
+            if spans.common(work.gaps, self._replica.history.head.record.unread) != before:
+                self._engine.report_progress()
 
     def _wait_for_samples(self, ready: Callable[[], bool]) -> None:
         engine, replica = self._engine, self._replica

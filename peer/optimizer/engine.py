@@ -22,9 +22,11 @@ from potluck.peer.optimizer.overview import Overview
 from potluck.peer.optimizer.replica import Replica, SpoiltError
 from potluck.peer.optimizer.reports import StepLog, StepReport, describe_change
 from potluck.peer.optimizer.timing import CutTiming, Occupancy
+from potluck.peer.protocol import spans
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Metrics, Offer
-from potluck.peer.settings.arguments import AuxiliaryPeerArguments, BasePeerArguments, TrainingPeerArguments
+from potluck.peer.settings.arguments import TrainingPeerArguments
+from potluck.peer.settings.schedule import backup_steps
 
 _LINGER_SECONDS = 3.0  # on leaving early; well inside the ten that Docker allows before it kills
 _IN_ORDER = (
@@ -41,12 +43,6 @@ _IN_ORDER = (
 _IDLE_SECONDS = 120
 
 
-def _backup_interval(args: BasePeerArguments) -> int | None:
-    if isinstance(args, AuxiliaryPeerArguments):
-        return args.save_checkpoint_step_interval if args.store_checkpoints else None
-    return args.backup_every_steps if isinstance(args, TrainingPeerArguments) else None
-
-
 class Engine:
     def __init__(self, membership: Membership, replica: Replica, on_step: Callable[[StepReport], None] | None) -> None:
         self.membership, self.replica, self._on_step = membership, replica, on_step
@@ -60,6 +56,7 @@ class Engine:
         self._cut_wanted: str | None = None
         self._timing = CutTiming(membership.collab_args.averaging_expiration)
         self._occupancy, self._adviser = Occupancy(time.monotonic()), Adviser()
+        self._backup_steps = backup_steps(self._args, replica.run.total_steps)
         self._beats = 0
         self._restore_wanted = False
         self._logged_through = 0
@@ -177,7 +174,9 @@ class Engine:
             computing = self.begun and samples < self.replica.target and (rules.overlap or not self.offered)
             if computing and self.replica.mode.changes_model:
                 samples += self._timing.promise
-            self._link.send(ipc.Progress(history.step, history.head.id, samples, self.rate, need, self._beats))
+            work.gaps = spans.common(work.gaps, history.head.record.unread) if work.gaps else ()
+            progress = ipc.Progress(history.step, history.head.id, samples, self.rate, need, self._beats, work.gaps)
+            self._link.send(progress)
 
     def close(self) -> None:
         """Leaves the swarm and writes a backup."""
@@ -327,7 +326,7 @@ class Engine:
             self._logged_through = step
             total_steps = replica.run.at(step).update.total_steps
             self._report_step(self._log.write(entry[0], replica.weights.digest, note, total_steps), note)
-            if (interval := _backup_interval(self._args)) and step % interval == 0:
+            if self._backup_steps and step % self._backup_steps == 0:
                 replica.back_up(self._args.save_total_limit)
         replica.tidy_journal()
 

@@ -2,9 +2,11 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from potluck.peer.protocol.manifest import OWN_DATA, Run
 from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import BasePeerArguments
 from potluck.peer.storage import files
@@ -14,6 +16,18 @@ _NO_WAY_IN = (
     "announce_maddrs, or run potluck aux --relay_only on a server."
 )
 _WHO = (f"{_NO_WAY_IN}\nOn this machine only, others", f"{_NO_WAY_IN}\nOn this network, others", "Others")
+
+
+def words_to_fill_in(run: Run, model: str = "YOUR_COPY", dataset: Sequence[str] = ("YOUR_DATA",)) -> tuple[str, ...]:
+    """The flags for what the swarm does not send."""
+    settings, words = run.manifest.settings, list[str]()
+    if settings.get("task_digest") and not settings.get("task_installed"):
+        words += ["--task_file", "YOUR_TASK.py"]
+    if settings.get("lora_r") and not settings.get("base_repo"):
+        words += ["--model_name_or_path", model]
+    if settings.get("dataset") == OWN_DATA:
+        words += ["--dataset", *dataset]
+    return tuple(words)
 
 
 @dataclass(frozen=True)

@@ -65,9 +65,8 @@ class LocalMode(Mode):
             torch.nn.utils.clip_grad_norm_(self.tensors.parameters, limit)
         self.inner.step(lr_factor)
 
-    def _progress(self, piece: slice) -> Tensor:
-        """On the model's device."""
-        progress = torch.zeros(piece.stop - piece.start, device=self.tensors.parameters[0].device)
+    def _progress(self, piece: slice, device: torch.device | str = "cpu") -> Tensor:
+        progress = torch.zeros(piece.stop - piece.start, device=device)
         for values, place in () if self.spoilt else self.tensors.within(piece):
             target = progress[place.start - piece.start : place.stop - piece.start]
             values = torch.zeros_like(target) if self._set_aside else values.to(target.device)
@@ -77,8 +76,11 @@ class LocalMode(Mode):
     def cut(self, weight: float) -> Encoded:
         codec, parts, unsent, sent = self._scheme.codec, Spool.of((), self._scratch), 0.0, 0.0
         for index, piece in enumerate(self._scheme.pieces):
-            progress = self._progress(piece)
-            parts.put(index, part := encode(codec, progress))
+            try:
+                part = encode(codec, progress := self._progress(piece, self.tensors.parameters[0].device))
+            except torch.OutOfMemoryError:  # the batch under way may have filled the device
+                part = encode(codec, progress := self._progress(piece))
+            parts.put(index, part)
             places, values = self._values_in(part, piece)
             unsent, sent = unsent + min(float(progress.dot(progress)), 1e100), sent + squares(values)
             if isinstance(codec, Sparse) and self._decay_due:  # now, since later progress must not shrink with it

@@ -13,11 +13,10 @@ from msgspec.structs import replace
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.network.link import Link
-from potluck.peer.optimizer.invitation import Invitation
+from potluck.peer.optimizer.invitation import Invitation, words_to_fill_in
 from potluck.peer.protocol import sealing
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import (
-    OWN_TEXT,
     PROTOCOL_VERSION,
     Amendment,
     FileSpec,
@@ -28,7 +27,7 @@ from potluck.peer.protocol.manifest import (
 )
 from potluck.peer.protocol.messages import Profile
 from potluck.peer.protocol.pacing import HEARTBEAT
-from potluck.peer.settings.arguments import MAX_COUNT, AuxiliaryPeerArguments, BasePeerArguments, CollaborativeArguments
+from potluck.peer.settings.arguments import AuxiliaryPeerArguments, BasePeerArguments, CollaborativeArguments
 from potluck.peer.storage import backups, files, hub
 from potluck.peer.storage.archive import Archive
 from potluck.peer.storage.events import Events
@@ -178,7 +177,7 @@ class Membership:
             elif note:
                 self.report(note)
         if run := self.run:
-            end = run.at(MAX_COUNT).update.total_steps
+            end = run.total_steps
             longer = total_steps and end and total_steps > end and not run.has_had("total_steps", total_steps)
             if longer and (founder := self._keyring.key_of(run)):
                 amendments = (*run.manifest.amendments, Amendment(0, {"total_steps": total_steps}))
@@ -242,7 +241,6 @@ class Membership:
     def is_founder(self) -> bool:
         return bool(self.run and self._keyring.key_of(self.run))
 
-    def invitation(self, *dataset: str) -> Invitation:
-        own_text = self.run and self.run.manifest.settings.get("dataset") == OWN_TEXT
-        more = ("--dataset", *(dataset or ["YOUR_TEXT"])) if own_text else ()
-        return Invitation(self.entrances, self.peer_args, self.guest_invite.token if self.guest_invite else None, more)
+    def invitation(self, *more: str) -> Invitation:
+        words = more or (words_to_fill_in(self.run) if self.run else ())
+        return Invitation(self.entrances, self.peer_args, self.guest_invite.token if self.guest_invite else None, words)

@@ -15,7 +15,7 @@ from potluck.peer.network import ipc
 from potluck.peer.network.addresses import AddressBook
 from potluck.peer.network.link import Link
 from potluck.peer.optimizer.errand import answer, errand, known_peers
-from potluck.peer.optimizer.invitation import Invitation
+from potluck.peer.optimizer.invitation import Invitation, words_to_fill_in
 from potluck.peer.protocol.manifest import Amendment, FileSpec, Rollback, Run, Values
 from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import BasePeerArguments
@@ -48,7 +48,7 @@ class Steering:
         if name == FOUNDER:
             raise UsageError(f"name: {FOUNDER} is the founder's own; choose another")
         invite = self._keyring.issue(self._key, self.run, name, seconds)
-        return Invitation(self._book.entrances, self._args, invite.token).line
+        return Invitation(self._book.entrances, self._args, invite.token, words_to_fill_in(self.run)).line
 
     def revoke(self, name: str) -> str:
         if name == FOUNDER or self.run.public:
@@ -61,7 +61,7 @@ class Steering:
             until = max(time.time_ns() // 10**6, last.issued if last else 0)
             return self._send(link, revoked=self.run.manifest.revoked | {name: until})
 
-    def amend(self, settings: Values, from_step: int | None, new_files: dict[str, bytes]) -> str:
+    def amend(self, settings: Values, from_step: int | None, new_files: list[Path]) -> str:
         with self._in_touch() as link:
             now = max([self.folder.journal.history().step, *self._steps.values()])
             if from_step is not None and from_step <= now:
@@ -69,9 +69,9 @@ class Steering:
             if from_step is not None and self.run.ends_by(from_step - 2):
                 raise UsageError(f"from_step is {from_step}, but the run ends before that")
             manifest, specs = self.run.manifest, {}
-            for name, data in new_files.items():
-                files.write(self.folder.run_files / name, data)
-                specs[name] = FileSpec(len(data), files.hash_of(self.folder.run_files / name))
+            for path in new_files:
+                specs[path.name] = FileSpec(path.stat().st_size, files.hash_of(path))
+                shutil.move(path, self.folder.run_files / path.name)
             amendments = (*manifest.amendments, Amendment(from_step or 0, settings))
             return self._send(link, amendments=amendments, files=manifest.files | specs)
 

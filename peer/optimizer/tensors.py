@@ -64,7 +64,7 @@ class ModelTensors:
         self._offsets = offsets_of(spec)
 
     @classmethod
-    def of(cls, model: nn.Module) -> Self:
+    def of(cls, model: nn.Module, frozen_name: str | None = None) -> Self:
         named = dict(model.named_parameters())
         trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
         if not sum(parameter.numel() for parameter in trainable.values()):
@@ -72,9 +72,9 @@ class ModelTensors:
         for name, parameter in trainable.items():
             if parameter.dtype != torch.float32:
                 raise UsageError(f"{name} is {parameter.dtype}: keep trainable weights in float32, and use autocast")
-        frozen = hashlib.sha256()
+        frozen = hashlib.sha256((frozen_name or "").encode())
         for name, parameter in named.items():
-            if not parameter.requires_grad:
+            if not (parameter.requires_grad or frozen_name):
                 frozen.update(name.encode())
                 frozen.update(_raw(parameter))
         saved = model.state_dict().keys()  # the other buffers are caches, which each model derives for itself

@@ -69,6 +69,7 @@ class Workbook:
         self.cuts: deque[Cut] = deque(maxlen=_CUTS_KEPT)  # each covers all the work before it
         self.steps_missed = 0
         self.lease: Spans = ()
+        self.gaps: Spans = ()  # unread positions that hold no sample
         self.shunned: deque[Spans] = deque(maxlen=_REJECTIONS_KEPT)  # or one odd sample would get it left out for ever
         self._in_hand: deque[int] = deque()
         self._number = time.time_ns() // 1000  # rises across restarts too
@@ -87,9 +88,12 @@ class Workbook:
         return spans.size(spans.union(self.unsent.positions, *self.shunned)) + len(self._in_hand)
 
     def available(self, unread: Spans) -> Spans:
-        return spans.without(
-            spans.common(self.lease, unread), spans.union(self.unsent.positions, spans.of(self._in_hand), *self.shunned)
-        )
+        taken = spans.union(self.unsent.positions, spans.of(self._in_hand), self.gaps, *self.shunned)
+        return spans.without(spans.common(self.lease, unread), taken)
+
+    def skip(self, start: int, stop: int) -> None:
+        self.gaps = spans.union(self.gaps, [(start, stop)])
+        self._in_hand = deque(position for position in self._in_hand if not start <= position < stop)
 
     def hand_out(self, positions: Spans) -> list[int]:
         listed = list(spans.positions(positions))

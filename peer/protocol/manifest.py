@@ -9,16 +9,16 @@ from msgspec import Meta, Struct
 from potluck.peer.errors import UsageError
 from potluck.peer.protocol.history import Count, Hash, Step, Text
 from potluck.peer.protocol.signing import Signed, digest
-from potluck.peer.settings.arguments import CollaborativeArguments, UpdateArguments
+from potluck.peer.settings.arguments import MAX_COUNT, CollaborativeArguments, UpdateArguments
 from potluck.peer.settings.fields import Settings
 
 PROTOCOL_VERSION = 1
 AMENDABLE = {"learning_rate", "lr_scheduler_type", "warmup_steps", "total_steps", "target_batch_size"}
-SHARED_TEXT, OWN_TEXT = "shared by the founder", "each member's own"  # what a manifest's dataset can be
-TEXT_PREFIX = "text-"  # of the run's files that hold shared text
+SHARED_DATA, OWN_DATA = "shared by the founder", "each member's own"  # what a manifest's dataset can be
+DATA_PREFIX = "data-"  # of the run's files that hold shared data
 
 S = TypeVar("S", bound=Settings)
-Values = dict[str, bool | int | float | str | None]
+Values = dict[str, bool | int | float | str | list[str] | None]
 
 FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]{0,99}\Z")]  # never a path
 
@@ -78,7 +78,7 @@ class Manifest(Struct, frozen=True):
     settings: Values  # as the run was founded
     model: ModelSpec
     optimizer: OptimizerSpec
-    files: dict[FileName, FileSpec]  # the model config, the tokenizer and any shared text
+    files: dict[FileName, FileSpec]  # the model config, the tokenizer and any shared data
     amendments: tuple[Amendment, ...] = ()
     revoked: dict[Text, Count] = {}
     rollbacks: tuple[Rollback, ...] = ()
@@ -147,6 +147,11 @@ class Run:
     def stages(self) -> list[Values]:
         """The founding settings, and then each amendment's."""
         return [self.manifest.settings, *(amendment.settings for amendment in self.manifest.amendments)]
+
+    @property
+    def total_steps(self) -> int | None:
+        """After all its amendments."""
+        return self.at(MAX_COUNT).update.total_steps
 
     def amends(self, other: "Run") -> bool:
         return self.id == other.id and self.manifest.revision > other.manifest.revision

@@ -94,6 +94,7 @@ class Standing(Message, frozen=True):
     rate: Amount = 0.0
     need: Annotated[int, Meta(ge=0, le=2**41)] = 0  # the least lease that keeps it busy
     lease: Spans = ()
+    gaps: Spans = ()  # positions at which it has found no sample
     trainers: Count = 0
     attempt: Text = ""
     phase: Phase | None = None

@@ -243,10 +243,11 @@ class Round:
         ]
 
     def _renew_lease(self, peer: str, standing: Standing, now: float) -> None:
-        lease = self._leases.get(peer, ())
-        if standing.lease == lease and spans.size(lease) >= standing.need:
+        lease = spans.without(self._leases.get(peer, ()), _gaps_of(standing))
+        if standing.lease == lease == self._leases.get(peer, ()) and spans.size(lease) >= standing.need:
             return
-        free = spans.without(self.parent.record.unread, spans.union(*self._leases.values()))
+        gaps = map(_gaps_of, self.standings().values())
+        free = spans.without(self.parent.record.unread, spans.union(*self._leases.values(), *gaps))
         # An earlier leader of this round may have dealt it more than the last record shows.
         claimed = spans.common(free, standing.lease)
         lease = spans.union(lease, claimed)
@@ -357,7 +358,9 @@ class Round:
         self.committed_at = now
         works = [member.work for member in self._group if member.work]
         parent = self.parent.record
-        unread = spans.without(parent.unread, spans.union(*(work.positions for work in works)))
+        workers = {member.peer for member in self._group if member.work}
+        gaps = (_gaps_of(standing) for peer, standing in self.standings().items() if peer in workers)
+        unread = spans.without(parent.unread, spans.union(*(work.positions for work in works), *gaps))
         self.record = Record(
             step=parent.step + 1,
             parent=self.parent.id,
@@ -379,3 +382,8 @@ class Round:
     def _start_over(self, failure: str | None) -> None:
         self._attempts += 1
         self.phase, self._group, self._last_failure = "collecting", (), failure and failure[:400]
+
+
+def _gaps_of(standing: Standing) -> Spans:
+    """Bounded, so that no member can use the order up."""
+    return spans.first(spans.union(standing.gaps), spans.MOST_SKIPPED)

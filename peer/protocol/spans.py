@@ -9,6 +9,7 @@ END = 2**53  # the order never ends: it runs on through one pass over the data a
 Position = Annotated[int, Meta(ge=0, le=END)]
 Spans = Annotated[tuple[tuple[Position, Position], ...], Meta(max_length=8192)]
 EVERYTHING: Spans = ((0, END),)
+MOST_SKIPPED = 2**37  # positions without a sample, by one member in one step
 
 
 def union(*sets: Iterable[tuple[int, int]]) -> Spans:

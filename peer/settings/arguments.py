@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from potluck.peer.errors import UsageError
 from potluck.peer.settings import multiaddrs
@@ -15,11 +15,20 @@ MAX_COUNT = 10**12
 NAME = r"\w[\w .@-]{0,47}"
 
 Decay = Literal["linear", "cosine", "constant"]
+Steps = int | float  # below 1, a ratio of the run's length
 
 
 def check_name(name: str) -> None:
     if not re.fullmatch(NAME, name):
         raise ValueError(f"{name!r} must be up to 48 letters, digits, spaces and the signs . @ - _")
+
+
+def column_pair(text: str) -> tuple[str, list[str]]:
+    """A task's column, and the data's columns that make it up."""
+    name, _, theirs = (part.strip() for part in text.partition("="))
+    if not (name and all(sources := [source.strip() for source in theirs.split("+")])):
+        raise ValueError(f"expected TASKS_COLUMN=YOUR_COLUMN, such as text=review, got {text!r}")
+    return name, sources
 
 
 @dataclass(kw_only=True)
@@ -29,19 +38,43 @@ class HFTrainerArguments(Settings):
     model_name_or_path: str | None = setting(
         None, "Pretrained weights to start from: a Hub id or a folder. Supplies the model config and the tokenizer too"
     )
-    dataset: list[str] = setting([], "Text to train on: files, folders or globs, or builtin:python-stdlib")
-    encoding: str = setting("utf-8", "Encoding of the text files")
-    share_data: bool = setting(False, "Send the founder's text to every member, instead of each bringing its own", RUN)
-    eval_fraction: float = setting(0.05, "Share of each file, at its end, that is held out", RUN, above=0, below=1)
-    seq_length: int = setting(512, "Tokens in one sample", RUN, least=2, most=2**24)
+    task: str = setting(
+        "causal-lm", "causal-lm, masked-lm, instruction, seq2seq, classification, or the name of your own", RUN
+    )
+    task_file: str | None = setting(None, "A Python file that defines your own task. Only this flag makes it run")
+    mlm_probability: float = setting(0.15, "masked-lm: share of the tokens to predict", RUN, above=0, below=1)
+    labels: list[str] = setting([], "classification: the labels; unset means those in the founder's data", RUN)
+    lora_r: int = setting(0, "Train only LoRA adapters of this rank; 0 trains the whole model", RUN, least=0, most=4096)
+    lora_alpha: float | None = setting(None, "LoRA: scales adapters by this over lora_r; unset means 2x", RUN, above=0)
+    lora_dropout: float = setting(0.0, "LoRA: dropout before each adapter", RUN, least=0, below=1)
+    lora_target_modules: list[str] = setting([], "LoRA: the layers to adapt, by name; unset means all linear ones", RUN)
+
+    dataset: list[str] = setting([], "Files, folders or globs; a Hub data set as OWNER/NAME; or builtin:python-stdlib")
+    dataset_config_name: str | None = setting(None, "Which of a Hub data set's configurations to read")
+    dataset_split: str = setting("train", "Which of its splits to read")
+    columns: list[str] = setting(
+        [], "Your names for the task's columns, as in text=review or prompt=task+input", check=column_pair
+    )
+    encoding: str = setting("utf-8", "Encoding of the files")
+    share_data: bool = setting(False, "Send the founder's data to every member, instead of each bringing its own", RUN)
+    eval_fraction: float = setting(0.05, "Share of the data that is held out", RUN, above=0, below=1)
+    seq_length: int = setting(512, "Most tokens in one sample", RUN, least=2, most=2**24)
     pad_to_multiple_of: int = setting(8, "Pad a batch of short samples to a multiple of this length", least=1)
-    dataloader_num_workers: int = setting(1, "Threads that tokenize the text; 0 uses the main thread", least=0)
+    dataloader_num_workers: int = setting(1, "Threads that tokenize ahead; 0 tokenizes in the loop", least=0, most=64)
     seed: int = setting(42, "Seeds the initial weights and the order of the samples", RUN, least=0, below=2**32)
 
     device: str = setting("auto", "Where to compute: cpu, cuda, cuda:1, mps; auto takes the fastest present")
+    num_tpus: int = setting(0, "Compute on this many XLA devices, through torch_xla", least=0)
     fp16: bool = setting(False, "Compute in float16 with loss scaling; the weights stay float32")
-    bf16: bool = setting(False, "Compute in bfloat16; the weights stay float32")
-    per_device_train_batch_size: int = setting(1, "Samples in one forward pass", INHERITED, least=1, most=2**20)
+    bf16: bool = setting(False, "Compute in bfloat16, and hold LoRA's frozen weights so; trained ones stay float32")
+    gradient_checkpointing: bool = setting(False, "Save memory by computing activations twice", INHERITED)
+    gpu_memory_threshold: float = setting(
+        0.85, "Keep all programs' use of the GPU's memory under this share, with smaller passes", above=0, most=1
+    )
+    gpu_check_interval: int = setting(50, "Batches between looks at what other programs use of it", least=1)
+    per_device_train_batch_size: int | Literal["auto"] = setting(
+        1, "Samples in one forward pass; auto finds what fits", INHERITED, least=1, most=2**20
+    )
     per_device_eval_batch_size: int = setting(1, "Samples in one evaluation pass", INHERITED, least=1, most=2**20)
     gradient_accumulation_steps: int = setting(1, "Forward passes in one batch", INHERITED, least=1, most=2**20)
     max_eval_samples: int = setting(
@@ -54,7 +87,15 @@ class HFTrainerArguments(Settings):
     learning_rate: float = setting(0.0025, "Learning rate at the end of the warm-up", RUN, above=0)
     lr_scheduler_type: Decay = setting("linear", "How the learning rate falls after the warm-up", RUN)
     total_steps: int = setting(31250, "The step at which the run and its schedule end", RUN, least=1, most=MAX_COUNT)
-    warmup_steps: int = setting(3125, "Steps over which the learning rate rises", RUN, least=0, most=MAX_COUNT)
+    total_samples: int | None = setting(None, "The run's length in samples instead", RUN, least=1, most=10**18)
+    num_train_epochs: float | None = setting(None, "Or in passes over the founder's data", RUN, above=0, most=1e9)
+    warmup_steps: Steps = setting(
+        3125,
+        "Steps, or a ratio of the run, over which the learning rate rises. Unset, it is at most 0.1",
+        RUN,
+        least=0,
+        most=MAX_COUNT,
+    )
     adam_epsilon: float = setting(1e-6, "Added to the denominator of AdamW and LAMB", RUN, above=0)
     weight_decay: float = setting(0.01, "Weight decay, applied to matrices only", RUN, least=0)
     max_grad_norm: float = setting(1.0, "Clip gradients to this norm; 0 turns clipping off", RUN, least=0)
@@ -62,14 +103,20 @@ class HFTrainerArguments(Settings):
     clamp_value: float = setting(10000.0, "LAMB: the largest weight norm used in the trust ratio", RUN, above=0)
 
     do_train: bool = setting(True, "With false, only fetch the run's current model into output_dir/model")
-    logging_steps: int = setting(100, "Sum up loss and speed every this many steps", least=1)
+    logging_steps: Steps = setting(100, "Steps, or a ratio of the run, between sums of loss and speed", above=0)
+    eval_steps: Steps = setting(100, "The same, between measurements of the held-out loss", above=0)
+    save_steps: Steps = setting(NEVER, "The same, between writes of output_dir/model before leaving", above=0)
     max_steps: int = setting(NEVER, "Leave once the run reaches this step; the others go on", least=1)
-    save_steps: int = setting(NEVER, "Write output_dir/model every this many steps, as well as on leaving", least=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.fp16 and self.bf16:
             raise UsageError("fp16 and bf16 are both true: choose one")
+        if self.num_tpus and (self.fp16 or self.device != "auto"):
+            raise UsageError(f"num_tpus cannot be combined with {'fp16: use bf16' if self.fp16 else 'device'}")
+
+    def changed(self, **values: object) -> Self:
+        return self.pick(self.stated() | values)
 
 
 @dataclass(kw_only=True)
@@ -146,7 +193,7 @@ class BasePeerArguments(Settings):
     tokenizer_path: str | None = setting("./tokenizer", "The tokenizer: a folder, a Hub id, or builtin:bytes")
 
     output_dir: str = setting("outputs", "The folder for all that this peer writes")
-    cache_dir: str | None = setting("./cache", "Downloads and tokenized text; a relative path lies in output_dir")
+    cache_dir: str | None = setting("./cache", "Downloads and indexed data; a relative path lies in output_dir")
     state_path: str = setting("state.zip", "The backup to resume from and write; a relative path lies in output_dir")
     save_total_limit: int = setting(2, "Backups to keep, the newest included", least=1)
     identity_path: str | None = setting(
@@ -185,7 +232,9 @@ class TrainingPeerArguments(BasePeerArguments):
     """Training peer"""
 
     statistics_expiration: float = setting(600.0, "Seconds that this peer's metrics stay in the DHT", above=0)
-    backup_every_steps: int | None = setting(None, "Back up every this many steps, as well as on leaving", least=1)
+    backup_every_steps: Steps | None = setting(
+        None, "Steps, or a ratio of the run, between backups before leaving", above=0
+    )
     wait_for_trainers: int = setting(1, "Begin once this many trainers are present, this one included", least=1)
 
 
@@ -197,10 +246,9 @@ class AuxiliaryPeerArguments(BasePeerArguments):
     assist_in_averaging: bool = setting(False, "Take a share of every all-reduce, by bandwidth")
     assist_refresh: float = setting(1.0, "Most seconds between this peer's offers to take part in a round", least=0.01)
     store_checkpoints: bool = setting(False, "Back up at intervals, as well as on leaving")
-    save_checkpoint_step_interval: int = setting(
-        5, "Steps between those backups, and the least between uploads", least=1
+    save_checkpoint_step_interval: Steps = setting(
+        5, "Steps, or a ratio of the run, between those backups, and the least between uploads", above=0
     )
-    eval_steps: int = setting(100, "Steps between measurements of the held-out loss, made in the background", least=1)
     relay_only: bool = setting(False, "Hold no model: only introduce peers, and relay between those behind NAT")
 
     dashboard: bool = setting(True, "Serve the dashboard, /metrics and /health")
@@ -255,6 +303,7 @@ class PlanArguments(Settings):
     download: float | None = setting(None, "A trainer's downlink in Mbit/s; unset means 5 times bandwidth", least=1e-3)
     aux_bandwidth: float = setting(1000.0, "The auxiliary peer's link in Mbit/s", least=1e-3, most=1e7)
     parameters: int | None = setting(None, "Trainable parameters, in place of the model's", least=1, most=10**13)
+    show_batches: bool = setting(False, "Print the first training batches, decoded, with what is scored in them")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -49,25 +49,37 @@ class Setting:
     optional: bool
     many: bool
     choices: tuple[str, ...]
+    words: tuple[str, ...]  # that may stand in place of a number
+    steps_or_ratio: bool
 
     @classmethod
     def of(cls, field: dataclasses.Field[Any]) -> Self:
-        kind: Any = field.type
-        optional = typing.get_origin(kind) in (types.UnionType, typing.Union)
-        if optional:
-            kind = typing.get_args(kind)[0]
-        many = typing.get_origin(kind) is list
-        choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
+        is_union = typing.get_origin(field.type) in (types.UnionType, typing.Union)
+        kinds: tuple[Any, ...] = typing.get_args(field.type) if is_union else (field.type,)
+        named = next((typing.get_args(kind) for kind in kinds if typing.get_origin(kind) is Literal), ())
+        many, chosen = (typing.get_origin(kinds[0]) is origin for origin in (list, Literal))
+        steps_or_ratio = int in kinds and float in kinds
         assert callable(field.default_factory)
-        default = field.default_factory()
         return cls(
-            field.name, default, field.metadata["spec"], str if many or choices else kind, optional, many, choices
+            field.name,
+            field.default_factory(),
+            field.metadata["spec"],
+            kind=str if many or chosen else float if steps_or_ratio else kinds[0],
+            optional=types.NoneType in kinds,
+            many=many,
+            choices=named if chosen else (),
+            words=() if chosen else named,
+            steps_or_ratio=steps_or_ratio,
         )
+
+    @property
+    def expected(self) -> str:
+        return " or ".join([_KIND_NAMES[self.kind], *self.words])
 
     def checked(self, value: Any) -> Any:
         try:
-            if value is None and self.optional:
-                return None
+            if (value is None and self.optional) or value in self.words:
+                return value
             if self.many:
                 items = value if isinstance(value, list | tuple) else [value]
                 value = [self._checked_item(str(item)) for item in items]
@@ -82,7 +94,7 @@ class Setting:
         if self.kind is float and type(value) is int:
             value = float(value)
         if not isinstance(value, self.kind) or (isinstance(value, bool) and self.kind is not bool):
-            raise ValueError(f"expected {KIND_NAMES[self.kind]}, got {value!r}")
+            raise ValueError(f"expected {self.expected}, got {value!r}")
         if value == "":
             raise ValueError("must not be empty")
         if self.choices and value not in self.choices:
@@ -100,10 +112,14 @@ class Setting:
                     raise ValueError(f"must be {words} {limit}, got {value}")
         if spec.check and isinstance(value, str):
             spec.check(value)
+        if self.steps_or_ratio and not 0 < value < 1:
+            if value % 1:
+                raise ValueError(f"expected a whole number of steps, or a ratio below 1, got {value}")
+            return int(value)
         return value
 
 
-KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 @dataclass(kw_only=True)

@@ -22,7 +22,8 @@ from potluck.peer.settings.arguments import (
     TrainingPeerArguments,
 )
 from potluck.peer.settings.bundled import bundled_config
-from potluck.peer.settings.fields import KIND_NAMES, Scope, Setting, Settings
+from potluck.peer.settings.fields import Scope, Setting, Settings
+from potluck.peer.settings.schedule import LENGTHS
 
 MAX_CONFIG_BYTES = 2**20
 # One config serves every command, so a file may hold keys that only another role reads.
@@ -39,7 +40,7 @@ ALL_SETTINGS = {
 }
 REFUSED = {
     "fp16_opt_level": "fp16_opt_level belonged to Apex and is gone: use fp16 or bf16 instead",
-    "num_tpus": "num_tpus: TPUs are not available in this version of Potluck; leave it out",
+    "warmup_ratio": "warmup_ratio: give the ratio as warmup_steps, which takes one below 1",
 }
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NULL = ("null", "none", "~", "")
@@ -49,6 +50,8 @@ def _value(field: Setting, text: str) -> Any:
     word = text.strip().lower()
     if field.optional and word in _NULL and word not in field.choices and (word or field.kind is not str):
         return None
+    if word in field.words:
+        return word
     try:
         if field.kind is bool:
             return _TRUTH[word]
@@ -59,7 +62,7 @@ def _value(field: Setting, text: str) -> Any:
             return int(number)
         return float(word) if field.kind is float else text
     except (KeyError, ValueError, ArithmeticError):
-        raise UsageError(f"{field.name}: expected {KIND_NAMES[field.kind]}, got {text!r}") from None
+        raise UsageError(f"{field.name}: expected {field.expected}, got {text!r}") from None
 
 
 def _converted(field: Setting, text: str) -> Any:
@@ -165,7 +168,7 @@ class Parser(configargparse.ArgumentParser):  # type: ignore[misc]
             dest=field.name,
             type=partial(_converted, field),
             default=argparse.SUPPRESS,
-            metavar="TEXT ..." if field.many else shapes[field.kind],
+            metavar="TEXT ..." if field.many else "|".join([shapes[field.kind], *field.words]),
             help=" ".join(notes),
             **({"nargs": "+", "action": "extend"} if field.many else {}),
             **({"nargs": "?", "const": True} if field.kind is bool else {}),
@@ -178,7 +181,8 @@ class Parser(configargparse.ArgumentParser):  # type: ignore[misc]
         """The operand and the checked values in `argv`, laid over those in `config`."""
         text = None
         if config:
-            self._config_file_parser = _FlatYaml(config, self.fields)
+            overridden = LENGTHS if self.stated(argv).keys() & set(LENGTHS) else ()  # one length replaces another
+            self._config_file_parser = _FlatYaml(config, self.fields.keys() - set(overridden))
             text = _read_config(config)
         namespace, extra = self.parse_known_args(list(argv), config_file_contents=text)
         if extra:

@@ -17,7 +17,12 @@ def _names(*kinds: type[Settings]) -> set[str]:
     return {field.name for kind in kinds for field in dataclasses.fields(kind)}
 
 
-_ONLY_TRAINERS = {"do_train", "logging_steps", "performance_ema_alpha", "reuse_grad_buffers"}
+_ONLY_TRAINERS = {
+    *("do_train", "logging_steps", "performance_ema_alpha", "reuse_grad_buffers"),
+    *("num_tpus", "gpu_memory_threshold", "gpu_check_interval"),
+}
+_DATA = {"dataset", "dataset_config_name", "dataset_split", "columns", "encoding"}
+_TASK = {"task", "task_file", "labels", "mlm_probability", "seq_length", "eval_fraction"}
 _SET_BY_LOCAL = {
     "initial_peers",
     "invite",
@@ -40,20 +45,30 @@ PEER_FLAGS = _names(HFTrainerArguments, CollaborativeArguments, TrainingPeerArgu
 AUX_FLAGS = _names(HFTrainerArguments, CollaborativeArguments, AuxiliaryPeerArguments) - _ONLY_TRAINERS
 LOCAL_FLAGS = (PEER_FLAGS | AUX_FLAGS | _names(LocalArguments)) - _SET_BY_LOCAL
 EVAL_FLAGS = {
-    *("dataset", "encoding", "eval_fraction", "seq_length", "max_eval_samples", "pad_to_multiple_of"),
-    *("dataloader_num_workers", "device", "fp16", "bf16", "per_device_eval_batch_size"),
+    *_DATA,
+    *_TASK,
+    *("model_name_or_path", "max_eval_samples", "pad_to_multiple_of"),
+    *("device", "fp16", "bf16", "per_device_eval_batch_size"),
 }
+MERGE_FLAGS = {"model_name_or_path", "task_file"}
 INVITE_FLAGS = {"output_dir", "name", "expires"}
 REVOKE_FLAGS = {"output_dir"}
 ROLLBACK_FLAGS = {"output_dir", "state_path"}
 AMEND_FLAGS = {
-    *("output_dir", "from_step", "dataset", "encoding", "share_data"),
+    *_DATA,
+    *("output_dir", "from_step", "share_data", "task_file"),
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "total_steps", "target_batch_size"),
 }
 STATUS_FLAGS = _TO_REACH_A_RUN | {"json"}
-DOCTOR_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"device", "dataset", "encoding"}
+DOCTOR_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | _DATA | {"device", "task", "task_file"}
 RELAY_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"relay_only", "identity_path", "join_file"}
 PLAN_FLAGS = _names(PlanArguments) | {
-    *("json", "model_name_or_path", "model_config_path", "optim", "total_steps", "target_batch_size", "bandwidth"),
+    *_DATA,
+    *_TASK,
+    *("json", "model_name_or_path", "model_config_path", "tokenizer_path", "cache_dir", "optim", "bandwidth", "bf16"),
+    *("lora_r", "lora_target_modules", "seed", "pad_to_multiple_of", "per_device_train_batch_size"),
+    *("total_steps", "total_samples", "num_train_epochs", "target_batch_size", "warmup_steps"),
+    *("eval_steps", "logging_steps", "save_steps", "backup_every_steps"),
+    *("store_checkpoints", "save_checkpoint_step_interval"),
     *("sync", "compression", "overlap", "sparse_top_k", "outer_momentum", "min_trainers", "target_group_size"),
 }

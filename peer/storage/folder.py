@@ -29,7 +29,7 @@ def is_a_peers_file(path: Path) -> bool:
         and (part.parent / ".lock").exists()
         for part in (path, *path.parents)
     )
-    return path.suffix in (".tokens", ".lock") or UPLOAD_FOLDER in path.parts or any(owned)
+    return path.suffix in (".records", ".lock") or UPLOAD_FOLDER in path.parts or any(owned)
 
 
 class Folder:

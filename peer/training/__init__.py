@@ -1,1 +1,1 @@
-"""The training peer: a causal language model, its text and its loop."""
+"""The training peer: its model, its samples, its hardware and its loop."""

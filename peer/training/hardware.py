@@ -1,15 +1,13 @@
 """The device and the precision that a peer computes with."""
 
 import contextlib
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
 
 from potluck.peer.errors import UsageError
-from potluck.peer.optimizer.tensors import all_finite
 from potluck.peer.settings.arguments import HFTrainerArguments
-from potluck.peer.training.samples import IGNORED, Batch
+from potluck.peer.tasks.base import Batch
 
 _GROWTH_INTERVAL = 2000
 
@@ -24,33 +22,37 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has a class for it. The words are those of MPS, the CPU and cuBLAS."""
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
+
+
 class Hardware:
-    def __init__(self, args: HFTrainerArguments) -> None:
-        self.device = pick_device(args.device)
+    def __init__(self, args: HFTrainerArguments, device: torch.device | None = None) -> None:
+        self.device = device or pick_device("cpu" if args.num_tpus else args.device)
+        if self.device.type == "cuda":
+            self.device = torch.device("cuda", self.device.index or 0)
+            torch.cuda.set_device(self.device)
         self._dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else None
-        self._scale = 2.0**16 if args.fp16 else 1.0
+        self.loss_scale = 2.0**16 if args.fp16 else 1.0
         self._good_batches = 0
 
-    def loss(self, model: Any, batch: Batch) -> Tensor:
-        """The mean over the scored tokens. Computed here, since some models' own losses do not shift the labels."""
+    @contextlib.contextmanager
+    def computing(self, batch: Batch) -> Iterator[Batch]:
         with torch.autocast(self.device.type, self._dtype) if self._dtype else contextlib.nullcontext():
-            output = model(input_ids=batch.input_ids.to(self.device), use_cache=False)
-        targets = nn.functional.pad(batch.labels[:, 1:], (0, 1), value=IGNORED).to(self.device)
-        loss = nn.functional.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED)
-        if model.training and isinstance(balance := output.get("aux_loss"), Tensor):  # a mixture of experts' routing
-            loss = loss + getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0) * balance
-        return loss
+            yield {key: value.to(self.device) for key, value in batch.items()}
 
-    def backward(self, loss: Tensor) -> None:
-        (loss * self._scale).backward()
+    def lower_scale(self) -> bool:
+        """After an overflow. Whether another try may do better."""
+        before, self.loss_scale, self._good_batches = self.loss_scale, max(self.loss_scale / 2, 1.0), 0
+        return self.loss_scale < before
 
-    def unscale(self, model: nn.Module) -> None:
-        """torch's GradScaler would skip step() on an overflow, but the optimizer must hear of every batch."""
-        if self._dtype is not torch.float16:
-            return
-        gradients = [parameter.grad.div_(self._scale) for parameter in model.parameters() if parameter.grad is not None]
-        self._good_batches = self._good_batches + 1 if all_finite(gradients) else 0
-        if not self._good_batches:
-            self._scale = max(self._scale / 2, 1.0)
-        elif self._good_batches % _GROWTH_INTERVAL == 0:
-            self._scale *= 2
+    def count_good_batch(self) -> None:
+        self._good_batches += 1
+        if self._dtype is torch.float16 and self._good_batches % _GROWTH_INTERVAL == 0:
+            self.loss_scale *= 2
+
+    @property
+    def scales_loss(self) -> bool:
+        return self._dtype is torch.float16

@@ -1,46 +1,58 @@
-"""What trainers and auxiliary peers alike do on arriving in a language model run, during it, and on leaving."""
+"""What trainers and auxiliary peers alike do on arriving in a run, during it, and on leaving."""
 
 import shutil
+from collections.abc import Callable
+from typing import Any
 
 from safetensors import SafetensorError
 
 from potluck.peer.errors import PotluckError, one_line
 from potluck.peer.optimizer.participation import Participation
 from potluck.peer.settings.arguments import AuxiliaryPeerArguments
-from potluck.peer.training import models, notes
+from potluck.peer.settings.schedule import crosses
+from potluck.peer.training import notes
 from potluck.peer.training.evaluation import evaluate, report
 from potluck.peer.training.hardware import Hardware
-from potluck.peer.training.task import Task
+from potluck.peer.training.workload import Workload
 
 
 class Lifecycle:
-    def __init__(self, task: Task, hardware: Hardware) -> None:
-        self._task, self._hardware = task, hardware
-        self._events, self._exported = task.membership.events, 0
+    def __init__(self, workload: Workload, model: Any, hardware: Hardware, runnable: Callable[[], Any] | None) -> None:
+        """`runnable` gives a model with the weights of `model` that computes. Without it, nothing is evaluated."""
+        self._workload, self._model, self._hardware, self._runnable = workload, model, hardware, runnable
+        self._membership, self._schedule = workload.membership, workload.schedule
+        self._events, self._exported, self._evaluated = workload.membership.events, 0, 0
 
     def before_founding(self) -> None:
         """Measured before there is a swarm to keep waiting."""
-        if self._task.membership.run is None:
+        schedule = self._schedule
+        if self._membership.run is None:
             self._evaluate(0)
-            args = self._task.args
-            if args.warmup_steps > args.total_steps:
-                text = f"warmup_steps is {args.warmup_steps}, so the run ends before it reaches its learning_rate"
+            if schedule.warmup_steps > schedule.total_steps:
+                text = f"warmup_steps is {schedule.warmup_steps}, so the run ends before it reaches its learning_rate"
                 self._events.say(text, warning=True)
-        elif self._task.corpus(0):
-            self._task.samples(0, held_out=True)  # so that a fault in it shows now, and not at the run's end
+        elif self._runnable and self._workload.corpus(0):
+            self._workload.samples(0).held_out()  # so that a fault in it shows now, and not at the run's end
 
     def arrive(self, participation: Participation) -> None:
-        membership = participation.membership
+        membership = self._membership
         hosts = isinstance(membership.peer_args, AuxiliaryPeerArguments) or membership.is_founder
-        if hosts and self._task.args.do_train and membership.entrances and not participation.engine.ended:
-            self._task.invitation().show()
-        self._exported = participation.replica.history.step
+        if hosts and self._workload.args.do_train and membership.entrances and not participation.engine.ended:
+            self._workload.invitation().show()
+        self._exported = self._evaluated = participation.replica.history.step
 
     def export_if_due(self, participation: Participation) -> None:
-        every = self._task.args.save_steps
-        if participation.replica.history.step // every > self._exported // every:
+        if crosses(self._exported, participation.replica.history.step, self._schedule.save_steps):
             with participation.shared_weights() as step:
                 self._export(step)
+
+    def evaluate_if_due(self, participation: Participation) -> None:
+        """A trainer's, which stops training for it. So it does only if asked, or if nobody else has its data."""
+        step, workload = participation.replica.history.step, self._workload
+        due = crosses(self._evaluated, step, self._schedule.eval_steps) and not participation.engine.ended
+        if due and ("eval_steps" in workload.args.stated() or workload.brings_own_data(step)):
+            with participation.shared_weights() as self._evaluated:
+                self._evaluate(self._evaluated)
 
     def leave(self, participation: Participation) -> None:
         participation.close()
@@ -53,20 +65,20 @@ class Lifecycle:
             self._evaluate(step)
         text = "The run is complete at" if participation.engine.ended else "Left the run at"
         event = "finished" if participation.engine.ended else "stopped"
-        self._events.emit(event, f"{text} step {step}; the model is in {self._task.membership.folder.model}", step=step)
+        self._events.emit(event, f"{text} step {step}; the model is in {self._membership.folder.model}", step=step)
 
     def _evaluate(self, step: int) -> None:
-        if self._task.corpus(step):
-            score = evaluate(self._task.model, self._task.samples(step, held_out=True), self._task.args, self._hardware)
-            report(self._events, step, score)
+        if self._runnable and self._workload.corpus(step):
+            samples, task = self._workload.samples(step).held_out(), self._workload.blueprint.task
+            report(self._events, step, evaluate(task, self._runnable(), samples, self._hardware))
 
     def _export(self, step: int) -> None:
-        task, target = self._task, self._task.membership.folder.model
+        workload, target = self._workload, self._membership.folder.model
         new = target.with_name("model.partial")
         try:
             shutil.rmtree(new, ignore_errors=True)
-            models.export(task.model, task.membership.folder.run_files, new)
-            (new / notes.NAME).write_bytes(notes.describe(step, task.args, task.corpus(step)))
+            workload.blueprint.export(self._model, new, stays_here=True)
+            (new / notes.NAME).write_bytes(notes.describe(step, workload.args, workload.corpus(step)))
             # File by file, so that a user's model card stays. The notes go first: they mark the folder as ours.
             target.mkdir(exist_ok=True)
             for path in sorted(new.iterdir(), key=lambda path: path.name != notes.NAME):

@@ -2,70 +2,90 @@
 
 import time
 import zlib
+from typing import Any
 
 import torch
 
-from potluck.peer.errors import PotluckError
+from potluck.peer.errors import UsageError
 from potluck.peer.optimizer import algorithms
 from potluck.peer.optimizer.collaborative import CollaborativeOptimizer
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.optimizer.reports import StepReport
 from potluck.peer.storage.events import Events
+from potluck.peer.training import ranks
+from potluck.peer.training.feed import Feed
 from potluck.peer.training.hardware import Hardware
+from potluck.peer.training.launch import Place
+from potluck.peer.training.learner import SAVINGS, Crew, Learner, prepare
 from potluck.peer.training.lifecycle import Lifecycle
 from potluck.peer.training.plan import Plan
 from potluck.peer.training.stopping import Stop
-from potluck.peer.training.task import Task
+from potluck.peer.training.workload import Workload
+from potluck.peer.training.xla import XlaDevices
+
+# With auto, a step holds at least this many of one peer's batches: few would overshoot it, or make few local steps.
+_FEWEST_BATCHES = {"gradients": 4, "local": 60}
+_PROBED_SAMPLES = 256
 
 
-def train(plan: Plan, membership: Membership, stop: Stop) -> None:
-    hardware = Hardware(plan.trainer_args)
-    task = Task.prepare(plan, membership)
-    args, model = task.args, task.model.to(hardware.device).train()
-    if args.do_train:
-        task.samples(0, held_out=False)  # tokenized before there is a swarm to keep waiting
-    lifecycle = Lifecycle(task, hardware)
+def train(plan: Plan, membership: Membership, place: Place, stop: Stop) -> None:
+    hardware = ranks.hardware_of(plan.trainer_args, place) if place.size > 1 else Hardware(plan.trainer_args)
+    try:
+        _train(Workload.prepare(plan, membership), hardware, place, stop)
+    except torch.OutOfMemoryError:
+        raise UsageError(f"{hardware.device} has too little memory for this model: {SAVINGS}") from None
+
+
+def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> None:
+    args, membership = workload.args, workload.membership
+    model = prepare(workload.take_model(), workload.blueprint.task, hardware)
+    crew, batch_size = _crew(workload, model, hardware, place)
+    lifecycle = Lifecycle(workload, model, hardware, runnable=lambda: model)
     lifecycle.before_founding()
     optimizer = CollaborativeOptimizer(
         model,
         algorithms.from_settings(args, model),
-        update_args=task.update_args,
-        on_step=Summary(membership.events, args.logging_steps).add,
+        update_args=workload.update_args,
+        on_step=Summary(membership.events, workload.schedule.logging_steps).add,
+        frozen=workload.blueprint.frozen_name,
         membership=membership,
     )
     torch.manual_seed(zlib.crc32(f"{membership.key.peer_id} {optimizer.global_step}".encode()))  # its own dropout
+    feed, participation = Feed(workload, optimizer), optimizer.participation
     try:
-        lifecycle.arrive(optimizer.participation)
-        while (
-            args.do_train and not optimizer.finished and optimizer.global_step < args.max_steps and not stop.requested
-        ):
-            _train_on_batch(task, optimizer, hardware)
-            lifecycle.export_if_due(optimizer.participation)
-    except torch.OutOfMemoryError:
-        size = args.per_device_train_batch_size
-        raise PotluckError(
-            f"{hardware.device} is out of memory: set per_device_train_batch_size below {size}"
-        ) from None
+        lifecycle.arrive(participation)
+        while args.do_train and not (optimizer.finished or optimizer.global_step >= args.max_steps or stop.requested):
+            samples = feed.take(batch_size)
+            learnt = crew.learn(samples, version=_version_of_weights(optimizer))
+            optimizer.step(batch_size=len(samples), weight=learnt.weight, loss=learnt.loss)
+            lifecycle.export_if_due(participation)
+            lifecycle.evaluate_if_due(participation)
     finally:
         stop.hold_off()
-        lifecycle.leave(optimizer.participation)
+        lifecycle.leave(participation)
 
 
-def _train_on_batch(task: Task, optimizer: CollaborativeOptimizer, hardware: Hardware) -> None:
-    args, size = task.args, task.args.per_device_train_batch_size
-    samples = task.samples(optimizer.global_step + 1, held_out=False)
-    indices = samples.at(optimizer.take_samples(size * args.gradient_accumulation_steps), args.seed)
-    batches = [
-        samples.batch(indices[start : start + size], args.pad_to_multiple_of) for start in range(0, len(indices), size)
-    ]
-    tokens = sum(batch.scored_tokens for batch in batches)
-    mean_loss = torch.zeros((), device=hardware.device)
-    for batch in batches:
-        loss = hardware.loss(task.model, batch) * (batch.scored_tokens / tokens)
-        hardware.backward(loss)
-        mean_loss += loss.detach()
-    hardware.unscale(task.model)
-    optimizer.step(batch_size=len(indices), weight=tokens, loss=mean_loss)
+def _crew(workload: Workload, model: Any, hardware: Hardware, place: Place) -> tuple[Crew, int]:
+    """With the samples in one batch of all its devices."""
+    args, events, rules = workload.args, workload.membership.events, workload.membership.collab_args
+    crew: Crew
+    crew = learner = Learner(workload.blueprint.task, model, hardware, events.emit)
+    if args.do_train:
+        first = workload.samples(0).first(_PROBED_SAMPLES)  # tokenized before there is a swarm to keep waiting
+        if args.num_tpus:
+            crew = XlaDevices(workload.blueprint.task, model)
+        elif args.per_device_train_batch_size == "auto":
+            passes = _FEWEST_BATCHES[rules.sync] * place.size * args.gradient_accumulation_steps
+            learner.find_size(first, most=max(rules.target_batch_size // passes, 1))
+            events.emit("batch_size", f"per_device_train_batch_size is {learner.size} here", size=learner.size)
+    if place.size > 1:
+        crew = ranks.Ranks(workload.blueprint, model, hardware, learner)
+    return crew, learner.size * args.gradient_accumulation_steps * crew.devices
+
+
+def _version_of_weights(optimizer: CollaborativeOptimizer) -> object:
+    replica = optimizer.participation.replica
+    return replica.weights if replica.mode.changes_model else object()  # a local step follows every batch
 
 
 class Summary:

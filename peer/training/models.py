@@ -1,10 +1,8 @@
-"""Building a causal language model and its tokenizer: from a founder's settings, or from a run's files."""
+"""Configs, tokenizers and pretrained weights: reading them, and writing them for others to read safely."""
 
-import contextlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +10,14 @@ import tokenizers
 import torch
 import transformers
 import transformers.modeling_layers  # here, not at the first model, to be among the slow imports
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
-from potluck.peer.errors import PotluckError, UsageError, one_line
-from potluck.peer.training.sources import BYTES, Sources
+from potluck.peer.errors import UsageError, reading
+from potluck.peer.tasks.base import Task
+from potluck.peer.training.sources import BYTES
 
 _END_OF_TEXT = "<|endoftext|>"
+_SPECIAL_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 # Through these a config could have transformers fetch and run code, or tell others of the founder's folders.
 _UNSAFE_KEYS = (
@@ -33,16 +33,6 @@ _UNSAFE_KEYS = (
 def quiet_transformers() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-
-
-@contextlib.contextmanager
-def reading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except PotluckError:
-        raise
-    except Exception as error:  # transformers and the libraries under it raise every kind
-        raise UsageError(f"cannot load {what}: {one_line(error)}") from error
 
 
 def _without_unsafe(value: Any) -> Any:
@@ -84,7 +74,7 @@ def _byte_tokenizer() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END_OF_TEXT)
 
 
-def load_tokenizer(source: str, cache: Path) -> Any:
+def load_tokenizer(source: str, cache: Path | None) -> Any:
     with reading(f"the tokenizer {source}"):
         if source == BYTES:
             return _byte_tokenizer()
@@ -96,88 +86,70 @@ def load_tokenizer(source: str, cache: Path) -> Any:
     return tokenizer
 
 
-def run_tokenizer(folder: Path) -> Any:
-    """Reads only tokenizer.json and the end-of-text token: the other settings can name files and classes."""
-    with reading("the run's tokenizer"):
-        end = json.loads((folder / "tokenizer_config.json").read_bytes()).get("eos_token")
-        return PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token=end)
-
-
-def new_model(config: Any, seed: int) -> Any:
-    torch.manual_seed(seed)
-    with reading(f"a causal language model of type {config.model_type}"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-
-
-def pretrained_model(source: str, cache: Path | None) -> Any:
-    with reading(f"the model {source}"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source, dtype=torch.float32, cache_dir=cache, trust_remote_code=False, output_loading_info=True
-        )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise UsageError(f"{source} is not a whole causal language model: it lacks {missing[0]}")
-    try:
-        model.generation_config.validate(strict=True)
-    except ValueError:  # transformers loads such settings, but would refuse to save the trained model with them
-        model.generation_config = GenerationConfig.from_model_config(model.config)
-    return model
-
-
-def founding_model(sources: Sources, seed: int, cache: Path) -> tuple[Any, Any]:
-    assert sources.config and sources.tokenizer
-    tokenizer = load_tokenizer(sources.tokenizer, cache)
-    weights = sources.weights
-    model = pretrained_model(weights, cache) if weights else new_model(load_config(sources.config, cache), seed)
-    check_causal(model)
-    return model, tokenizer
-
-
-@torch.no_grad()
-def check_causal(model: Any) -> None:
-    """transformers also builds encoders such as BERT as causal models. They learn to copy the answer."""
-    with reading(f"a working {model.config.model_type} model"):
-        first, second = (
-            model.eval()(input_ids=torch.tensor([[3, 4, last]]), use_cache=False).logits[0] for last in (5, 6)
-        )
-    if (first - second)[:2].abs().max() > 1e-4 * (first - second)[2].abs().max() + 1e-6 * first.abs().max():
-        raise UsageError(f"this {model.config.model_type} model sees later tokens, so it is not causal: set is_decoder")
-
-
-def run_model(folder: Path, seed: int) -> Any:
-    with reading("the run's model config"):
-        model = new_model(_config_in(folder / "config.json"), seed)
-        model.generation_config = GenerationConfig.from_pretrained(folder)
-    return model
-
-
-def run_model_with(shards: Iterable[Mapping[str, torch.Tensor]], folder: Path, seed: int) -> Any:
-    quiet_transformers()
-    model = run_model(folder, seed)
-    for shard in shards:
-        model.load_state_dict(shard, strict=False)
-    return model
-
-
-def export(model: Any, run_files: Path, target: Path) -> None:
-    model.save_pretrained(target)
-    for name in _TOKENIZER_FILES:
-        if (run_files / name).exists():
-            shutil.copyfile(run_files / name, target / name)
-
-
-def write_run_files(model: Any, tokenizer: Any, folder: Path) -> list[str]:
-    """Writes what a joiner needs to build both, and returns the files' names."""
-    shutil.rmtree(folder, ignore_errors=True)
+def write_tokenizer(tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
-    for name, settings in (
-        ("config.json", config_settings(model.config)),
-        ("generation_config.json", json.loads(model.generation_config.to_json_string())),
-        ("tokenizer_config.json", json.loads((folder / "tokenizer_config.json").read_bytes())),
-    ):
-        kept = {key: value for key, value in _without_unsafe(settings).items() if not key.endswith("_file")}
-        (folder / name).write_text(json.dumps(kept, indent=2), "utf-8")
-    return sorted(path.name for path in folder.iterdir() if path.is_file())
+    saved = json.loads((folder / "tokenizer_config.json").read_bytes())
+    saved |= {name: str(token) for name in _SPECIAL_TOKENS if (token := getattr(tokenizer, name))}
+    _write_settings(folder / "tokenizer_config.json", saved | {"model_input_names": tokenizer.model_input_names})
+
+
+def run_tokenizer(folder: Path) -> Any:
+    """Reads only a few of the settings: the others can name files and classes."""
+    with reading("the run's tokenizer"):
+        saved = json.loads((folder / "tokenizer_config.json").read_bytes())
+        kept = {name: saved[name] for name in (*_SPECIAL_TOKENS, "model_input_names") if saved.get(name)}
+        if (template := folder / "chat_template.jinja").exists():
+            kept["chat_template"] = template.read_text("utf-8")  # transformers renders it in Jinja's sandbox
+        return PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **kept)
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+    for name in _TOKENIZER_FILES:
+        if (source / name).exists():
+            shutil.copyfile(source / name, target / name)
+
+
+def config_for(task: Task, source: str, cache: Path | None) -> Any:
+    config = load_config(source, cache)
+    config.update(task.model_settings())
+    return config
+
+
+def new_model(task: Task, config: Any) -> Any:
+    torch.manual_seed(task.args.seed)
+    with reading(f"a {config.model_type} model for the task {task.name}"):
+        return task.model_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+def pretrained_model(
+    task: Task, source: str, config: Any, cache: Path | None, dtype: torch.dtype = torch.float32, **options: Any
+) -> tuple[Any, list[str]]:
+    """With the names of the weights that are new: those of a head that the source lacks, or has in another size."""
+    torch.manual_seed(task.args.seed)
+    options |= {"dtype": dtype, "cache_dir": cache, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    with reading(f"the model {source} for the task {task.name}"):
+        model, report = task.model_class.from_pretrained(source, config=config, trust_remote_code=False, **options)
+    new = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+    for name in new:
+        if not task.new_head or (name.startswith(f"{model.base_model_prefix}.") and ".pooler." not in name):
+            raise UsageError(f"{source} is not a whole model for the task {task.name}: it lacks {name}")
+    if model.can_generate():
+        try:
+            model.generation_config.validate(strict=True)
+        except ValueError:  # transformers loads such settings, but would refuse to save the trained model with them
+            model.generation_config = GenerationConfig.from_model_config(model.config)
+    return model, new
+
+
+def _write_settings(path: Path, settings: dict[str, Any]) -> None:
+    kept = {key: value for key, value in _without_unsafe(settings).items() if not key.endswith("_file")}
+    path.write_text(json.dumps(kept, indent=2), "utf-8")
+
+
+def write_config(model: Any, folder: Path) -> None:
+    _write_settings(folder / "config.json", config_settings(model.config))
+    if model.can_generate():
+        _write_settings(folder / "generation_config.json", json.loads(model.generation_config.to_json_string()))
 
 
 def check_fit(model: Any, tokenizer: Any, seq_length: int) -> None:
@@ -185,5 +157,8 @@ def check_fit(model: Any, tokenizer: Any, seq_length: int) -> None:
     if len(tokenizer) > rows:
         raise UsageError(f"the tokenizer has {len(tokenizer)} tokens, but the model's vocab_size is {rows}")
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if isinstance(positions, int) and (padding := getattr(table, "padding_idx", None)) is not None:
+        positions -= padding + 1  # RoBERTa counts from there
     if isinstance(positions, int) and 0 < positions < seq_length:
         raise UsageError(f"seq_length is {seq_length}, but the model has only {positions} positions")

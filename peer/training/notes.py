@@ -1,45 +1,59 @@
-"""potluck.json, beside an exported model: its step, and how to measure it again."""
+"""potluck.json, beside an exported model: its step, its task, and how to measure it again."""
 
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import UsageError
 from potluck.peer.settings.arguments import HFTrainerArguments
-from potluck.peer.training.corpus import Corpus
 
 NAME = "potluck.json"
-EVALUATION_SETTINGS = {"seq_length", "eval_fraction", "max_eval_samples", "per_device_eval_batch_size"}
+_SETTINGS = (
+    *("task", "labels", "mlm_probability"),
+    *("seq_length", "eval_fraction", "max_eval_samples", "per_device_eval_batch_size"),
+)
 
 
 class Notes(msgspec.Struct):
     format_version: int
     step: int
     evaluation: dict[str, Any]
+    corpus: Corpus | None = None
 
 
 def describe(step: int, args: HFTrainerArguments, corpus: Corpus | None) -> bytes:
-    evaluation = {name: getattr(args, name) for name in sorted(EVALUATION_SETTINGS)}
-    if corpus:
-        evaluation |= {"dataset": corpus.sources, "encoding": corpus.encoding}
-    return msgspec.json.format(msgspec.json.encode(Notes(1, step, evaluation)))
+    notes = Notes(1, step, {name: getattr(args, name) for name in _SETTINGS}, corpus)
+    return msgspec.json.format(msgspec.json.encode(notes))
+
+
+def holds_adapters(folder: Path) -> bool:
+    return (folder / "adapter_config.json").is_file()
+
+
+def _read(folder: Path) -> Notes:
+    if not ((folder / "config.json").is_file() or holds_adapters(folder)):
+        hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
+        raise UsageError(f"{folder} {'holds no model' if folder.exists() else 'does not exist'}{hint}")
+    if not (folder / NAME).exists():
+        if holds_adapters(folder):
+            raise UsageError(f"{folder} holds adapters that are not Potluck's: merge them with peft first")
+        return Notes(1, 0, {})
+    try:
+        return msgspec.json.decode((folder / NAME).read_bytes(), type=Notes)
+    except msgspec.DecodeError as error:
+        raise UsageError(f"{folder / NAME} is damaged: {error}") from None
+
+
+def settings_of(folder: Path, stated: dict[str, Any]) -> HFTrainerArguments:
+    """Those that the model's run evaluated with, under those that the user has stated."""
+    saved = _read(folder).evaluation
+    return HFTrainerArguments.pick({name: saved[name] for name in _SETTINGS if name in saved} | stated)
 
 
 def evaluation_of(folder: Path, stated: dict[str, Any]) -> tuple[HFTrainerArguments, Corpus]:
-    """The settings that the model's run evaluated with, under those that the user has stated."""
-    if not (folder / "config.json").is_file():
-        hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
-        raise UsageError(f"{folder} {'holds no model' if folder.exists() else 'does not exist'}{hint}")
-    saved: dict[str, Any] = {}
-    if (folder / NAME).exists():
-        try:
-            saved = msgspec.json.decode((folder / NAME).read_bytes(), type=Notes).evaluation
-        except msgspec.DecodeError as error:
-            raise UsageError(f"{folder / NAME} is damaged: {error}") from None
-    if "dataset" in stated:
-        saved.pop("encoding", None)
-    args = HFTrainerArguments.pick(saved | stated)
-    if not args.dataset:
-        raise UsageError(f"{folder} does not say which text to evaluate on: name it with --dataset")
-    return args, Corpus.find(args.dataset, args.encoding)
+    args = settings_of(folder, stated)
+    if not (corpus := Corpus.named_by(args) or _read(folder).corpus):
+        raise UsageError(f"{folder} does not say which data to evaluate on: name it with --dataset")
+    return args, msgspec.structs.replace(corpus, encoding=stated.get("encoding", corpus.encoding))

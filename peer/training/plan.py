@@ -1,13 +1,15 @@
-"""What a peer of a language model run has been asked to do, as far as can be checked without torch."""
+"""What a peer of the command's has been asked to do, as far as can be checked without torch."""
 
 from dataclasses import dataclass
 from typing import Any, Self
 
+from potluck.peer.data.builtin import STDLIB
+from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import UsageError
 from potluck.peer.settings.arguments import BasePeerArguments, CollaborativeArguments, HFTrainerArguments
+from potluck.peer.settings.schedule import check_one_length
 from potluck.peer.storage.folder import Folder
 from potluck.peer.training import notes
-from potluck.peer.training.corpus import STDLIB, Corpus
 from potluck.peer.training.sources import Sources
 
 
@@ -32,7 +34,8 @@ class Plan:
                 raise UsageError(f"state_path: {folder.backup} does not exist")
             raise UsageError("name a config to found a run, such as tiny-lm, or join one with --initial_peers")
         sources = Sources.of(trainer_args, peer_args, founding=founding)
-        corpus = Corpus.find(trainer_args.dataset, trainer_args.encoding) if trainer_args.dataset else None
+        corpus = Corpus.named_by(trainer_args)
+        check_one_length(trainer_args)
         if founding and not corpus:
-            raise UsageError(f"dataset is not set: name the text to train on, or {STDLIB}")
+            raise UsageError(f"dataset is not set: name the data to train on, or {STDLIB}")
         return cls(trainer_args, CollaborativeArguments.pick(values), peer_args, sources, corpus)

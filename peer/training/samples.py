@@ -1,133 +1,145 @@
-"""Text as blocks of tokens, in an order that every peer can work out."""
+"""A corpus as a task's samples, tokenized a part at a time."""
 
-import functools
+import contextlib
+import copy
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import math
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from typing import TypeVar
 
-import filelock
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
+from potluck.peer.data.order import SLOTS, Order
+from potluck.peer.data.records import Record
+from potluck.peer.data.shelf import Shelf
 from potluck.peer.errors import UsageError
-from potluck.peer.storage import files
-from potluck.peer.training.corpus import Corpus
+from potluck.peer.tasks.base import Random, Sample, Task
 
-IGNORED = -100  # transformers' label for a token that is not scored
-_PIECE_CHARACTERS = 2**18  # tokenizers take over a hundred times their input in memory
+T = TypeVar("T")
+_FEWEST_IN_A_PART = 256  # a smaller corpus is gone through several times in one
+_PARTS_KEPT = 3  # beside those ahead: work that was dropped is dealt again
+_PARTS_COUNTED = 3
 
 
 @dataclass(frozen=True)
-class Batch:
-    input_ids: Tensor
-    labels: Tensor
+class Tokenized:
+    samples: list[Sample]
+    next: int  # the number of the part after it
 
-    @property
-    def scored_tokens(self) -> int:
-        return int((self.labels[:, 1:] != IGNORED).sum())
+
+def _random(*key: object) -> Random:
+    return Random(np.frombuffer(hashlib.sha256(repr(key).encode()).digest(), "<u4"))
+
+
+def _in_background(work: Callable[[], T]) -> Future[T]:
+    """Not in an executor, whose threads would keep a peer that is leaving waiting for a download."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:  # noqa: BLE001 - raised again for whoever needs the result
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="potluck-data", daemon=True).start()
+    return future
 
 
 class Samples:
-    def __init__(self, tokens: NDArray[np.uint32], seq_length: int) -> None:
-        self._tokens, self._seq_length = tokens, seq_length
-        self.count = (len(tokens) + seq_length - 2) // seq_length  # a last block of one token would score nothing
+    def __init__(self, task: Task, shelf: Shelf, seed: object) -> None:
+        self.task, self.shelf, self._order = task, shelf, Order(shelf, seed)
+        self._parts: dict[int, Future[Tokenized]] = {}
+        self._idle_tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self._held_out: list[Sample] = []
 
-    @classmethod
-    def load(
-        cls,
-        corpus: Corpus,
-        tokenizer: Any,
-        cache: Path,
-        *,
-        seq_length: int,
-        eval_fraction: float,
-        held_out: bool,
-        workers: int,
-    ) -> Self:
-        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in corpus.files]
-        recipe = (
-            stamps,
-            corpus.encoding,
-            eval_fraction,
-            held_out,
-            tokenizer.backend_tokenizer.to_str(),
-            tokenizer.eos_token_id,
-        )
-        path = cache / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.tokens"
+    @contextlib.contextmanager
+    def _own_task(self) -> Iterator[Task]:
+        """A tokenizer cannot be used by two threads at once."""
         try:
-            cache.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"cache_dir: cannot use {cache}: {error.strerror}") from None
-        with filelock.FileLock(path.with_suffix(".lock")):  # peers on one machine may share a cache
-            if not path.exists():
-                with files.atomically(path) as file:
-                    for tokens in _tokenized(corpus.documents(eval_fraction, held_out=held_out), tokenizer, workers):
-                        file.write(np.array(tokens, "<u4").tobytes())
-        if path.stat().st_size < 8:
-            raise UsageError(f"dataset: there is too little text to {'hold any out' if held_out else 'train on'}")
-        return cls(np.memmap(path, "<u4", mode="r"), seq_length)
+            task = self._idle_tasks.get_nowait()
+        except queue.Empty:
+            task = copy.copy(self.task)
+            task.tokenizer = copy.deepcopy(self.task.tokenizer)
+        yield task
+        self._idle_tasks.put(task)
 
-    def batch(self, indices: Sequence[int], pad_to_multiple_of: int = 1) -> Batch:
-        rows = [self._tokens[index * self._seq_length : (index + 1) * self._seq_length] for index in indices]
-        width = min(-(-max(map(len, rows)) // pad_to_multiple_of) * pad_to_multiple_of, self._seq_length)
-        labels = np.full((len(rows), width), IGNORED, np.int64)
-        for padded, row in zip(labels, rows, strict=True):
-            padded[: len(row)] = row
-        # Padding comes last, where a causal model cannot see it, so it needs no attention mask.
-        return Batch(torch.from_numpy(labels).clamp(min=0), torch.from_numpy(labels))
+    def _made_from(self, records: list[Record], *key: object) -> list[Sample]:
+        random = _random(*key)
+        with self._own_task() as task:
+            samples = list(task.samples(records, random)) if records else []
+        return [samples[index] for index in random.permutation(len(samples))]
 
-    def at(self, positions: Iterable[int], seed: int) -> list[int]:
-        """The samples at these positions of the run's order, in which each pass is shuffled anew."""
-        return [
-            int(_shuffle(self.count, seed, position // self.count)[position % self.count]) for position in positions
-        ]
+    def _tokenize(self, number: int) -> Tokenized:
+        part, seed = self._order.part(number), self._order.seed
+        is_all = part.share == 1 and not self.shelf.shards
+        samples = self._made_from(part.records, seed, number)
+        if not samples and (is_all or len(part.records) >= _FEWEST_IN_A_PART):
+            raise self._nothing_in(len(part.records))
+        for again in range(1, math.ceil(_FEWEST_IN_A_PART / len(samples)) if is_all else 0):
+            samples += self._made_from(part.records, seed, number, again)
+        if len(samples) > SLOTS:
+            raise UsageError(f"{self.task.name} made {len(samples)} samples of one part, and {SLOTS} is the most")
+        return Tokenized(samples, part.next)
 
-    def spread(self, most: int) -> list[int]:
-        """Up to `most` samples, from all through the text."""
-        count = min(most, self.count)
-        return [index * self.count // count for index in range(count)]
+    def _nothing_in(self, count: int, which: str = "") -> UsageError:
+        return UsageError(
+            f"dataset: none of {count} {which}records in {self.shelf.corpus} gives a sample with anything to score: "
+            f"is seq_length, {self.task.args.seq_length}, too short?"
+        )
 
+    def part(self, number: int) -> Tokenized:
+        workers, is_new = self.task.args.dataloader_num_workers, number not in self._parts
+        if is_new:
+            self._parts[number] = Future()
+            self._parts[number].set_result(self._tokenize(number))
+        self._parts[number] = self._parts.pop(number)  # the latest used come last
+        part = self._parts[number].result()
+        for ahead in range(part.next, part.next + (min(workers, 1) if self.shelf.shards else workers)):
+            if ahead not in self._parts:
+                self._parts[ahead] = _in_background(lambda ahead=ahead: self._tokenize(ahead))  # type: ignore[misc]
+                if self.shelf.shards:
+                    _in_background(lambda: self._order.fetch_ahead(number))
+        for old in list(self._parts)[: -_PARTS_KEPT - 2 * workers]:
+            del self._parts[old]
+        return part
 
-@functools.lru_cache(maxsize=3)
-def _shuffle(count: int, seed: int, passes: int) -> NDArray[np.int64]:
-    return np.random.RandomState([seed, passes % 2**32]).permutation(
-        count
-    )  # the one generator that NumPy never changes
+    def in_order(self) -> Iterator[Sample]:
+        """For ever."""
+        number = 0
+        while True:
+            part = self.part(number)
+            yield from part.samples
+            number = part.next
 
+    def first(self, count: int) -> list[Sample]:
+        return list(itertools.islice(self.in_order(), count))
 
-def _pieces(documents: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """Documents cut at line ends, each piece with whether it is its document's last."""
-    for text in documents:
-        start = 0
-        while start < len(text):
-            stop = start + _PIECE_CHARACTERS
-            if stop < len(text):
-                stop = text.rfind("\n", start, stop) + 1 or stop
-            yield text[start:stop], stop >= len(text)
-            start = stop
+    def count(self) -> int:
+        """In one pass. Exact for a few parts, and else estimated from the first ones."""
+        parts = [self._order.part(n) for n in range(min(self._order.parts_in(self.shelf.first), _PARTS_COUNTED))]
+        counted = sum(len(self._made_from(part.records, self._order.seed, n)) for n, part in enumerate(parts))
+        if not counted:
+            raise self._nothing_in(sum(len(part.records) for part in parts))
+        segments = self.shelf.segments_in_all() if self.shelf.shards else 1
+        return round(counted / sum(part.share for part in parts) * segments)
 
+    def barren_share(self) -> float:
+        """Of a few records, those that give no sample."""
+        records = [] if self.task.running_text else self._order.part(0).records[:_FEWEST_IN_A_PART]
+        return sum(not self._made_from([record]) for record in records) / max(len(records), 1)
 
-def _tokenized(documents: Iterable[str], tokenizer: Any, workers: int) -> Iterator[list[int]]:
-    backend = type(tokenizer.backend_tokenizer).from_str(tokenizer.backend_tokenizer.to_str())
-    backend.no_truncation()
-    backend.no_padding()
-    backend.encode_special_tokens = True  # a text that mentions the end-of-text token does not end there
-    separator = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-
-    def tokenize(piece: tuple[str, bool]) -> list[int]:
-        ids: list[int] = backend.encode_batch_fast([piece[0]], add_special_tokens=False)[0].ids
-        return ids + separator if piece[1] else ids
-
-    pieces = _pieces(documents)
-    if not workers:
-        yield from map(tokenize, pieces)
-        return
-    with ThreadPoolExecutor(workers) as pool:
-        while some := list(itertools.islice(pieces, 4 * workers)):
-            yield from pool.map(tokenize, some)
+    def held_out(self) -> list[Sample]:
+        most = self.task.args.max_eval_samples
+        if not self._held_out:
+            for index in range(self._order.parts_in(self.shelf.first, held_out=True)):
+                if len(self._held_out) < most:
+                    self._held_out += self._made_from(self._order.held_out(index), "held out", index)
+            self._held_out = self._held_out[:most]
+        if not self._held_out:
+            raise self._nothing_in(self.shelf.first.contents.counts[True], "held-out ")
+        return self._held_out

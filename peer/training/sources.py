@@ -25,6 +25,11 @@ class Sources:
         stated, weights = peer_args.stated(), _located("model_name_or_path", trainer_args.model_name_or_path)
         if weights and stated.get("model_config_path"):
             raise UsageError("model_name_or_path brings its own config: leave out model_config_path")
+        if founding and trainer_args.lora_r and not weights:
+            raise UsageError("lora_r adapts pretrained weights: name them with model_name_or_path")
+        idle = [name for name, value in trainer_args.stated().items() if name.startswith("lora_") and value]
+        if founding and idle and not trainer_args.lora_r:
+            raise UsageError(f"{idle[0]} is set, but lora_r is 0")
 
         def source(name: str) -> str | None:
             if not stated.get(name) and (weights or not founding):

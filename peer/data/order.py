@@ -1,0 +1,99 @@
+"""The order in which a run reads its records, which every peer can work out from any position on.
+
+The order is a row of parts, each of a few megabytes of records drawn from all over a store. A part is given 2**18
+positions, whatever it turns out to hold once it is tokenized; peers tell the leader where its samples end. So nobody
+has to tokenize what came before in order to know what is at a position. For a long stream, a part's number also says
+which shard and which segment of it to fetch.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from potluck.peer.data.records import Record
+from potluck.peer.data.shelf import Shelf
+from potluck.peer.data.store import Store
+from potluck.peer.errors import UsageError
+
+SLOTS = 2**18
+_PARTS_IN_A_SEGMENT, _SEGMENTS_IN_A_SHARD = 2**6, 2**10
+_PARTS_IN_A_SHARD = _PARTS_IN_A_SEGMENT * _SEGMENTS_IN_A_SHARD
+_PART_BYTES, _PART_RECORDS = 2**22, 2**12
+
+
+def shuffled(indices: Iterable[int], count: int, key: object) -> list[int]:
+    """Where a seeded permutation of `count` things sends these. A Feistel network, so it takes no memory."""
+    half = np.uint64(max((count - 1).bit_length() + 1, 4) // 2)
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = np.frombuffer(hashlib.sha512(repr(key).encode()).digest(), "<u8")
+    values = np.fromiter(indices, np.uint64)
+    outside = np.ones(len(values), bool)
+    while outside.any():  # the network permutes a power of four, and each cycle leads back below count
+        left, right = values[outside] >> half, values[outside] & mask
+        for round_key in keys:
+            mixed = (right + round_key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
+        values[outside] = (left << half) | right
+        outside = values >= count
+    return [int(value) for value in values]
+
+
+@dataclass(frozen=True)
+class Part:
+    records: list[Record]
+    share: float  # of its store's records
+    next: int  # the number of the part after it
+
+
+class Order:
+    def __init__(self, shelf: Shelf, seed: object) -> None:
+        self.shelf, self.seed = shelf, seed
+
+    def parts_in(self, store: Store, *, held_out: bool = False) -> int:
+        count, size = store.contents.counts[held_out], store.contents.sizes[held_out]
+        part_bytes = min(2**14 * self.shelf.cutting.seq_length, _PART_BYTES)
+        parts = min(math.ceil(max(size / part_bytes, count / _PART_RECORDS)), count)
+        return min(parts, _PARTS_IN_A_SEGMENT) if self.shelf.shards else parts
+
+    def part(self, number: int) -> Part:
+        shelf = self.shelf
+        if not shelf.shards:
+            passes, index = divmod(number, self.parts_in(shelf.first))
+            return self._drawn(shelf.first, index, (self.seed, passes), number + 1)
+        store, index = self._store_of(number), number % _PARTS_IN_A_SEGMENT
+        parts, following = self.parts_in(store), self._next_segment(number)
+        if index >= parts:
+            return Part([], 0.0, following)
+        return self._drawn(store, index, (self.seed, number - index), number + 1 if index + 1 < parts else following)
+
+    def fetch_ahead(self, number: int) -> None:
+        """Downloads the segment after this part's."""
+        self._store_of(self._next_segment(number))
+
+    def _store_of(self, number: int) -> Store:
+        turn, within = divmod(number, _PARTS_IN_A_SHARD)
+        passes, place = divmod(turn, self.shelf.shards)
+        # The first shard has been fetched already, for its held-out records.
+        later = shuffled([place - 1], self.shelf.shards - 1, (self.seed, passes))[0] + 1 if place else 0
+        return self.shelf.segment(later, within // _PARTS_IN_A_SEGMENT)
+
+    def _next_segment(self, number: int) -> int:
+        is_last = self.shelf.is_last(self._store_of(number))
+        stride = _PARTS_IN_A_SHARD if is_last else _PARTS_IN_A_SEGMENT
+        following = (number // stride + 1) * stride
+        if not (is_last or following % _PARTS_IN_A_SHARD):
+            raise UsageError(f"dataset: {self.shelf.corpus} has a file of over {_SEGMENTS_IN_A_SHARD} segments")
+        return following
+
+    def held_out(self, index: int) -> list[Record]:
+        """The same whatever the seed, so that runs can be compared."""
+        return self._drawn(self.shelf.first, index, "held out", 0, held_out=True).records
+
+    def _drawn(self, store: Store, index: int, key: object, following: int, *, held_out: bool = False) -> Part:
+        count, parts = store.contents.counts[held_out], self.parts_in(store, held_out=held_out)
+        places = range(index * count // parts, (index + 1) * count // parts)
+        return Part(store.records(shuffled(places, count, key), held_out=held_out), len(places) / count, following)

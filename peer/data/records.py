@@ -1,0 +1,179 @@
+"""From the rows of a corpus to records: the columns that a task reads, checked, and each held out or not."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+
+from potluck.peer.data import builtin, files
+from potluck.peer.data.corpus import Corpus
+from potluck.peer.errors import UsageError, one_line
+from potluck.peer.settings.arguments import column_pair
+
+Record = dict[str, Any]
+Entry = tuple[bool, bytes]  # whether a record is held out, and its JSON
+CONTINUES = "continues"  # marks a piece of text that does not end its document
+HELD_OUT = "held-out"  # in the names of shared files
+
+
+class Schema(Protocol):
+    """What a task says about its data."""
+
+    name: str
+    columns: tuple[str, ...]
+    other_columns: tuple[tuple[str, ...], ...]
+    running_text: bool
+
+    def clean(self, record: Record) -> Record: ...
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """All but the corpus that decides which records it gives."""
+
+    schema: Schema
+    seq_length: int
+    eval_fraction: float
+
+    @property
+    def piece_characters(self) -> int:
+        """Long enough that few samples span two pieces, and short enough to shuffle well."""
+        return min(max(32 * self.seq_length, 2**11), 2**18)
+
+
+class Reader:
+    def __init__(self, corpus: Corpus, cutting: Cutting) -> None:
+        self._corpus, self._cutting, self._schema = corpus, cutting, cutting.schema
+        self._layouts = (self._schema.columns, *self._schema.other_columns)
+        self._mapping = dict(map(column_pair, corpus.columns))
+        known = list(dict.fromkeys(itertools.chain(*self._layouts)))
+        if unknown := self._mapping.keys() - set(known):
+            raise UsageError(f"columns: {self._schema.name} has no column {min(unknown)}, but {', '.join(known)}")
+        self._layouts = tuple(each for each in self._layouts if self._mapping.keys() <= set(each)) or self._layouts
+        self.left_out, self.first_left_out = 0, ""
+
+    def entries(self) -> Iterator[Entry]:
+        """Of a corpus on this machine."""
+        corpus = self._corpus
+        for path in corpus.files():
+            if corpus.kind == "shared":
+                rows = files.rows_of(path, "utf-8", self._suits)
+                yield from ((HELD_OUT in path.name, self._encoded(row, f"{path}, {place}")) for place, row in rows)
+            elif corpus.sources == (builtin.DOCSTRINGS,):
+                yield from self.entries_in(builtin.docstring_rows(path), str(corpus))
+            elif files.format_of(path):
+                yield from self.entries_in(files.rows_of(path, corpus.encoding, self._suits), str(path))
+            else:
+                yield from self._plain_text(path)
+
+    def entries_in(self, rows: Iterable[tuple[str, files.Row]], source: str, *, strict: bool = True) -> Iterator[Entry]:
+        """A row's content decides if it is held out, so copies of it, here or at another peer, are too."""
+        for number, (place, row) in enumerate(rows):
+            record = self._picked(row, f"{source}, {place}," if number else source)
+            try:
+                if empty := next((name for name, value in record.items() if value is None), None):
+                    if any(value is not None for value in record.values()):
+                        self._leave_out(f"{source}, {place}: {empty} is empty")
+                    continue
+                data = self._encoded(record, f"{source}, {place}")
+            except UsageError as error:
+                if strict:
+                    raise
+                self._leave_out(str(error))
+                continue
+            held_out = lot_of(data) < self._cutting.eval_fraction
+            if self._schema.running_text and len(data) > self._cutting.piece_characters:
+                yield from ((held_out, piece) for piece in self._pieces([record["text"]]))
+            else:
+                yield held_out, data
+
+    def _leave_out(self, why: str) -> None:
+        self.left_out, self.first_left_out = self.left_out + 1, self.first_left_out or why
+
+    def _encoded(self, record: Record, place: str) -> bytes:
+        try:
+            return msgspec.json.encode(self._schema.clean(record))
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"{place}: {one_line(error)}") from None
+
+    def _layout_in(self, names: Iterable[str]) -> tuple[str, ...] | None:
+        present = {name.strip().casefold() for name in names}
+        return next((layout for layout in self._layouts if present.issuperset(self._sources(*layout))), None)
+
+    def _sources(self, *columns: str) -> list[str]:
+        return [source.casefold() for column in columns for source in self._mapping.get(column, [column])]
+
+    def _suits(self, names: Sequence[str]) -> bool:
+        return self._layout_in(names) is not None
+
+    def _needs(self) -> str:
+        layouts = [layout for layout in self._layouts if not any(set(other) < set(layout) for other in self._layouts)]
+        return f"{self._schema.name} needs {', or '.join(' and '.join(self._sources(*each)) for each in layouts)}"
+
+    def _picked(self, row: files.Row, place: str) -> Record:
+        if (layout := self._layout_in(row)) is None:
+            theirs = ", ".join(row)[:300] or "none"
+            remedy = f"name yours as in --columns {self._layouts[-1][0]}=YOUR_COLUMN"
+            raise UsageError(f"{place} has the columns {theirs}, but {self._needs()}: {remedy}")
+        cells = {name.strip().casefold(): value for name, value in row.items()}
+        if len(cells) < len(row):
+            names = [name.strip().casefold() for name in row]
+            if twice := next((name for name in self._sources(*layout) if names.count(name) > 1), None):
+                raise UsageError(f"{place} has the column {twice} twice")
+        record = {}
+        for column in layout:
+            values = [value for source in self._sources(column) if (value := _cell(cells[source])) is not None]
+            record[column] = "\n\n".join(map(str, values)) if len(values) > 1 else next(iter(values), None)
+        return record
+
+    def _plain_text(self, path: Path) -> Iterator[Entry]:
+        """The end of every file is held out, so peers whose sets of files differ still hold out the same text."""
+        if not self._schema.running_text:
+            raise UsageError(f"{path} is read as plain text, but {self._needs()}, in JSON Lines, JSON, CSV or Parquet")
+        encoding = self._corpus.encoding
+        cut = round(sum(map(len, files.text_of(path, encoding))) * (1 - self._cutting.eval_fraction))
+
+        def halves() -> Iterator[tuple[bool, str]]:
+            left = cut
+            for text in files.text_of(path, encoding):
+                yield from ((held_out, half) for held_out, half in ((False, text[:left]), (True, text[left:])) if half)
+                left = max(left - len(text), 0)
+
+        for held_out, half in itertools.groupby(halves(), key=lambda item: item[0]):
+            yield from ((held_out, piece) for piece in self._pieces(text for _, text in half))
+
+    def _pieces(self, texts: Iterable[str]) -> Iterator[bytes]:
+        """One document, cut at line ends or else at spaces."""
+        size, rest = self._cutting.piece_characters, ""
+        for text in texts:
+            rest, start = rest + text, 0
+            while len(rest) - start > size:
+                end = start + size
+                stop = rest.rfind("\n", start, end) + 1 or rest.rfind(" ", start + 1, end)
+                stop = stop if stop > start else end
+                yield msgspec.json.encode({"text": rest[start:stop], CONTINUES: True})
+                start = stop
+            rest = rest[start:]
+        if rest:
+            yield msgspec.json.encode({"text": rest})
+
+
+def lot_of(data: bytes) -> float:
+    """From 0 to 1."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:6]) / 2**48
+
+
+def _cell(value: Any) -> Any:
+    """None if it is empty. A number becomes text, as it would be in a table."""
+    if isinstance(value, str):
+        return value if value.strip() else None
+    if value is None or isinstance(value, list | dict | bytes):
+        return value or None
+    if isinstance(value, float):
+        return None if math.isnan(value) else str(int(value) if value.is_integer() else value)
+    return str(value)

@@ -1,0 +1,93 @@
+"""What `datasets` streams for us: Hub data sets and Parquet files. It takes seconds to import, so that waits."""
+
+import contextlib
+import glob
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from potluck.peer.errors import PotluckError, UsageError, reading
+from potluck.peer.storage.hub import asking
+
+_CARDS = ("README.md", ".huggingface.yaml")
+_ELSEWHERE = re.compile(r'://|::|"[/~]|\.\.[/\\]')
+
+
+def _library() -> Any:
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or it reports every load, even of a local file
+    import datasets
+
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity_error()
+    return datasets
+
+
+def class_names(stream: Any) -> dict[str, list[str]]:
+    """For each column that numbers its classes."""
+    return {name: kind.names for name, kind in (stream.features or {}).items() if hasattr(kind, "names")}
+
+
+def rows_in(stream: Any) -> Iterator[dict[str, Any]]:
+    classes = class_names(stream)
+    for row in stream.decode(False) if stream.features else stream:
+        for column, names in classes.items():
+            row[column] = None if row[column] is None or row[column] < 0 else names[row[column]]
+        yield row
+
+
+def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    with reading(str(path)), tempfile.TemporaryDirectory() as cache:
+        files = glob.escape(str(path))
+        yield from rows_in(
+            _library().load_dataset("parquet", data_files=files, split="train", streaming=True, cache_dir=cache)
+        )
+
+
+@contextlib.contextmanager
+def asking_for(repo: str) -> Iterator[None]:
+    try:
+        with asking("dataset", repo, "read"):
+            yield
+    except UsageError as error:
+        raise UsageError(f"{error}. No local file has that name either") from error
+
+
+def latest_revision(repo: str) -> str:
+    from huggingface_hub import HfApi
+
+    with asking_for(repo):
+        return str(HfApi().dataset_info(repo).sha)
+
+
+def hub_stream(repo: str, revision: str, config: str | None, split: str, cache: Path, *, own_token: bool) -> Any:
+    token = None if own_token else False
+    try:
+        with asking("dataset", repo, "read"):
+            _check_cards(repo, revision, cache, token)
+            name = f"hf://datasets/{repo}"  # without the prefix, a folder of that name would be read
+            return _library().load_dataset(
+                name, config, split=split, revision=revision, streaming=True, token=token, cache_dir=str(cache)
+            )
+    except PotluckError as error:
+        hint = "" if own_token else f". If it is private or gated, pass --dataset {repo} to use your Hub token"
+        raise type(error)(f"{error}{hint}") from error
+
+
+def _check_cards(repo: str, revision: str, cache: Path, token: bool | None) -> None:
+    """A card can point `datasets` at any URL or local path, and a stranger chooses the card."""
+    from huggingface_hub import DatasetCard, hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    for name in _CARDS:
+        with contextlib.suppress(RemoteEntryNotFoundError):
+            path = hf_hub_download(repo, name, repo_type="dataset", revision=revision, cache_dir=cache, token=token)
+            text = Path(path).read_text("utf-8")
+            card = DatasetCard(text).data.to_dict() if name == "README.md" else yaml.safe_load(text) or {}
+            if _ELSEWHERE.search(json.dumps(card.get("configs"), default=str)):
+                raise UsageError(f"dataset: the {name} of {repo} names files outside its repository")

@@ -1,0 +1,81 @@
+"""The one place where a run's length and its intervals become global steps."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Self
+
+from potluck.peer.errors import UsageError
+from potluck.peer.settings.arguments import (
+    MAX_COUNT,
+    NEVER,
+    AuxiliaryPeerArguments,
+    BasePeerArguments,
+    HFTrainerArguments,
+    Steps,
+    TrainingPeerArguments,
+)
+
+LENGTHS = ("total_steps", "total_samples", "num_train_epochs")
+_USUAL_WARMUP = 0.1
+
+
+def _as_typed(number: float) -> Fraction:
+    return Fraction(str(number))  # in floats, 0.07 of 100 steps would round up to 8
+
+
+def in_steps(value: Steps, total_steps: int | None) -> int:
+    if isinstance(value, int):
+        return value
+    if total_steps is None:
+        raise UsageError(f"an interval is the ratio {value}, but this run has no total_steps: give it in steps")
+    return math.ceil(_as_typed(value) * total_steps)
+
+
+def backup_steps(args: BasePeerArguments, total_steps: int | None) -> int | None:
+    if isinstance(args, AuxiliaryPeerArguments) and args.store_checkpoints:
+        return in_steps(args.save_checkpoint_step_interval, total_steps)
+    if isinstance(args, TrainingPeerArguments) and args.backup_every_steps:
+        return in_steps(args.backup_every_steps, total_steps)
+    return None
+
+
+def check_one_length(args: HFTrainerArguments) -> None:
+    if len(given := [name for name in LENGTHS if args.stated().get(name)]) > 1:
+        raise UsageError(f"{' and '.join(given)} each give the run's length: keep one")
+
+
+def run_length(args: HFTrainerArguments, target_batch_size: int, samples_in_a_pass: Callable[[], int]) -> int:
+    """In steps. It does not depend on the peers, their devices or their batches, all of which change."""
+    check_one_length(args)
+    samples = _as_typed(args.num_train_epochs) * samples_in_a_pass() if args.num_train_epochs else args.total_samples
+    steps = math.ceil(Fraction(samples) / target_batch_size) if samples else args.total_steps
+    if steps > MAX_COUNT:
+        raise UsageError(f"the run would take {steps} steps, and {MAX_COUNT} is the most")
+    return steps
+
+
+@dataclass(frozen=True)
+class Schedule:
+    total_steps: int
+    warmup_steps: int
+    eval_steps: int
+    logging_steps: int
+    save_steps: int | None
+
+    @classmethod
+    def of(cls, args: HFTrainerArguments, total_steps: int) -> Self:
+        warmup = in_steps(args.warmup_steps, total_steps)
+        return cls(
+            total_steps,
+            warmup if "warmup_steps" in args.stated() else min(warmup, in_steps(_USUAL_WARMUP, total_steps)),
+            in_steps(args.eval_steps, total_steps),
+            in_steps(args.logging_steps, total_steps),
+            None if args.save_steps == NEVER else in_steps(args.save_steps, total_steps),
+        )
+
+
+def crosses(before: int, after: int, every: int | None) -> bool:
+    """A peer that catches up passes several steps at once."""
+    return every is not None and after // every > before // every

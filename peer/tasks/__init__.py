@@ -1,0 +1,1 @@
+"""What a run teaches: how records become samples, and samples a loss."""

@@ -1,0 +1,115 @@
+"""The class that every task extends, a user's own included."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from potluck.peer.data.records import Record
+from potluck.peer.settings.arguments import HFTrainerArguments
+
+IGNORED = -100  # transformers' label for a token that is not scored
+
+Sample = dict[str, Any]  # numbers, and sequences of them
+Batch = dict[str, Tensor]
+Random = np.random.RandomState  # the one generator that NumPy never changes
+
+
+class Task(ABC):
+    """A subclass needs a `name`, its `columns` and `samples`. The rest suits a model that computes its own loss."""
+
+    name: ClassVar[str]
+    model_class: Any = AutoModelForCausalLM
+    columns: ClassVar[tuple[str, ...]] = ("text",)
+    other_columns: ClassVar[tuple[tuple[str, ...], ...]] = ()  # tried in turn, for data that lacks `columns`
+    running_text: ClassVar[bool] = False  # whether a record's text may be cut into pieces, and plain text files be read
+    new_head = True  # whether pretrained weights may lack the layers on top
+    peft_type: str | None = None
+
+    def __init__(self, args: HFTrainerArguments, tokenizer: Any) -> None:
+        self.args, self.tokenizer = args, tokenizer
+
+    @classmethod
+    def clean(cls, record: Record) -> Record:
+        """Sees each record before the run starts. A ValueError is reported with the file and the line."""
+        return record
+
+    @classmethod
+    def survey(cls, args: HFTrainerArguments, values_in: Callable[[str, int], list[str]]) -> HFTrainerArguments:
+        """Completes or checks the settings. `values_in(column, most)` gives the distinct values in the data."""
+        return args
+
+    @classmethod  # noqa: B027 - most tasks take a tokenizer as it is
+    def prepare_tokenizer(cls, tokenizer: Any) -> None:
+        """At the founder, before the tokenizer is shared."""
+
+    def model_settings(self) -> dict[str, Any]:
+        """Laid over the model's config."""
+        return {}
+
+    def check_model(self, model: Any) -> None:  # noqa: B027
+        """At the founder. Raises UsageError for a model that would run, but learn the wrong thing."""
+
+    @abstractmethod
+    def samples(self, records: list[Record], random: Random) -> Iterable[Sample]:
+        """Any number for each record. All peers must get the same, so draw only from `random`."""
+
+    def collate(self, samples: Sequence[Sample]) -> Batch:
+        """Pads sequences at their ends, and adds an attention mask."""
+        pad = self.tokenizer.pad_token_id
+        fills = {"labels": IGNORED, "input_ids": 0 if pad is None else pad}
+        batch = {key: self._padded([sample[key] for sample in samples], fills.get(key, 0)) for key in samples[0]}
+        if "input_ids" in batch and "attention_mask" not in batch:
+            batch["attention_mask"] = self._padded([np.ones(len(s["input_ids"]), int) for s in samples], 0)
+        return batch
+
+    def _padded(self, values: list[Any], fill: int) -> Tensor:
+        rows = [torch.as_tensor(value) for value in values]
+        rows = [row.float() if row.is_floating_point() else row.long() for row in rows]
+        if rows[0].ndim != 1:
+            return torch.stack(rows)
+        padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=fill)
+        if padded.is_floating_point():  # a vector of targets, and no sequence of tokens
+            return padded
+        width = padded.shape[1]
+        extra = min(-width % self.args.pad_to_multiple_of, max(self.args.seq_length - width, 0))
+        return torch.nn.functional.pad(padded, (0, extra), value=fill)
+
+    def weight(self, batch: Batch) -> int:
+        """What the loss is a mean over, so that batches of any size add up rightly."""
+        labels = batch["labels"]
+        if labels.is_floating_point() or labels.ndim < 2:
+            return len(labels)
+        shifted = self.model_class is AutoModelForCausalLM  # nothing predicts the first token
+        return int((labels[:, int(shifted) :] != IGNORED).sum())
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        loss: Tensor = model(**batch).loss
+        return loss
+
+    def measure(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        """For held-out data: the loss, and any other means over the batch's weight."""
+        return {"loss": self.loss(model, batch)}
+
+    def show(self, batch: Batch, row: int) -> dict[str, str]:
+        """One sample in words, for `potluck plan --show_batches`."""
+        ids = batch["input_ids"][row][batch["attention_mask"][row].bool()]
+        labels = batch["labels"][row]
+        return {"input": self.tokenizer.decode(ids), "labels": self._show_labels(labels)}
+
+    def _show_labels(self, labels: Tensor) -> str:
+        if labels.ndim == 0 or labels.is_floating_point() or "Classification" in self.model_class.__name__:
+            return str(labels[labels != IGNORED].tolist() if labels.ndim else labels.item())
+        runs = np.split(labels.numpy(), np.flatnonzero(labels.numpy() == IGNORED))
+        return " … ".join(self.tokenizer.decode(scored) for run in runs if len(scored := run[run != IGNORED]))
+
+
+def check_texts(record: Record, *columns: str) -> Record:
+    for column in columns:
+        if not isinstance(record.get(column, ""), str):
+            raise ValueError(f"{column} must be text, but is a {type(record[column]).__name__}")
+    return record

@@ -1,0 +1,31 @@
+"""An encoder reads the prompt, and a decoder writes the completion."""
+
+from collections.abc import Iterable
+
+from transformers import AutoModelForSeq2SeqLM
+
+from potluck.peer.data.records import Record
+from potluck.peer.tasks.base import Random, Sample, Task, check_texts
+
+
+class Seq2Seq(Task):
+    name = "seq2seq"
+    model_class = AutoModelForSeq2SeqLM
+    columns = ("prompt", "completion")
+    new_head = False
+    peft_type = "SEQ_2_SEQ_LM"
+
+    @classmethod
+    def clean(cls, record: Record) -> Record:
+        return check_texts(record, *cls.columns)
+
+    def samples(self, records: list[Record], random: Random) -> Iterable[Sample]:
+        for record in records:
+            if (prompt := self._ids(record["prompt"])) and (completion := self._ids(record["completion"])):
+                yield {"input_ids": prompt, "labels": completion}
+
+    def _ids(self, text: str) -> list[int]:
+        """With an end-of-text token, which some tokenizers leave out, and without which an answer would never end."""
+        ids: list[int] = self.tokenizer(text, truncation=True, max_length=self.args.seq_length).input_ids
+        end = self.tokenizer.eos_token_id
+        return ids if end is None or end in ids[-2:] else [*ids[: self.args.seq_length - 1], end]

@@ -1,0 +1,152 @@
+"""A run's task and model, as any process can rebuild them from its settings and files."""
+
+import functools
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import torch
+from transformers import GenerationConfig
+
+from potluck.peer.data.corpus import Corpus
+from potluck.peer.data.records import Cutting
+from potluck.peer.data.shelf import Shelf
+from potluck.peer.errors import UsageError, reading
+from potluck.peer.settings.arguments import HFTrainerArguments
+from potluck.peer.tasks.base import Task
+from potluck.peer.tasks.registry import find_task
+from potluck.peer.training import lora, models
+from potluck.peer.training.sources import Sources
+
+
+def shelf_of(corpus: Corpus, args: HFTrainerArguments, cache: Path) -> Shelf:
+    found = find_task(args)
+    return Shelf(corpus, Cutting(found.kind, args.seq_length, args.eval_fraction), cache, found.digest)
+
+
+def surveyed(args: HFTrainerArguments, shelf: Shelf) -> HFTrainerArguments:
+    shelf.first  # noqa: B018 - its faults name their own files
+    try:
+        return find_task(args).kind.survey(args, shelf.values_in)
+    except UsageError as error:
+        raise UsageError(f"dataset: {shelf.corpus}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    args: HFTrainerArguments
+    run_files: Path
+    cache: Path
+
+    @classmethod
+    def with_tokenizer(cls, args: HFTrainerArguments, sources: Sources, run_files: Path, cache: Path) -> Self:
+        """The start of a new run's files."""
+        assert sources.tokenizer
+        models.quiet_transformers()
+        tokenizer = models.load_tokenizer(sources.tokenizer, cache)
+        find_task(args).kind.prepare_tokenizer(tokenizer)
+        shutil.rmtree(run_files, ignore_errors=True)
+        models.write_tokenizer(tokenizer, run_files)
+        return cls(args, run_files, cache)
+
+    def found(self, sources: Sources) -> Any:
+        """The model that a new run starts from. Writes the rest of the run's files."""
+        assert sources.config
+        task, new = self.task, list[str]()
+        config = models.config_for(task, sources.config, self.cache)
+        if not sources.weights:
+            model = models.new_model(task, config)
+        elif self.args.lora_r:
+            frozen, folder = lora.Frozen.at(sources.weights, self.cache)
+            model, new = self._frozen_model(folder, config)
+            (self.run_files / lora.NAME).write_bytes(msgspec.json.encode(frozen.with_new(new)))
+        else:
+            model, _ = models.pretrained_model(task, sources.weights, config, self.cache)
+        models.check_fit(model, task.tokenizer, self.args.seq_length)
+        task.check_model(model)
+        models.write_config(model, self.run_files)
+        return lora.adapted(model, task, self.frozen.new) if self.frozen else model
+
+    @functools.cached_property
+    def task(self) -> Task:
+        models.quiet_transformers()
+        return find_task(self.args).kind(self.args, models.run_tokenizer(self.run_files))
+
+    @property
+    def frozen(self) -> lora.Frozen | None:
+        return lora.Frozen.read(self.run_files) if self.args.lora_r else None
+
+    @property
+    def frozen_name(self) -> str | None:
+        return self.frozen.digest if self.frozen else None
+
+    def config(self) -> Any:
+        return models.load_config(str(self.run_files / "config.json"), None)
+
+    def _frozen_model(self, folder: Path, config: Any) -> tuple[Any, list[str]]:
+        dtype = torch.bfloat16 if self.args.bf16 else torch.float32
+        return models.pretrained_model(self.task, str(folder), config, None, dtype, use_safetensors=True)
+
+    def model(self) -> Any:
+        """One that computes. Its trainable weights are yet to be loaded."""
+        if frozen := self.frozen:
+            model, _ = self._frozen_model(frozen.locate(self.args.model_name_or_path, self.cache), self.config())
+            return lora.adapted(model, self.task, frozen.new)
+        model = models.new_model(self.task, self.config())
+        if model.can_generate():
+            with reading("the run's generation config"):
+                model.generation_config = GenerationConfig.from_pretrained(self.run_files)
+        return model
+
+    def holder(self) -> Any:
+        """One that can take in steps and be exported. With LoRA it holds the adapters alone, and cannot compute."""
+        if not (frozen := self.frozen):
+            return self.model()
+        task = self.task
+        with torch.device("meta"):
+            model = lora.adapted(models.new_model(task, self.config()), task, frozen.new)
+        lora.give_room_to_shared(model)
+        return model
+
+    def export(self, model: Any, target: Path, *, stays_here: bool) -> None:
+        if frozen := self.frozen:
+            own = Path(self.args.model_name_or_path or "").expanduser()
+            known = stays_here and self.args.model_name_or_path and own.is_dir()
+            lora.save(model, target, frozen.repo or (str(own.absolute()) if known else frozen.name), frozen.revision)
+            shutil.copyfile(self.run_files / lora.NAME, target / lora.NAME)
+            shutil.copyfile(self.run_files / "config.json", target / lora.BASE_CONFIG)
+        else:
+            model.save_pretrained(target)
+        models.copy_tokenizer(self.run_files, target)
+
+    def packed(self, **changes: object) -> "Packed":
+        return Packed(self.args.stated() | changes, str(self.run_files), str(self.cache))
+
+
+class Packed(msgspec.Struct):
+    """A blueprint on its way to another process."""
+
+    settings: dict[str, Any]
+    run_files: str
+    cache: str
+
+    def unpacked(self) -> Blueprint:
+        return Blueprint(HFTrainerArguments.pick(self.settings), Path(self.run_files), Path(self.cache))
+
+
+def loaded(model: Any, shards: Iterable[Mapping[str, torch.Tensor]]) -> Any:
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    with torch.no_grad():
+        for shard in shards:
+            for name, value in shard.items():
+                tensors[name].copy_(value)
+    return model
+
+
+def shared_tensors(model: Any) -> dict[str, torch.Tensor]:
+    saved = model.state_dict().keys()
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return trained | {name: buffer for name, buffer in model.named_buffers() if name in saved}

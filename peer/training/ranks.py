@@ -1,0 +1,131 @@
+"""Several processes under torchrun or accelerate launch, as one peer. The first is the peer; the others compute."""
+
+import contextlib
+import datetime
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from potluck.peer.errors import PotluckError, UsageError, one_line
+from potluck.peer.settings.arguments import HFTrainerArguments
+from potluck.peer.storage.events import logger
+from potluck.peer.tasks.base import Sample
+from potluck.peer.training.blueprint import Blueprint
+from potluck.peer.training.hardware import Hardware, pick_device
+from potluck.peer.training.launch import Place
+from potluck.peer.training.learner import Learner, Learnt, prepare
+
+_PATIENCE = datetime.timedelta(days=365)  # the peer may wait for its swarm for any time
+
+
+def hardware_of(args: HFTrainerArguments, place: Place) -> Hardware:
+    device = pick_device(args.device)
+    if device.type == "cuda" and device.index is None:
+        if place.size > (count := torch.cuda.device_count()):
+            raise UsageError(f"there are {place.size} processes but {count} GPUs: start one for each")
+        device = torch.device("cuda", place.rank)
+    return Hardware(args, device)
+
+
+class _Group:
+    """Objects go by gloo. So do tensors, unless each process has a GPU of its own."""
+
+    def __init__(self, args: HFTrainerArguments, hardware: Hardware) -> None:
+        dist.init_process_group("gloo", timeout=_PATIENCE)
+        own_gpus = hardware.device.type == "cuda" and ":" not in args.device
+        self._tensors = dist.new_group(backend="nccl") if own_gpus else None
+
+    def tell(self, order: Any = None) -> Any:
+        """From the peer to all."""
+        box = [order]
+        dist.broadcast_object_list(box)
+        return box[0]
+
+    def hear_all(self, own: Any) -> list[Any]:
+        everyone = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, own)
+        return everyone
+
+    def compute(self, learner: Learner, model: Any, samples: Sequence[Sample], refresh: bool) -> Learnt:
+        """Every process calls this at once."""
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if refresh:
+            shared: list[Tensor] = [*(parameter.data for parameter in trained), *model.buffers()]
+            for work in [dist.broadcast(tensor, 0, self._tensors, async_op=True) for tensor in shared]:
+                work.wait()
+        try:
+            own = learner.learn(samples[dist.get_rank() :: dist.get_world_size()])
+            reports = self.hear_all((own, [parameter.grad is not None for parameter in trained]))
+        except PotluckError as error:
+            reports = self.hear_all(error)
+        if failure := next((report for report in reports if isinstance(report, PotluckError)), None):
+            raise failure
+        weight, works = sum(learnt.weight for learnt, _ in reports), []
+        for parameter, *touched in zip(trained, *(touched for _, touched in reports), strict=True):
+            if any(touched):
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+                parameter.grad = gradient.mul_(own.weight / weight)
+                works.append(dist.all_reduce(parameter.grad, group=self._tensors, async_op=True))
+        for work in works:
+            work.wait()
+        return Learnt(sum(learnt.loss * learnt.weight for learnt, _ in reports) / max(weight, 1), weight)
+
+
+class Ranks:
+    def __init__(self, blueprint: Blueprint, model: Any, hardware: Hardware, learner: Learner) -> None:
+        self._model, self._learner, self._version = model, learner, object()
+        with _noticing_loss():
+            self._group = _Group(blueprint.args, hardware)
+            self.devices = dist.get_world_size()
+            self._group.tell(blueprint.packed(per_device_train_batch_size=learner.size))
+            self._group.hear_all(None)  # they have their models
+
+    def learn(self, samples: Sequence[Sample], version: object) -> Learnt:
+        refresh, self._version = version != self._version, version
+        with _noticing_loss():
+            self._group.tell((samples, refresh))
+            return self._group.compute(self._learner, self._model, samples, refresh)
+
+
+def _is_loss(error: RuntimeError) -> bool:
+    return isinstance(error, dist.DistError) or "gloo" in str(error).lower()
+
+
+@contextlib.contextmanager
+def _noticing_loss() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not _is_loss(error):
+            raise
+        raise PotluckError(f"another process of this peer has ended: {one_line(error)}") from error
+
+
+def assist(args: HFTrainerArguments, place: Place) -> None:
+    """The life of a process other than the first. It ends when that one does, however it does."""
+    hardware = hardware_of(args, place)
+    group = _Group(args, hardware)
+    for number in (signal.SIGINT, signal.SIGTERM):  # the peer gets them too, and must not find us gone
+        signal.signal(number, signal.SIG_IGN)
+
+    def tell(_: str, text: str, **__: object) -> None:
+        logger.warning("%s", text)
+
+    try:
+        blueprint: Blueprint = group.tell().unpacked()
+        model = prepare(blueprint.model(), blueprint.task, hardware)
+        learner = Learner(blueprint.task, model, hardware, tell)
+        torch.manual_seed(int.from_bytes(os.urandom(4)))  # its own dropout
+        group.hear_all(None)
+        while True:
+            samples, refresh = group.tell()
+            with contextlib.suppress(PotluckError):  # the peer reports it
+                group.compute(learner, model, samples, refresh)
+    except RuntimeError as error:
+        if not _is_loss(error):
+            raise

@@ -1,0 +1,83 @@
+"""How much of a device's memory this peer may use, and how much a pass takes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import psutil
+import torch
+from torch import Tensor
+
+_TEMPORARIES = 2  # a pass's peak, over what it keeps for the backward pass, where the device does not say
+
+
+class Room:
+    """For a CPU, and for MPS, which shares its memory."""
+
+    def __init__(self, device: torch.device, threshold: float) -> None:
+        self._device, self._threshold = device, threshold
+        self.allowance = 0  # bytes, for all that this process holds
+        self.crowded = False  # other programs take much of what would be ours
+
+    @staticmethod
+    def of(device: torch.device, threshold: float) -> "Room":
+        room = (_CudaRoom if device.type == "cuda" else Room)(device, threshold)
+        room.look()
+        return room
+
+    def look(self) -> None:
+        """Takes in what other programs use now."""
+
+    def release(self) -> None:
+        if self._device.type == "mps":
+            torch.mps.empty_cache()
+
+    def limited(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def spare(self) -> int:
+        memory = psutil.virtual_memory()
+        return int(memory.available - (1 - self._threshold) * memory.total)
+
+    def used_by(self, work: Callable[[], object]) -> int:
+        kept = 0
+
+        def count(tensor: Tensor) -> Tensor:
+            nonlocal kept
+            kept += tensor.nbytes if tensor.grad_fn and not tensor._is_view() else 0
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            work()
+        return _TEMPORARIES * kept
+
+
+class _CudaRoom(Room):
+    _CONTEXT_BYTES = 2**30  # this process's own use outside torch's allocator stays under this
+
+    def look(self) -> None:
+        free, self._total = torch.cuda.mem_get_info(self._device)
+        others = self._total - free - torch.cuda.memory_reserved(self._device)
+        self.allowance = max(int(self._threshold * self._total) - others, 0)
+        self.crowded = others > self._CONTEXT_BYTES
+        if torch.cuda.memory_reserved(self._device) > self.allowance:
+            self.release()
+
+    def release(self) -> None:
+        torch.cuda.empty_cache()
+
+    @contextlib.contextmanager
+    def limited(self) -> Iterator[None]:
+        """Only passes are held to the allowance. A step of the run could not be made smaller."""
+        torch.cuda.set_per_process_memory_fraction(self.allowance / self._total, self._device)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0, self._device)
+
+    def spare(self) -> int:
+        return self.allowance - torch.cuda.memory_allocated(self._device)
+
+    def used_by(self, work: Callable[[], object]) -> int:
+        torch.cuda.reset_peak_memory_stats(self._device)
+        work()
+        return torch.cuda.max_memory_allocated(self._device) - torch.cuda.memory_allocated(self._device)

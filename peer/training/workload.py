@@ -1,0 +1,193 @@
+"""The model, data and schedule of a run: made by its founder, and rebuilt from the manifest by everyone else."""
+
+import secrets
+from pathlib import Path
+from typing import Any, Self
+
+from potluck.peer.data import sharing
+from potluck.peer.data.corpus import Corpus
+from potluck.peer.data.shelf import Shelf
+from potluck.peer.errors import UsageError
+from potluck.peer.optimizer.invitation import Invitation, words_to_fill_in
+from potluck.peer.optimizer.membership import Membership
+from potluck.peer.protocol.manifest import OWN_DATA, Run
+from potluck.peer.settings.arguments import HFTrainerArguments, UpdateArguments
+from potluck.peer.settings.fields import contradiction
+from potluck.peer.settings.schedule import Schedule, in_steps, run_length
+from potluck.peer.tasks.registry import find_task, refuse_idle_settings
+from potluck.peer.training import models
+from potluck.peer.training.blueprint import Blueprint, shelf_of, surveyed
+from potluck.peer.training.plan import Plan
+from potluck.peer.training.samples import Samples
+
+_NOTABLE_SHARE = 0.01
+
+
+class Workload:
+    def __init__(self, blueprint: Blueprint, own: Corpus | None, membership: Membership) -> None:
+        self.blueprint, self.own_corpus, self.membership = blueprint, own, membership
+        self.founding_model: Any = None
+        self._own_shelf: Shelf | None = None
+        self._current: tuple[sharing.Described, Samples, bool] | None = None
+
+    @classmethod
+    def prepare(cls, plan: Plan, membership: Membership) -> Self:
+        models.quiet_transformers()
+        run = membership.connect(plan.trainer_args.stated().get("total_steps"))
+        return cls._of_run(run, plan, membership) if run else cls._for_founding(plan, membership)
+
+    @classmethod
+    def _for_founding(cls, plan: Plan, membership: Membership) -> Self:
+        args, folder = plan.trainer_args, membership.folder
+        assert plan.corpus is not None
+        found = find_task(args)
+        refuse_idle_settings(args)
+        shelf = shelf_of(plan.corpus, args, folder.cache)
+        blueprint = Blueprint.with_tokenizer(surveyed(args, shelf), plan.sources, folder.run_files, folder.cache)
+        described, _ = sharing.describe(shelf, args.share_data, 0, folder.run_files)
+        samples = Samples(blueprint.task, shelf, args.seed)
+        schedule = Schedule.of(args, run_length(args, plan.collab_args.target_batch_size, samples.count))
+        args = blueprint.args.changed(total_steps=schedule.total_steps, warmup_steps=schedule.warmup_steps)
+
+        self = cls(Blueprint(args, folder.run_files, folder.cache), plan.corpus, membership)
+        self._own_shelf, self.founding_model = shelf, self.blueprint.found(plan.sources)
+        membership.extra_files = sorted(path.name for path in folder.run_files.iterdir() if path.is_file())
+        membership.extra_settings = {
+            **args.shared(),
+            **described,
+            "model_name_or_path": Path(plan.sources.weights).name if plan.sources.weights else None,
+            "base_repo": self.blueprint.frozen.repo if self.blueprint.frozen else None,
+            "task_digest": found.digest,
+            "task_installed": found.installed,
+        }
+        return self
+
+    @classmethod
+    def _of_run(cls, run: Run, plan: Plan, membership: Membership) -> Self:
+        if "task" not in run.manifest.settings:
+            raise UsageError("this run was founded by a script with its own model and loop: join it with that script")
+        args, folder = plan.trainer_args, membership.folder
+        if isinstance(args.warmup_steps, float):
+            args = args.changed(warmup_steps=in_steps(args.warmup_steps, _founding_length(run)))
+        args = run.complete(args)
+        if find_task(args).digest != run.manifest.settings.get("task_digest"):
+            raise UsageError(f"the code of the task {args.task} differs from its founder's: get the same version")
+        self = cls(Blueprint(args, folder.run_files, folder.cache), plan.corpus, membership)
+        _check_sources(plan, run, self.blueprint)
+        if plan.corpus and not any(self._has_had(stage, plan.corpus) for stage in run.stages if "dataset" in stage):
+            raise UsageError(
+                f"dataset: this is not the run's data, which is {run.manifest.settings['dataset']} and stays as it "
+                "was then. Leave dataset out; the founder can change it with potluck amend"
+            )
+        return self
+
+    @property
+    def args(self) -> HFTrainerArguments:
+        return self.blueprint.args
+
+    @property
+    def update_args(self) -> UpdateArguments:
+        return UpdateArguments.pick(self.args.shared())
+
+    @property
+    def schedule(self) -> Schedule:
+        run = self.membership.run
+        return Schedule.of(self.args, (run and run.total_steps) or self.args.total_steps)
+
+    def take_model(self) -> Any:
+        model, self.founding_model = self.founding_model, None
+        return self.blueprint.model() if model is None else model
+
+    def _shelf_of_own(self) -> Shelf:
+        assert self.own_corpus is not None
+        self._own_shelf = self._own_shelf or shelf_of(self.own_corpus, self.args, self.blueprint.cache)
+        return self._own_shelf
+
+    def _has_had(self, stage: dict[str, Any], own: Corpus) -> bool:
+        described = sharing.Described.within(stage)
+        if described.dataset == OWN_DATA:
+            return True
+        if own.kind == "files" or not (described.hub_revision or described.dataset in own.sources):
+            return own.kind != "hub" and self._shelf_of_own().first.contents.digest == described.data_digest
+        theirs = {"columns": described.data_columns}
+        if own.hub:
+            theirs |= {"dataset_config_name": described.hub_config, "dataset_split": described.hub_split}  # type: ignore[dict-item]
+        stated = self.args.stated()
+        return own.sources == (described.dataset,) and all(stated.get(name, it) == it for name, it in theirs.items())
+
+    def _described(self, step: int) -> sharing.Described:
+        run = self.membership.run
+        return sharing.Described.within(run.at(step).settings if run else self.membership.extra_settings)
+
+    def brings_own_data(self, step: int) -> bool:
+        return self._described(step).dataset == OWN_DATA
+
+    def corpus(self, step: int) -> Corpus | None:
+        """None if each member brings its own data, and this one has not."""
+        run = self.membership.run
+        names = list(run.manifest.files) if run else self.membership.extra_files
+        own = self._own_shelf.corpus if self._own_shelf else self.own_corpus
+        return self._described(step).corpus(names, self.blueprint.run_files, own)
+
+    def samples(self, step: int) -> Samples:
+        """Those that `step` is made with, which an amendment can change."""
+        return self._loaded(step)[1]
+
+    def shares_order(self, step: int) -> bool:
+        """Whether this peer holds the same records as the founder, so that the run can deal them out."""
+        return self._loaded(step)[2]
+
+    def _loaded(self, step: int) -> tuple[sharing.Described, Samples, bool]:
+        described = self._described(step)
+        if self._current and self._current[0] == described:
+            return self._current
+        if (corpus := self.corpus(step)) is None:
+            raise UsageError("each member of this run brings its own data: name yours with --dataset")
+        shelf = self._shelf_of_own() if described.dataset == OWN_DATA else self._own_shelf
+        if not shelf or (described.dataset != OWN_DATA and shelf.first.contents.digest != described.data_digest):
+            shelf = shelf_of(corpus, self.args, self.blueprint.cache)
+        surveyed(self.args, shelf)
+        same = shelf.first.contents.digest == described.data_digest
+        samples = Samples(self.blueprint.task, shelf, self.args.seed if same else secrets.randbits(64))
+        self._report(samples)
+        self._current = (described, samples, same)
+        return self._current
+
+    def _report(self, samples: Samples) -> None:
+        events, contents = self.membership.events, samples.shelf.first.contents
+        if contents.left_out:
+            text = f"Left out {contents.left_out} rows of the data. The first: {contents.first_left_out}"
+            events.emit("rows_left_out", text, warning=True, rows=contents.left_out)
+        if (share := samples.barren_share()) >= _NOTABLE_SHARE:
+            text = f"About {share:.0%} of the records give no sample: raise seq_length, or see plan --show_batches"
+            events.emit("records_unused", text, warning=True, share=share)
+
+    def invitation(self) -> Invitation:
+        run, own, args = self.membership.run, self.own_corpus, self.args
+        assert run is not None
+        if not own:
+            return self.membership.invitation()
+        encoding = ["--encoding", own.encoding] if own.encoding != "utf-8" else []
+        dataset = [*own.sources, *encoding, *(["--columns", *own.columns] if own.columns else [])]
+        return self.membership.invitation(*words_to_fill_in(run, args.model_name_or_path or "YOUR_COPY", dataset))
+
+
+def _founding_length(run: Run) -> int | None:
+    return UpdateArguments().within(run.manifest.settings).total_steps
+
+
+def _check_sources(plan: Plan, run: Run, blueprint: Blueprint) -> None:
+    """Paths differ between machines, so what they hold is compared instead."""
+    sources, pretrained, task = plan.sources, run.manifest.settings.get("model_name_or_path"), blueprint.task
+    if sources.weights and Path(sources.weights).name != pretrained and not blueprint.frozen:
+        raise contradiction("model_name_or_path", sources.weights, pretrained or "not set")
+    if sources.config and not sources.weights:
+        mine = models.config_settings(models.config_for(task, sources.config, blueprint.cache))
+        runs = models.config_settings(blueprint.config())
+        for key in sorted(mine.keys() & runs.keys(), key=lambda key: key != "model_type"):
+            if mine[key] != runs[key]:
+                raise contradiction(f"model_config_path: {key}", mine[key], runs[key])
+    if sources.tokenizer and sources.tokenizer != sources.weights:
+        vocabulary = models.load_tokenizer(sources.tokenizer, blueprint.cache).get_vocab()
+        if vocabulary != task.tokenizer.get_vocab():
+            raise contradiction("tokenizer_path", sources.tokenizer, "another vocabulary")

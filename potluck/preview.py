@@ -1,0 +1,85 @@
+"""What `potluck plan` learns from a config's model and data, as a founder would read them, without loading weights."""
+
+import functools
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from potluck.peer.data.corpus import Corpus
+from potluck.peer.errors import UsageError
+from potluck.peer.settings.arguments import BasePeerArguments, HFTrainerArguments
+from potluck.peer.startup import slow_imports
+from potluck.peer.storage.events import printable
+from potluck.peer.training.sources import BYTES, Sources
+
+if TYPE_CHECKING:
+    from potluck.peer.training.samples import Samples
+
+_BATCHES, _MOST_SHOWN = 2, 4
+
+
+class Preview:
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values, self._args = values, HFTrainerArguments.pick(values | {"dataloader_num_workers": 0})
+        self._scratch = tempfile.TemporaryDirectory()
+        self._cache = Path(values.get("cache_dir") or self._scratch.name).expanduser()
+        self.count = functools.cache(lambda: self._samples.count())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._scratch.cleanup()
+
+    def _sources(self, **more: str) -> Sources:
+        return Sources.of(self._args, BasePeerArguments.pick(self._values | more), founding=True)
+
+    @functools.cached_property
+    def _samples(self) -> "Samples":
+        if not (corpus := Corpus.named_by(self._args)):
+            raise UsageError("dataset is not set, and epochs and batches are made of it")
+        sources = self._sources()
+        with slow_imports():
+            from potluck.peer.training.blueprint import Blueprint, shelf_of, surveyed
+            from potluck.peer.training.samples import Samples
+
+        shelf, run_files = shelf_of(corpus, self._args, self._cache), Path(self._scratch.name) / "run-files"
+        blueprint = Blueprint.with_tokenizer(surveyed(self._args, shelf), sources, run_files, self._cache)
+        return Samples(blueprint.task, shelf, self._args.seed)
+
+    def model_size(self) -> tuple[int, int]:
+        """The trainable parameters, and the bytes of the frozen ones."""
+        source = str(self._sources(tokenizer_path=BYTES).config)  # the tokenizer need not be at hand
+        with slow_imports():
+            import torch
+
+            from potluck.peer.tasks.registry import find_task
+            from potluck.peer.training import lora, models
+
+        models.quiet_transformers()
+        task = find_task(self._args).kind(self._args, tokenizer=None)
+        config = models.load_config(source, self._cache)
+        with torch.device("meta"):
+            model = models.new_model(task, config)
+            model = lora.adapted(model, task, []) if self._args.lora_r else model
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
+        return trained, frozen * (2 if self._args.bf16 else 4)
+
+    def print_batches(self) -> None:
+        samples, size = self._samples, self._args.per_device_train_batch_size
+        task, contents = samples.task, samples.shelf.first.contents
+        size = _MOST_SHOWN if size == "auto" else size
+        start = "The first segment has " if samples.shelf.shards else ""
+        print(f"\n{start}{contents.counts[False]:,} records to train on, and {contents.counts[True]:,} held out")
+        if contents.left_out:
+            print(printable(f"{contents.left_out:,} rows are left out. The first: {contents.first_left_out}"))
+        if share := samples.barren_share():
+            print(f"About {share:.0%} of the records give no sample; seq_length may be too short")
+        first = samples.first(_BATCHES * size)
+        for number in range(_BATCHES):
+            batch = task.collate(first[number * size : (number + 1) * size])
+            shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in batch.items())
+            print(f"\nBatch {number + 1}: {shapes}; {task.weight(batch)} scored")
+            for row in range(min(size, _MOST_SHOWN)):
+                print("", *(f"  {name:<7}{text!r}" for name, text in task.show(batch, row).items()), sep="\n")
