@@ -16,12 +16,14 @@ from potluck.peer.settings.arguments import (
 if TYPE_CHECKING:
     from potluck.peer.optimizer.collaborative import CollaborativeOptimizer
     from potluck.peer.optimizer.reports import StepReport
+    from potluck.peer.training.trainer import CollaborativeTrainer
 
 __all__ = [
     "AuxiliaryPeerArguments",
     "BasePeerArguments",
     "CollaborativeArguments",
     "CollaborativeOptimizer",
+    "CollaborativeTrainer",
     "HFTrainerArguments",
     "PotluckError",
     "StepReport",
@@ -31,10 +33,14 @@ __all__ = [
 ]
 
 # Imported on first use, so that --help does not wait for torch.
-_LAZY = {"CollaborativeOptimizer": "collaborative", "StepReport": "reports"}
+_LAZY = {
+    "CollaborativeOptimizer": "optimizer.collaborative",
+    "CollaborativeTrainer": "training.trainer",
+    "StepReport": "optimizer.reports",
+}
 
 
 def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module 'potluck' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"potluck.peer.optimizer.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"potluck.peer.{_LAZY[name]}"), name)
