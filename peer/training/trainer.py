@@ -289,13 +289,13 @@ class CollaborativeTrainer(Trainer):
         control.should_save |= crossed(args.save_strategy, state.save_steps)
 
     def _log_evaluate_save(self, optimizer: CollaborativeOptimizer, samples: "_Samples") -> None:
+        # The shared weights can be ahead of the loop, which then comes to their step a second time.
+        self.control.should_evaluate &= self.state.global_step != self._evaluated_at
+        self.control.should_save &= self.state.global_step != self._saved_at
         with contextlib.ExitStack() as block:
             if self.control.should_evaluate or self.control.should_save:
                 self._advance_to(block.enter_context(optimizer.shared_weights()), optimizer, samples)
-                # The shared weights can be ahead of the loop, which then comes to their step a second time.
                 step = self.state.global_step
-                self.control.should_evaluate &= step != self._evaluated_at
-                self.control.should_save &= step != self._saved_at
                 self._evaluated_at = step if self.control.should_evaluate else self._evaluated_at
                 self._saved_at = step if self.control.should_save else self._saved_at
             self._maybe_log_save_evaluate(
