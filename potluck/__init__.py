@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from potluck.peer.optimizer.collaborative import CollaborativeOptimizer
     from potluck.peer.optimizer.reports import StepReport
     from potluck.peer.tasks.base import Task
+    from potluck.peer.training.trainer import CollaborativeTrainer
 
 __all__ = [
     "AuxiliaryPeerArguments",
     "BasePeerArguments",
     "CollaborativeArguments",
     "CollaborativeOptimizer",
+    "CollaborativeTrainer",
     "HFTrainerArguments",
     "PotluckError",
     "StepReport",
@@ -33,7 +35,12 @@ __all__ = [
 ]
 
 # Imported on first use, so that --help does not wait for torch.
-_LAZY = {"CollaborativeOptimizer": "optimizer.collaborative", "StepReport": "optimizer.reports", "Task": "tasks.base"}
+_LAZY = {
+    "CollaborativeOptimizer": "optimizer.collaborative",
+    "CollaborativeTrainer": "training.trainer",
+    "StepReport": "optimizer.reports",
+    "Task": "tasks.base",
+}
 
 
 def __getattr__(name: str) -> object:
