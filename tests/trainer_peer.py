@@ -5,7 +5,6 @@ import json
 import sys
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
@@ -17,6 +16,7 @@ from potluck import (
     TrainingPeerArguments,
     UpdateArguments,
 )
+from potluck.peer.data.order import shuffled
 
 kind, sync = sys.argv[1:]
 LOOPBACK, COUNT, SEED, BATCH = ["/ip4/127.0.0.1/tcp/0"], 20, 7, 6
@@ -80,7 +80,7 @@ with CollaborativeOptimizer(
 ) as optimizer:
     while not optimizer.finished:
         places = [divmod(position, COUNT) for position in optimizer.take_samples(BATCH)]
-        indices = [np.random.RandomState([SEED, passes]).permutation(COUNT)[place] for passes, place in places]
+        indices = [shuffled([place], COUNT, (SEED, passes))[0] for passes, place in places]
         batch = collate([{"input_ids": data[index]["input_ids"]} for index in indices])
         loss = twin(**batch).loss
         loss.backward()

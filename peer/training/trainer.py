@@ -1,7 +1,7 @@
 """`transformers.Trainer` as a peer of a swarm."""
 
 import contextlib
-import functools
+import itertools
 import math
 import statistics
 import time
@@ -10,15 +10,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainingArguments, set_seed
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import SchedulerType, TrainOutput, has_length, unwrap_peft_model
 
+from potluck.peer.data.order import shuffled
 from potluck.peer.errors import UsageError
 from potluck.peer.optimizer.collaborative import CollaborativeOptimizer
 from potluck.peer.optimizer.membership import Membership
@@ -26,8 +25,8 @@ from potluck.peer.optimizer.reports import StepReport
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.settings.arguments import CollaborativeArguments, Decay, TrainingPeerArguments, UpdateArguments
 from potluck.peer.settings.fields import contradiction
+from potluck.peer.tasks.base import IGNORED
 
-_IGNORED = -100  # transformers' label for a token that is not scored
 _DECAYS: dict[str, Decay] = {
     "linear": "linear",
     "cosine": "cosine",
@@ -112,7 +111,7 @@ class CollaborativeTrainer(Trainer):
         causal = type(unwrap_peft_model(self.model)).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         if "shift_labels" not in batch and (self._loss_shifts_labels or causal):
             labels = labels[..., 1:]
-        return int((labels != _IGNORED).sum())
+        return int((labels != IGNORED).sum())
 
     def _check_setup(self) -> None:
         _check_arguments(self.args)
@@ -319,18 +318,12 @@ class _Samples:
         self._dataset, self.count = dataset, len(dataset)
 
     def batch(self, positions: Sequence[int]) -> Any:
-        indices = [self._index(*divmod(position, self.count)) for position in positions]
+        indices: list[int] = []
+        for passes, some in itertools.groupby(positions, key=lambda position: position // self.count):
+            places = [position % self.count for position in some]
+            indices += shuffled(places, self.count, (self._seed, passes)) if self._shuffled else places
         fetch_many = getattr(self._dataset, "__getitems__", None)
         return self.loader.collate_fn(fetch_many(indices) if fetch_many else [self._dataset[i] for i in indices])
-
-    def _index(self, passes: int, place: int) -> int:
-        return int(_shuffle(self.count, self._seed, passes)[place]) if self._shuffled else place
-
-
-@functools.lru_cache(maxsize=3)
-def _shuffle(count: int, seed: int, passes: int) -> NDArray[np.int64]:
-    generator = np.random.RandomState([seed % 2**32, passes % 2**32])  # the one that NumPy never changes
-    return generator.permutation(count)
 
 
 def _samples_read(optimizer: CollaborativeOptimizer) -> int:
