@@ -68,6 +68,7 @@ class Blueprint:
         models.check_fit(model, task.tokenizer, self.args.seq_length)
         task.check_model(model)
         models.write_config(model, self.run_files)
+        models.write_untied(model, task, self.run_files)
         return lora.adapted(model, task, self.frozen.new) if self.frozen else model
 
     @functools.cached_property
@@ -96,6 +97,7 @@ class Blueprint:
             model, _ = self._frozen_model(frozen.locate(self.args.model_name_or_path, self.cache), self.config())
             return lora.adapted(model, self.task, frozen.new)
         model = models.new_model(self.task, self.config())
+        models.untie(model, self.run_files)
         if model.can_generate():
             with reading("the run's generation config"):
                 model.generation_config = GenerationConfig.from_pretrained(self.run_files)

@@ -1,5 +1,6 @@
 """Configs, tokenizers and pretrained weights: reading them, and writing them for others to read safely."""
 
+import copy
 import json
 import shutil
 import tempfile
@@ -17,6 +18,7 @@ from potluck.peer.tasks.base import Task
 from potluck.peer.training.sources import BYTES
 
 _END_OF_TEXT = "<|endoftext|>"
+_UNTIED = "untied.json"
 _SPECIAL_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 # Through these a config could have transformers fetch and run code, or tell others of the founder's folders.
@@ -150,6 +152,24 @@ def write_config(model: Any, folder: Path) -> None:
     _write_settings(folder / "config.json", config_settings(model.config))
     if model.can_generate():
         _write_settings(folder / "generation_config.json", json.loads(model.generation_config.to_json_string()))
+
+
+def write_untied(model: Any, task: Task, folder: Path) -> None:
+    """Which weights a checkpoint has kept apart although its config ties them, as FLAN-T5's does."""
+    with torch.device("meta"):
+        rebuilt = new_model(task, load_config(str(folder), None))
+    apart = dict(model.named_parameters()).keys() - dict(rebuilt.named_parameters()).keys()
+    ours, theirs = config_settings(model.config), config_settings(rebuilt.config)
+    if lost := sorted(key for key in ours if ours[key] != theirs.get(key) and not key.endswith("_file")):
+        raise UsageError(f"the model config's {lost[0]} changes when it is saved, so peers would build another model")
+    (folder / _UNTIED).write_text(json.dumps(sorted(apart)), "utf-8")
+
+
+def untie(model: Any, folder: Path) -> None:
+    with reading("the run's list of untied weights"):
+        for name in json.loads((folder / _UNTIED).read_bytes()):
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, copy.deepcopy(model.get_parameter(name)))
 
 
 def check_fit(model: Any, tokenizer: Any, seq_length: int) -> None:
