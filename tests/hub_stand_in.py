@@ -1,15 +1,16 @@
 """Enough of the Hugging Face Hub, on loopback, for the real client to keep files in the one repository lab/run.
 
-The token "owner" may write, and "member" may read.
+The token "owner" may write, and "member" may read. Anyone may read the models and data sets in `public`.
 """
 
 import base64
 import hashlib
 import json
+import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
 
 
 class Hub:
@@ -20,14 +21,22 @@ class Hub:
             def answer(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 token = self.headers.get("Authorization", "").removeprefix("Bearer ")
-                status, reply = hub.answer(self.command, unquote(urlparse(self.path).path), token, body)
+                path = unquote(urlparse(self.path).path)
+                hub.requests.append((path, token))
+                repo = next((repo for repo in hub.public if f"/{repo}/" in f"{path}/"), None)
+                if repo:
+                    status, reply, head = hub.answer_in_public(repo, path.partition(repo)[2], self.path, body)
+                else:
+                    (status, reply), head = hub.answer(self.command, path, token, body), hub.head
                 data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+                if status == 200 and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
+                    status, data = 206, data[int(span[1]) : int(span[2] or len(data)) + 1]
                 self.send_response(status)
                 self.send_header("Content-Length", len(data))
                 self.send_header("ETag", f'"{hashlib.sha1(data).hexdigest()}"')
-                self.send_header("X-Repo-Commit", hub.head)
+                self.send_header("X-Repo-Commit", head)
                 if status == 404:
-                    self.send_header("X-Error-Code", "EntryNotFound" if hub.commits else "RepoNotFound")
+                    self.send_header("X-Error-Code", "EntryNotFound" if hub.commits or repo else "RepoNotFound")
                 self.end_headers()
                 self.wfile.write(data * (self.command != "HEAD"))
 
@@ -44,11 +53,38 @@ class Hub:
 
     def reset(self):
         self.commits, self.private, self._blobs = [], None, {}
+        self.public, self._versions, self.requests = {}, {}, []
         self.troubles = []  # what the next attempts to commit meet: a status, or "hang"
 
     @property
     def head(self):
         return f"{len(self.commits):040x}"
+
+    def answer_in_public(self, repo, path, url, body):
+        head = hashlib.sha1(repr(self.public[repo]).encode()).hexdigest()
+        self._versions[head] = self.public[repo]
+        _, kind, revision, name = [*path.split("/", 3), "", "", ""][:4]
+        head = revision if revision in self._versions else head
+        files = self._versions[head]
+        if kind == "resolve":
+            return (200, files[name], head) if name in files else (404, {}, head)
+        folders = [
+            {"type": "directory", "path": folder} for folder in {name.rpartition("/")[0] for name in files} if folder
+        ]
+        entries = [{"type": "file", "path": name, "size": len(data)} for name, data in files.items()] + folders
+        entries = [entry | {"oid": head} for entry in entries]
+        if kind == "paths-info":
+            return 200, [entry for entry in entries if entry["path"] in parse_qs(body.decode())["paths"]], head
+        if kind == "tree":
+            below = [entry for entry in entries if entry["path"].startswith(f"{name}/" if name else "")]
+            deep = "recursive=true" in url.lower()
+            listed = [entry for entry in below if deep or entry["path"].rpartition("/")[0] == name]
+            return (200, listed, head) if below else (404, {}, head)
+        return (
+            200,
+            {"id": repo.removeprefix("datasets/"), "sha": head, "siblings": [{"rfilename": n} for n in files]},
+            head,
+        )
 
     def answer(self, method, path, token, body):
         if path.startswith("/blobs/"):

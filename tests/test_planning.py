@@ -1,13 +1,20 @@
 """`potluck plan`, and the advice of a peer that waits. `make bench` checks the first against measurements."""
 
+import itertools
 import json
 
 import pytest
+import tiny
 
-from potluck import CollaborativeArguments, UsageError
+from potluck import CollaborativeArguments, TrainingPeerArguments, UsageError
 from potluck.cli import read_command
+from potluck.peer.data.records import Reader
 from potluck.peer.optimizer.advice import Adviser, RoundTimes
 from potluck.peer.optimizer.timing import Occupancy
+from potluck.peer.settings.bundled import CONFIGS
+from potluck.peer.tasks.registry import refuse_idle_settings
+from potluck.peer.training.blueprint import shelf_of
+from potluck.peer.training.plan import Plan
 
 HOME = "--peers 4 --bandwidth 20 --samples_per_second 4 --target_batch_size 80"
 
@@ -50,7 +57,6 @@ def test_a_plan_reads_the_configs_model_and_extends_to_a_large_swarm(plan):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("tiny-lm", "samples_per_second is not set"),
         ("--samples_per_second 1", "name a config"),
         (f"tiny-lm {HOME} --clients 5", "clients is above peers"),
         (f"tiny-lm {HOME} --bandwidth 0", "bandwidth is 0"),
@@ -61,6 +67,48 @@ def test_a_plan_reads_the_configs_model_and_extends_to_a_large_swarm(plan):
 def test_a_plan_that_cannot_be_made_says_why(plan, line, message):
     with pytest.raises(UsageError, match=message):
         plan(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", {"total_steps": 31250, "warmup_steps": 3125, "eval_steps": 100, "save_steps": None}),
+        ("--total_steps 100 --warmup_steps 0.07 --logging_steps 0.001", {"warmup_steps": 7, "logging_steps": 1}),
+        ("--total_steps 50 --save_steps 0.5 --backup_every_steps 1.0", {"warmup_steps": 5, "save_steps": 25}),
+        ("tiny-lm --total_samples 73 --save_checkpoint_step_interval 0.5", {"total_steps": 2, "warmup_steps": 10}),
+        ("--total_samples 1", {"total_steps": 1}),
+    ],
+)
+def test_lengths_and_intervals_resolve_to_global_steps(plan, line, expected):
+    assert json.loads(plan(f"{line} --parameters 1 --json"))["schedule"].items() >= expected.items()
+
+
+def test_epochs_take_the_steps_that_a_loop_counts_whatever_the_devices_batch(plan, tmp_path):
+    path = tiny.write_rows(tmp_path / "a.jsonl", tiny.rows(110))
+    count = tiny.samples(tmp_path, dataset=[path], task="instruction").count()
+    steps = len(list(range(0, int(count * 2.5), 16)))
+    for size in (1, 7):
+        line = f"--task instruction --dataset {path} --per_device_train_batch_size {size} --target_batch_size 16"
+        assert f"{steps} steps of at least 16 samples\nAn epoch is {count} " in plan(
+            f"tiny-lm {line} --num_train_epochs 2.5"
+        )
+
+
+def test_a_plan_shows_batches_with_what_is_scored(plan, tmp_path):
+    path = tiny.write_rows(tmp_path / "a.jsonl", [{"q": f"\x1b[2J {n}", "a": "yes"} for n in range(9)])
+    output = plan(f"tiny-lm --task instruction --dataset {path} --columns prompt=q completion=a --show_batches")
+    assert "Batch 2: input_ids [12, 32], labels [12, 32], attention_mask [12, 32]; 48 scored" in output
+    assert "input  'User:\\n\\x1b[2J " in output
+    assert "labels 'yes<|endoftext|>'" in output
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_bundled_config_suits_its_task_and_data(path, tmp_path):
+    values = read_command(["peer", path.stem, "--output_dir", str(tmp_path)])[1]
+    founding = Plan.of(values, TrainingPeerArguments)
+    refuse_idle_settings(founding.trainer_args)
+    reader = Reader(founding.corpus, shelf_of(founding.corpus, founding.trainer_args, tmp_path).cutting)
+    assert len(list(itertools.islice(reader.entries(), 5))) == 5
 
 
 def advice(rounds, **rules):

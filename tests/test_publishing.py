@@ -83,9 +83,8 @@ def test_a_run_is_published_through_troubles_and_resumed_with_only_its_key(swarm
         assert part in readme
     everything = b"".join(data for commit in hub.commits for data in commit.values())
     key = (aux.folder / "founder.key").read_bytes()
-    assert not [
-        secret for secret in (b"confidential", key, line[-1].encode(), bytes(swarm.root)) if secret in everything
-    ]
+    data = max((aux.folder / "run-files").glob("data-*")).read_bytes()
+    assert not [secret for secret in (data, key, line[-1].encode(), bytes(swarm.root)) if secret in everything]
 
     older = shutil.copy(max(aux.folder.glob("state.step-*.zip")), swarm.root / "older.zip")
     for folder in (aux.folder, trainer.folder):

@@ -177,6 +177,20 @@ def test_a_replica_that_has_drifted_is_left_out_even_if_it_leads(sync, offset, r
     assert table.round.directive_for(A, 0).repair_from == (B if repaired else None)
 
 
+def test_positions_without_a_sample_are_not_dealt_and_nobody_can_use_the_order_up():
+    table = Table()
+    table.say(C)
+    table.say(B)
+    table.say(A, need=10)
+    table.say(A, need=10, lease=((0, 10),), gaps=((6, 100),))
+    table.say(B, need=3, gaps=((1000, spans.END),))
+    assert [table.round.directive_for(peer, 0).lease for peer in (A, B)] == [((0, 6), (100, 110)), ((110, 113),)]
+    table.start_exchange()
+    for peer, gaps in ((A, ((6, 100),)), (B, ((1000, spans.END),)), (C, ())):
+        table.say(peer, gaps=gaps, outcome=Outcome(result=HASH))
+    assert table.round.record.unread == ((0, 6), (100, 1000), (1000 + spans.MOST_SKIPPED, spans.END))
+
+
 def test_leases_are_disjoint_and_a_lost_members_samples_are_dealt_again():
     table = Table()
     table.say(A, need=10)

@@ -7,8 +7,8 @@ import pytest
 
 from potluck import CollaborativeArguments, TrainingPeerArguments, UsageError
 from potluck.cli import COMMANDS, read_command
+from potluck.peer.data.corpus import Corpus
 from potluck.peer.settings.parsing import ALL_SETTINGS
-from potluck.peer.training.corpus import Corpus
 from potluck.peer.training.plan import Plan
 
 ROOT = Path(__file__).parent.parent
@@ -70,6 +70,11 @@ def test_flags_in_either_spelling_override_the_file(tmp_path):
         (b"", ["--initial_peers", PEER[:-3]], "malformed peer id"),
         (b"", ["--host_maddrs", "/ip4/1.2.3/tcp/5"], "malformed ip4 address"),
         (b"", ["--announce_maddrs", "/ip4/127.0.0.1/tcp/0"], "a port other than 0"),
+        (b"eval_steps: 2.5", [], "expected a whole number of steps, or a ratio below 1"),
+        (b"eval_steps: 0", [], "must be above 0"),
+        (b"warmup_ratio: 0.1", [], "give the ratio as warmup_steps"),
+        (b"per_device_train_batch_size: big", [], "expected a whole number or auto"),
+        (b"columns: [review]", [], "such as text=review"),
         (b"- a", [], "key: value"),
         (b"a: [", [], "not valid YAML"),
         ("seed: 1".encode("utf-16"), [], "not UTF-8"),
@@ -92,6 +97,9 @@ def test_mistakes_are_named(tmp_path, config, flags, message):
         (["tiny-lm", "--dataset", "none.txt"], "dataset: none.txt does not exist"),
         (["tiny-lm", "--tokenizer_path", "builtin:words"], "built in: builtin:bytes"),
         (["tiny-lm", "--encoding", "rot13"], "not a text encoding"),
+        (["tiny-lm", "--total_samples", "9", "--num_train_epochs", "1"], "each give the run's length"),
+        (["tiny-lm", "--dataset_split", "test"], "is for a Hub data set"),
+        (["tiny-lm", "--lora_r", "4"], "adapts pretrained weights"),
         (["none.yaml"], "config file none.yaml does not exist"),
     ],
 )
@@ -116,7 +124,7 @@ def test_a_users_files_are_neither_overwritten_nor_mixed_with_a_peers(tmp_path, 
     with pytest.raises(UsageError, match="would be overwritten"):
         Plan.of(read_command(["peer", "tiny-lm", "--output_dir", "."])[1], TrainingPeerArguments)
     for source in (".", "**/*"):
-        assert {path.name for path in Corpus.find([source], "utf-8").files} == {"book.txt", "net.py"}
+        assert {path.name for path in Corpus("files", (source,)).files()} == {"book.txt", "net.py"}
 
 
 def run_without_torch(tmp_path, *words):

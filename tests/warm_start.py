@@ -13,7 +13,7 @@ import types
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", "hivemind", "potluck.peer.training.loop", "potluck.aux.service", "pytest"]
+    ["torch._dynamo", "hivemind", "potluck.peer.training.loop", "potluck.aux.service", "peft", "datasets", "pytest"]
 )
 
 

@@ -7,10 +7,13 @@ from pathlib import Path
 import torch
 
 from potluck import HFTrainerArguments
+from potluck.peer.data.builtin import STDLIB
+from potluck.peer.data.corpus import Corpus
 from potluck.peer.optimizer import algorithms
+from potluck.peer.tasks.causal import CausalLM
 from potluck.peer.training import models
-from potluck.peer.training.corpus import STDLIB, Corpus
-from potluck.peer.training.evaluation import evaluate, held_out_samples
+from potluck.peer.training.blueprint import shelf_of
+from potluck.peer.training.evaluation import evaluate
 from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.samples import Samples
 
@@ -46,9 +49,12 @@ class Language:
 
     def __init__(self, config=ROOT / "configs" / "tiny-llama.json", **settings):
         models.quiet_transformers()
-        self.args = args = HFTrainerArguments(**{"seq_length": 64, "per_device_eval_batch_size": 64, **settings})
+        self.args = args = HFTrainerArguments(
+            **{"seq_length": 64, "dataloader_num_workers": 0, "per_device_eval_batch_size": 64, **settings}
+        )
         self.batch_size, self._hardware = args.per_device_train_batch_size, Hardware(args)
-        self.model = models.new_model(models.load_config(str(config), CACHE), args.seed).train()
+        self._task = CausalLM(args, models.load_tokenizer("builtin:bytes", CACHE))
+        self.model = models.new_model(self._task, models.load_config(str(config), CACHE)).train()
         self.optimizer = algorithms.from_settings(args, self.model)
         body = self.model.model
         self.fragments = [
@@ -57,13 +63,13 @@ class Language:
                 [*(m for name, m in body.layers[1].named_children() if name != "self_attn"), *body.layers[2:]]
             ),
         ]
-        self._text = Corpus.find([STDLIB], "utf-8"), models.load_tokenizer("builtin:bytes", CACHE), CACHE
-        self._samples = Samples.load(
-            *self._text, seq_length=args.seq_length, eval_fraction=args.eval_fraction, held_out=False, workers=0
-        )
+        self._samples = Samples(self._task, shelf_of(Corpus("builtin", (STDLIB,)), args, CACHE), args.seed)
+        # All at hand, so that no system is timed while it tokenizes, and each can use positions of its own.
+        self._pass = self._samples.first(self._samples.count())
 
     def backward(self, positions):
-        self._hardware.loss(self.model, self._samples.batch(self._samples.at(positions, self.args.seed))).backward()
+        samples = [self._pass[position % len(self._pass)] for position in positions]
+        self._task.loss(self.model, self._task.collate(samples)).backward()
 
     def held_out_loss(self):
-        return evaluate(self.model, held_out_samples(*self._text, self.args), self.args, self._hardware).loss
+        return evaluate(self._task, self.model, self._samples.held_out(), self._hardware).loss

@@ -8,6 +8,8 @@ import contextlib
 import csv
 import itertools
 import json
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -20,7 +22,7 @@ Rows = Iterator[tuple[str, Row]]  # each with its place in the file
 
 MOST_ROW_CHARACTERS = 2**26
 _MOST_ARRAY_CHARACTERS = 2**28  # a JSON array is parsed whole
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
+_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
 _FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 
 
@@ -30,14 +32,19 @@ def format_of(path: Path) -> str | None:
     return _FORMATS.get(inner.suffix.lower())
 
 
-@contextlib.contextmanager
-def _text_in(path: Path, encoding: str) -> Iterator[IO[str]]:
+def _opened(path: Path, mode: str, **options: str) -> Any:
     import fsspec
 
-    compression = _COMPRESSIONS.get(path.suffix.lower())
+    return fsspec.filesystem("file").open(
+        str(path), mode, compression=_COMPRESSIONS.get(path.suffix.lower()), **options
+    )
+
+
+@contextlib.contextmanager
+def _text_in(path: Path, encoding: str) -> Iterator[IO[str]]:
     with reading(str(path)):
         try:
-            with fsspec.filesystem("file").open(str(path), "rt", compression=compression, encoding=encoding) as file:
+            with _opened(path, "rt", encoding=encoding) as file:
                 yield file
         except UnicodeError:
             raise UsageError(f"{path} is not {encoding} text: save it as that, or set encoding") from None
@@ -69,8 +76,17 @@ def rows_of(path: Path, encoding: str, suits: Callable[[Sequence[str]], bool]) -
     """`suits` says whether a table with these columns will do."""
     kind = format_of(path)
     if kind == "parquet":
-        return ((f"row {number}", row) for number, row in enumerate(parquet_rows(path), start=1))
+        return _parquet_rows(path)
     return _table_rows(path, encoding, suits) if kind == "csv" else _json_rows(path, encoding)
+
+
+def _parquet_rows(path: Path) -> Rows:
+    with reading(str(path)), tempfile.TemporaryDirectory() as scratch, path.open("rb") as file:
+        plain = path
+        if file.read(4) != b"PAR1":  # a suffix such as .gzip usually tells of the compression inside
+            with _opened(path, "rb") as packed, (plain := Path(scratch) / "table.parquet").open("wb") as unpacked:
+                shutil.copyfileobj(packed, unpacked)
+        yield from ((f"row {number}", row) for number, row in enumerate(parquet_rows(plain, scratch), start=1))
 
 
 def _json_rows(path: Path, encoding: str) -> Rows:

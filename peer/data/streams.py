@@ -5,14 +5,13 @@ import glob
 import json
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from potluck.peer.errors import PotluckError, UsageError, reading
+from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.storage.hub import asking
 
 _CARDS = ("README.md", ".huggingface.yaml")
@@ -24,7 +23,7 @@ def _library() -> Any:
     import datasets
 
     datasets.disable_progress_bars()
-    datasets.logging.set_verbosity_error()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs what it then raises
     return datasets
 
 
@@ -41,12 +40,9 @@ def rows_in(stream: Any) -> Iterator[dict[str, Any]]:
         yield row
 
 
-def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
-    with reading(str(path)), tempfile.TemporaryDirectory() as cache:
-        files = glob.escape(str(path))
-        yield from rows_in(
-            _library().load_dataset("parquet", data_files=files, split="train", streaming=True, cache_dir=cache)
-        )
+def parquet_rows(path: Path, cache: str) -> Iterator[dict[str, Any]]:
+    files = glob.escape(str(path))
+    return rows_in(_library().load_dataset("parquet", data_files=files, split="train", streaming=True, cache_dir=cache))
 
 
 @contextlib.contextmanager

@@ -9,12 +9,11 @@ from typing import Any, Self
 
 import msgspec
 import torch
-from transformers import GenerationConfig
 
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.data.records import Cutting
 from potluck.peer.data.shelf import Shelf
-from potluck.peer.errors import UsageError, reading
+from potluck.peer.errors import UsageError
 from potluck.peer.settings.arguments import HFTrainerArguments
 from potluck.peer.tasks.base import Task
 from potluck.peer.tasks.registry import find_task
@@ -89,7 +88,8 @@ class Blueprint:
 
     def _frozen_model(self, folder: Path, config: Any) -> tuple[Any, list[str]]:
         dtype = torch.bfloat16 if self.args.bf16 else torch.float32
-        return models.pretrained_model(self.task, str(folder), config, None, dtype, use_safetensors=True)
+        options = {"use_safetensors": True, "generation_config": models.generation_config_in(self.run_files)}
+        return models.pretrained_model(self.task, str(folder), config, None, dtype, **options)
 
     def model(self) -> Any:
         """One that computes. Its trainable weights are yet to be loaded."""
@@ -98,9 +98,6 @@ class Blueprint:
             return lora.adapted(model, self.task, frozen.new)
         model = models.new_model(self.task, self.config())
         models.untie(model, self.run_files)
-        if model.can_generate():
-            with reading("the run's generation config"):
-                model.generation_config = GenerationConfig.from_pretrained(self.run_files)
         return model
 
     def holder(self) -> Any:

@@ -39,7 +39,7 @@ def prepare(model: Any, task: Task, hardware: Hardware) -> Any:
     if task.args.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UsageError(f"gradient_checkpointing: transformers has none for {model.config.model_type} models")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     return model.to(hardware.device).train()
 
 

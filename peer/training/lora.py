@@ -19,6 +19,7 @@ from potluck.peer.tasks.base import Task
 NAME = "frozen.json"
 BASE_CONFIG = "base_config.json"  # under its usual name, transformers would look for whole weights beside it
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_CONFIGS = {"config.json", "generation_config.json"}
 _WEIGHTS = re.compile(r"\w[\w.-]*\.safetensors(\.index\.json)?")
 _HEADS = ("classifier", "score")  # peft trains these by itself in a classifier
 
@@ -41,7 +42,7 @@ class Frozen(msgspec.Struct, frozen=True):
             repo, revision = info.id, info.sha
             names = {file.rfilename for file in info.siblings or ()}
             folder = _download(repo, revision, [name for name in (_SINGLE, _INDEX) if name in names][:1], cache)
-            folder = _download(repo, revision, _weight_files(folder, source), cache)
+            _download(repo, revision, [*_weight_files(folder, source), *(names & _CONFIGS)], cache)
         hashes = {name: files.hash_of(folder / name) for name in _weight_files(folder, source)}
         return cls(Path(source).absolute().name, repo, revision, hashes), folder
 

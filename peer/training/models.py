@@ -18,6 +18,7 @@ from potluck.peer.tasks.base import Task
 from potluck.peer.training.sources import BYTES
 
 _END_OF_TEXT = "<|endoftext|>"
+GENERATION_CONFIG = "generation_config.json"
 _UNTIED = "untied.json"
 _SPECIAL_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
@@ -106,7 +107,8 @@ def run_tokenizer(folder: Path) -> Any:
 
 
 def copy_tokenizer(source: Path, target: Path) -> None:
-    for name in _TOKENIZER_FILES:
+    """And the settings for generating with it."""
+    for name in (*_TOKENIZER_FILES, GENERATION_CONFIG):
         if (source / name).exists():
             shutil.copyfile(source / name, target / name)
 
@@ -143,6 +145,11 @@ def pretrained_model(
     return model, new
 
 
+def generation_config_in(folder: Path) -> Any:
+    with reading(f"the generation config in {folder}"):
+        return GenerationConfig.from_pretrained(folder) if (folder / GENERATION_CONFIG).exists() else None
+
+
 def _write_settings(path: Path, settings: dict[str, Any]) -> None:
     kept = {key: value for key, value in _without_unsafe(settings).items() if not key.endswith("_file")}
     path.write_text(json.dumps(kept, indent=2), "utf-8")
@@ -151,7 +158,7 @@ def _write_settings(path: Path, settings: dict[str, Any]) -> None:
 def write_config(model: Any, folder: Path) -> None:
     _write_settings(folder / "config.json", config_settings(model.config))
     if model.can_generate():
-        _write_settings(folder / "generation_config.json", json.loads(model.generation_config.to_json_string()))
+        _write_settings(folder / GENERATION_CONFIG, json.loads(model.generation_config.to_json_string()))
 
 
 def write_untied(model: Any, task: Task, folder: Path) -> None:

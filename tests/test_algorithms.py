@@ -1,0 +1,70 @@
+"""The optimizers that a config can name."""
+
+import copy
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from potluck import HFTrainerArguments
+from potluck.peer.optimizer import algorithms, packing
+from potluck.peer.optimizer.inner import Inner
+from potluck.peer.optimizer.muon import MuonWithAdamW
+
+
+@pytest.mark.parametrize("optim", ["adamw", "lamb", "muon"])
+def test_each_optimizer_learns_and_goes_on_exactly_from_its_stored_state(optim):
+    task = tiny.task(seq_length=16)
+    batch = task.collate(list(task.samples(list(tiny.rows(20)), np.random.RandomState(0))))
+    args = HFTrainerArguments(optim=optim, learning_rate=0.03)
+
+    def learner(model):
+        return model, Inner(algorithms.from_settings(args, model), list(model.parameters()))
+
+    def learn(model, inner):
+        for _ in range(15):
+            model.zero_grad()
+            (loss := task.loss(model, batch)).backward()
+            inner.step(1.0)
+        return loss.item()
+
+    model, inner = learner(tiny.model(task, "llama"))
+    before, after = task.loss(model, batch).item(), learn(model, inner)
+    assert after < before - 0.3
+    twin, twins_inner = learner(copy.deepcopy(model))
+    tensors = {}
+    described = packing.split(inner.state(), tensors, "state")
+    twins_inner.load(packing.join(described, packing.unshard(data for _, data in packing.shards("state", tensors))))
+    rebuilt = Inner(algorithms.from_spec(inner.spec), list(twin.parameters()))
+    rebuilt.check_same(inner.spec)
+    assert learn(twin, twins_inner) == learn(model, inner)
+    assert ("momentum_buffer" in inner.optimizer.state[model.model.layers[0].mlp.up_proj.weight]) == (optim == "muon")
+    assert "exp_avg" in inner.optimizer.state[model.lm_head.weight]
+
+
+@pytest.mark.parametrize(("clamp_value", "trusted_norm"), [(10000, 20), (5, 5)])
+def test_lambs_step_is_as_long_as_the_clamped_weight_norm(clamp_value, trusted_norm):
+    model = torch.nn.Linear(10, 10, bias=False)
+    torch.nn.init.constant_(model.weight, 2.0)
+    args = HFTrainerArguments(optim="lamb", learning_rate=0.01, clamp_value=clamp_value)
+    model.weight.grad = torch.arange(100.0).view(10, 10) - 30
+    algorithms.from_settings(args, model)([model.weight]).step()
+    assert (model.weight - 2).norm().item() == pytest.approx(0.01 * trusted_norm, rel=1e-3)
+
+
+def test_muon_takes_the_steps_of_torchs_own():
+    shapes = [(24, 8), (8, 24), (24, 8)]
+    ours, theirs = ([torch.nn.Parameter(torch.ones(shape)) for shape in shapes] for _ in range(2))
+    settings = {"lr": 0.1, "weight_decay": 0.1, "momentum": 0.8}
+    optimizers = (
+        MuonWithAdamW([{"params": ours, "muon": True, **settings}]),
+        torch.optim.Muon(theirs, adjust_lr_fn="match_rms_adamw", **settings),
+    )
+    torch.manual_seed(0)
+    for _ in range(3):
+        for mine, reference in zip(ours, theirs, strict=True):
+            mine.grad = reference.grad = torch.randn_like(mine)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0.003)  # torch's rounds to bfloat16
