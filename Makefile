@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-parts test-swarms bench soak offenders leaks lint lock
+.PHONY: install demo test test-parts test-swarms test-xla bench soak offenders leaks finetune gpu lint lock
 
 install: $(VENV)/installed
 
@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/potluck local configs/tiny-lm.yaml --peers 3 --output_dir outputs/demo
 
 # The tests that start no swarm use the time that the swarms spend waiting.
-NO_SWARM := $(foreach name,codecs fuzz planning protocol round settings simulation training,tests/test_$(name).py)
+NO_SWARM := $(foreach name,algorithms codecs data fuzz hardware planning protocol round settings simulation tasks,tests/test_$(name).py)
 
 test: install
 	$(MAKE) --jobs 2 --keep-going --no-print-directory test-parts test-swarms
@@ -28,6 +28,11 @@ test-parts: install
 
 test-swarms: install
 	$(BIN)/pytest $(addprefix --ignore=,$(NO_SWARM))
+
+test-xla:
+	$(PYTHON) -m venv build/xla
+	build/xla/bin/pip install --quiet --editable '.[tpu]' pytest hypothesis
+	build/xla/bin/pytest tests/test_swarm_tasks.py -k xla
 
 build/torchft/installed: benchmarks/speed/requirements-torchft.txt requirements.txt
 	$(PYTHON) -m venv --clear build/torchft
@@ -41,7 +46,10 @@ bench: install build/torchft/installed
 soak: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py $(MINUTES)
 
-offenders leaks: install
+finetune: install
+	PYTHONPATH=tests POTLUCK_TEST_PATIENCE=3600 $(BIN)/python benchmarks/finetune.py $(if $(CORPUS),"$(CORPUS)")
+
+offenders leaks gpu: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/$@.py
 
 lint: install

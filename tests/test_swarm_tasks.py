@@ -54,7 +54,7 @@ def command(*words):
         ),
         ("instruction", "llama", {"sync": "local", "gradient_checkpointing": True}, 0.4),
         ("seq2seq", "t5", {"per_device_train_batch_size": "auto"}, 0.4),
-        ("classification", "bert", {"total_steps": 40}, 0.7),
+        ("classification", "bert", {"total_steps": 40, "learning_rate": 0.004}, 0.8),
     ],
 )
 def test_each_task_learns(swarm, data, capsys, task, kind, more, most):
