@@ -101,7 +101,8 @@ BAD = {
     "strings.json": ('["a", "b"]', "item 1: expected an object"),
     "plain.txt": ("text,label", "is read as plain text"),
     "fake.parquet": (CSV, "cannot load"),
-    "empty.csv": ("", "too little data"),
+    "empty.csv": ("text,label\n", "has no rows"),
+    "one.csv": ("text,label\na,1", "too little data"),
 }
 
 

@@ -67,7 +67,10 @@ class Reader:
             elif corpus.sources == (builtin.DOCSTRINGS,):
                 yield from self.entries_in(builtin.docstring_rows(path), str(corpus))
             elif files.format_of(path):
-                yield from self.entries_in(files.rows_of(path, corpus.encoding, self._suits), str(path))
+                rows = files.rows_of(path, corpus.encoding, self._suits)
+                if not (first := list(itertools.islice(rows, 1))):  # as a failed export leaves it
+                    raise UsageError(f"{path} has no rows: export it again, or leave it out")
+                yield from self.entries_in(itertools.chain(first, rows), str(path))
             else:
                 yield from self._plain_text(path)
 

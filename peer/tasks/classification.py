@@ -1,6 +1,7 @@
 """One label for a text, or for a pair of texts."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -24,7 +25,7 @@ class Classification(Task):
 
     @classmethod
     def clean(cls, record: Record) -> Record:
-        label = check_texts(record, *cls.columns)["label"].strip()
+        label = unicodedata.normalize("NFC", check_texts(record, *cls.columns)["label"].strip())
         return record | {"label": re.sub(r"^(-?\d+)\.0+$", r"\1", label)}  # as pandas writes a column with gaps
 
     @classmethod
