@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from potluck.peer.data import sharing
+from potluck.peer.data import sharing, streams
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import UsageError
 from potluck.peer.optimizer.steering import Steering
@@ -50,6 +50,8 @@ def _new_data(corpus: Corpus, args: HFTrainerArguments, steering: Steering, fold
         raise UsageError("dataset: this run was founded by a script, which reads its own data")
     if corpus.kind == "files" and not args.share_data:
         raise UsageError("dataset: new data has to be sent to every member; pass --share_data to allow that")
+    if corpus.hub and not streams.is_open_to_all(str(corpus)):
+        raise UsageError(f"dataset: {corpus} is private or gated, and running peers would not use their tokens for it")
     with slow_imports():
         from potluck.peer.training.blueprint import Blueprint, shelf_of, surveyed
         from potluck.peer.training.samples import Samples

@@ -102,7 +102,7 @@ def run_swarm(values: dict[str, Any], stop: Stop) -> None:
         if values.get("repo_url"):  # the auxiliary peer last, so that its backup has the last step
             _stop_after_upload(children[0], stop)
         _stop(children[:1])
-    _print_results(folder, plan.trainer_args.task_file)
+    _print_results(folder, values)
 
 
 def _events(folder: Folder) -> list[dict[str, Any]]:
@@ -163,11 +163,12 @@ def _stop_after_upload(aux: _Child, stop: Stop) -> None:
         raise aux.failure()
 
 
-def _print_results(folder: Folder, task_file: str | None) -> None:
+def _print_results(folder: Folder, values: dict[str, Any]) -> None:
     with slow_imports():
         from potluck.peer.training.exported import evaluate_folder
 
-    args, corpus = evaluation_of(folder.model, {"task_file": task_file})
+    own = {name: values[name] for name in values.keys() & {"task_file", "device", "bf16", "fp16"}}
+    args, corpus = evaluation_of(folder.model, own)
     score, sample = evaluate_folder(folder.model, args, corpus, folder.cache, with_sample=True)
     before = [event["loss"] for event in _events(folder) if event["event"] == "eval" and event["step"] == 0]
     if sample:

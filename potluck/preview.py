@@ -22,7 +22,7 @@ class Preview:
     def __init__(self, values: dict[str, Any]) -> None:
         self._values, self._args = values, HFTrainerArguments.pick(values | {"dataloader_num_workers": 0})
         self._scratch = tempfile.TemporaryDirectory()
-        self._cache = Path(values.get("cache_dir") or self._scratch.name).expanduser()
+        self._cache = Path(self._scratch.name)
         self.count = functools.cache(lambda: self._samples.count())
 
     def __enter__(self) -> Self:
@@ -40,11 +40,11 @@ class Preview:
             raise UsageError("dataset is not set, and epochs and batches are made of it")
         sources = self._sources()
         with slow_imports():
-            from potluck.peer.training.blueprint import Blueprint, shelf_of, surveyed
+            from potluck.peer.training.blueprint import Blueprint, shelf_of
             from potluck.peer.training.samples import Samples
 
-        shelf, run_files = shelf_of(corpus, self._args, self._cache), Path(self._scratch.name) / "run-files"
-        blueprint = Blueprint.with_tokenizer(surveyed(self._args, shelf), sources, run_files, self._cache)
+        shelf, run_files = shelf_of(corpus, self._args, self._cache), self._cache / "run-files"
+        blueprint = Blueprint.begun(self._args, sources, shelf, run_files, self._cache)
         return Samples(blueprint.task, shelf, self._args.seed)
 
     def model_size(self) -> tuple[int, int]:
@@ -61,6 +61,7 @@ class Preview:
         config = models.load_config(source, self._cache)
         with torch.device("meta"):
             model = models.new_model(task, config)
+            models.check_length(model, self._args.seq_length)
             model = lora.adapted(model, task, []) if self._args.lora_r else model
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
@@ -75,7 +76,7 @@ class Preview:
         if contents.left_out:
             print(printable(f"{contents.left_out:,} rows are left out. The first: {contents.first_left_out}"))
         if share := samples.barren_share():
-            print(f"About {share:.0%} of the records give no sample; seq_length may be too short")
+            print(f"About {share:.0%} of the records give no sample: {samples.why_barren}")
         first = samples.first(_BATCHES * size)
         for number in range(_BATCHES):
             batch = task.collate(first[number * size : (number + 1) * size])

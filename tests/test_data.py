@@ -7,6 +7,7 @@ import json
 import lzma
 import subprocess
 import sys
+import types
 from collections import Counter
 
 import datasets
@@ -20,6 +21,7 @@ from potluck import UsageError
 from potluck.peer.data import files, shelf
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.data.order import Order, shuffled
+from potluck.peer.data.records import Cutting
 from potluck.peer.data.sharing import Described, describe
 from potluck.peer.training import models
 
@@ -89,6 +91,7 @@ BAD = {
     "ragged.csv": ("text,label\nyes, really,1\n", "line 2: it has 3 cells where the heading has 2"),
     "short.csv": ("text,label\na,1\nb\n", "line 3: it has 1 cells"),
     "open.csv": ('text,label\na,1\n"b,1\nc,2\n', "line 3: unexpected end of data"),
+    "quotes.tsv": ('text\tlabel\n"a\t1\nb\t1\nc"\t2\n', 'line 2: it opens a " that a later row closes'),
     "twice.csv": ("text,label,Text\na,1,b\n", "the column text twice"),
     "cp1252.csv": (CSV.encode("cp1252"), "is not utf-8 text"),
     "utf16.jsonl": ('{"text": "a"}'.encode("utf-16-le"), "NUL"),
@@ -148,8 +151,42 @@ def test_the_end_of_a_text_is_held_out(tmp_path, name, data, encoding):
     found = read(tmp_path, name, data, task="causal-lm", encoding=encoding, seq_length=16, eval_fraction=0.1)
     training, held_out = ("".join(record["text"] for record in stored(found, half)) for half in (False, True))
     assert training + held_out == TEXT
-    assert len(held_out) == pytest.approx(len(TEXT) / 10, abs=1)
+    assert len(held_out) == pytest.approx(len(TEXT) / 10, abs=20)
+    assert held_out.startswith("café")
+    assert all(record["continues"] for record in stored(found, False))
     assert len(stored(found, False)) > 5
+
+
+def test_short_documents_stay_whole_and_are_found_through_links(tmp_path):
+    (tmp_path / "notes").mkdir(), (tmp_path / "elsewhere").mkdir()
+    for number in range(60):
+        (tmp_path / ("notes", "elsewhere")[number % 2] / f"{number}.md").write_text(f"Note {number}.")
+    (tmp_path / "notes" / "more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere" / "back").symlink_to(tmp_path / "notes")
+    found = tiny.shelf(tmp_path / "cache", dataset=[str(tmp_path / "notes")])
+    expected = [{"text": f"Note {number}."} for number in range(60)]
+    assert sorted(stored(found, False) + stored(found, True), key=str) == sorted(expected, key=str)
+
+
+def test_each_row_is_read_by_the_columns_that_it_fills(tmp_path):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    rows = [
+        {"messages": chat, "prompt": None, "completion": None},
+        {"messages": None, "prompt": "c", "completion": "d"},
+    ]
+    rows += [{"messages": None, "prompt": None, "completion": None, "id": 3}]
+    found = read(tmp_path, "mixed.json", json.dumps(rows), task="instruction").first.contents
+    assert (sum(found.counts), found.left_out) == (2, 1)
+    assert read(tmp_path, "test.csv", CSV, eval_fraction=1).first.contents.counts == [0, 4]
+
+
+def test_shared_records_are_not_cleaned_twice(tmp_path):
+    halving = types.SimpleNamespace(name="a", columns=("label",), other_columns=(), running_text=False)
+    halving.clean = lambda record: {"label": float(record["label"]) / 2}
+    cutting, path = Cutting(halving, 8, 0.5), tiny.write_rows(tmp_path / "a.jsonl", ({"label": n} for n in range(9)))
+    described, paths = describe(shelf.Shelf(Corpus("files", (path,)), cutting, tmp_path), True, 0, tmp_path)
+    received = shelf.Shelf(Corpus("shared", tuple(map(str, paths))), cutting, tmp_path)
+    assert received.first.contents.digest == described["data_digest"]
 
 
 @given(st.integers(1, 3000), st.integers())
@@ -179,7 +216,7 @@ def test_running_text_is_packed_whole_and_a_late_part_needs_no_earlier_one(tmp_p
     read = Counter(int(token) for sample in samples.first(samples.count()) for token in sample["input_ids"])
     expected = Counter(BYTES("".join(record["text"] for record in stored(samples.shelf, False))).input_ids)
     assert (expected - read).total() <= 3  # a last block of one token, in each part
-    assert read - expected == {BYTES.eos_token_id: 1}
+    assert not read - expected
     assert str(late.part(2).samples[:99]) == str(samples.part(2).samples[:99])
     assert list(late._parts) == [2]
 
@@ -254,7 +291,7 @@ def test_a_run_cannot_use_a_volunteers_hub_token_or_files(tmp_path, hub, monkeyp
     with pytest.raises(UsageError, match="names files outside its repository"):
         tiny.shelf(tmp_path, **settings)
     with pytest.raises(UsageError, match="neither built in, shared nor a Hub data set"):
-        Described(str(secret), "", 0, hub_revision="a", hub_segment_rows=1).corpus([], tmp_path, None)
+        Described(str(secret), "", 0, hub_revision="a" * 40, hub_segment_rows=1).corpus([], tmp_path, None)
 
 
 def test_a_mistyped_path_is_not_taken_for_a_hub_data_set(tmp_path, monkeypatch):

@@ -125,7 +125,9 @@ def test_batches_are_padded_to_a_multiple_within_seq_length(multiple, width):
 def found(tmp_path, **settings):
     args = HFTrainerArguments(device="cpu", seq_length=32, **settings)
     sources = Sources.of(args, BasePeerArguments(), founding=True)
-    blueprint = Blueprint.with_tokenizer(args, sources, tmp_path / "run", tmp_path / "cache")
+    data = tiny.write_rows(tmp_path / "data.jsonl", tiny.rows(40))
+    shelf = tiny.shelf(tmp_path, dataset=[data], task=args.task)
+    blueprint = Blueprint.begun(args, sources, shelf, tmp_path / "run", tmp_path / "cache")
     return blueprint, blueprint.found(sources)
 
 
@@ -135,9 +137,10 @@ def test_a_joiner_rebuilds_a_checkpoint_whose_head_is_untied_and_ignores_what_co
     blueprint, model = found(tmp_path, task="seq2seq", model_name_or_path=tiny.pretrained(tmp_path / "t5", original))
     assert not any(str(tmp_path) in path.read_text() for path in blueprint.run_files.iterdir())
     config = blueprint.run_files / "config.json"
-    unsafe = '{"attn_implementation": "a/b", "auto_map": {"AutoConfig": "x.Y"},'
+    unsafe = '{"attn_implementation": "a/b", "auto_map": {"AutoConfig": "x.Y"}, "transformers_weights": "a",'
     config.write_text(config.read_text().replace("{", unsafe, 1))
     rebuilt = loaded(blueprint.model(), [shared_tensors(model)])
+    assert not hasattr(rebuilt.config, "transformers_weights")
     batch = blueprint.task.collate(made(blueprint.task, *tiny.rows(3)))
     assert torch.equal(rebuilt.eval()(**batch).logits, original.eval()(**batch).logits)
 
@@ -187,6 +190,36 @@ def test_adapters_are_all_that_is_shared_and_open_with_peft_or_merged(tmp_path, 
         torch.testing.assert_close(each.eval()(**batch).logits, expected, atol=1e-4, rtol=1e-4)
 
 
+def test_a_pretrained_classifier_keeps_the_order_of_its_labels(tmp_path):
+    known = tiny.task(task="classification", labels=["OWL", "CAT", "FOX", "DOG"])
+    base = tiny.pretrained(tmp_path / "base", tiny.model(known, "bert"))
+    _, model = found(tmp_path, task="classification", model_name_or_path=base)
+    assert model.config.id2label == {0: "owl", 1: "cat", 2: "fox", 3: "dog"}
+
+
+def test_every_block_starts_as_the_tokenizer_starts_an_input(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.bos_token = "[CLS]"
+    models.write_tokenizer(tokenizer, tmp_path)
+    samples = made(tiny.task(models.run_tokenizer(tmp_path), seq_length=3), {"text": "red cat blue fox"})
+    assert [tokenizer.decode(sample["input_ids"]) for sample in samples] == [
+        "[CLS] red cat",
+        "[CLS] blue fox",
+        "[CLS] [EOS]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [(None, "seq_length, 2, may be"), ("{{ raise_exception('No users') }}", "refuses .*: No users")],
+)
+def test_data_that_gives_no_sample_says_why(tmp_path, template, cause):
+    path = tiny.write_rows(tmp_path / "a.jsonl", ({"prompt": f"{n} " * 2000, "completion": "cat"} for n in range(24)))
+    (tokenizer := tiny.tokenizer()).chat_template = template
+    with pytest.raises(UsageError, match=cause):
+        tiny.samples(tmp_path, tokenizer, dataset=[path], task="instruction", seq_length=2).first(1)
+
+
 def test_frozen_weights_come_from_the_hub_or_a_copy_and_are_verified(tmp_path, hub):
     model = tiny.model(tiny.task(), "llama")
     model.save_pretrained(base := tmp_path / "base", max_shard_size="20KB")
@@ -212,6 +245,7 @@ def test_frozen_weights_come_from_the_hub_or_a_copy_and_are_verified(tmp_path, h
     [
         ("llama", {"lora_r": 2, "lora_target_modules": ["q_proj", "vproj"]}, "has no layer vproj"),
         ("llama", {"lora_alpha": 2}, "lora_alpha is set, but lora_r is 0"),
+        ("llama", {"mlm_probability": 0.2}, "is for the task masked-lm"),
         ("llama", {"task": "seq2seq"}, "for the task seq2seq"),
         ("llama", {"task": "sumarize"}, "sumarize is not among causal-lm"),
         ("bert", {"task": "masked-lm"}, "not a whole model for the task masked-lm"),

@@ -1,7 +1,9 @@
 """Where a run's data is."""
 
 import glob
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, Self
 
@@ -15,6 +17,7 @@ from potluck.peer.settings.bundled import BUILTIN
 from potluck.peer.storage.folder import is_a_peers_file
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+REVISION = re.compile(r"[0-9a-f]{40}")  # a branch could move between two looks at it
 
 
 class HubPlace(Struct, frozen=True):
@@ -89,14 +92,21 @@ def _files_in(source: str) -> list[Path]:
     matches = [path] if path.exists() else [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
     if not matches:
         raise UsageError(f"dataset: {source} does not exist")
-    files = []
-    for match in matches:
-        inside = sorted(match.rglob("*")) if match.is_dir() else []
-        # Hidden files are rarely data to learn from, and often secrets.
-        visible = [file for file in inside if not any(part.startswith(".") for part in file.relative_to(match).parts)]
-        files += [file for file in [match, *visible] if file.is_file()]
+    files = [file for match in matches for file in [match, *sorted(_below(match))] if file.is_file()]
     if not is_a_peers_file(path.absolute()):  # unless the user names them
         files = [file for file in files if not is_a_peers_file(file.absolute())]
     if not files:
         raise UsageError(f"dataset: {source} holds no files")
     return files
+
+
+def _below(folder: Path) -> Iterator[Path]:
+    """Follows links, each once. Hidden files are rarely data to learn from, and often secrets."""
+    seen = {folder.resolve()}
+    for root, folders, names in os.walk(folder, followlinks=True):
+        yield from (Path(root, name) for name in names if not name.startswith("."))
+        fresh = {Path(root, name).resolve(): name for name in sorted(folders) if not name.startswith(".")}
+        folders[:] = [
+            name for target, name in fresh.items() if target not in seen and target not in folder.resolve().parents
+        ]
+        seen |= fresh.keys()

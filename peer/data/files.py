@@ -144,6 +144,8 @@ def _table_rows(path: Path, encoding: str, suits: Callable[[Sequence[str]], bool
             if number and any(map(str.strip, cells)):
                 if any(folded[len(cells) :]) or any(map(str.strip, cells[len(columns) :])):
                     raise csv.Error(f"it has {len(cells)} cells where the heading has {len(columns)}")
+                if delimiter == "\t" and any(0 < c.count("\t") == c.count("\n") * (len(columns) - 1) for c in cells):
+                    raise csv.Error('it opens a " that a later row closes')  # many such files are written unquoted
                 yield f"line {line}", dict(zip(columns, cells, strict=False))
             line = above + reader.line_num + 1
     except csv.Error as error:

@@ -18,6 +18,7 @@ from potluck.peer.settings.arguments import column_pair
 Record = dict[str, Any]
 Entry = tuple[bool, bytes]  # whether a record is held out, and its JSON
 CONTINUES = "continues"  # marks a piece of text that does not end its document
+_LONGEST_LINE = 200  # characters by which the held-out end of a file may start early
 HELD_OUT = "held-out"  # in the names of shared files
 
 
@@ -60,10 +61,10 @@ class Reader:
     def entries(self) -> Iterator[Entry]:
         """Of a corpus on this machine."""
         corpus = self._corpus
-        for path in corpus.files():
-            if corpus.kind == "shared":
+        for path in (paths := corpus.files()):
+            if corpus.kind == "shared":  # these have been cleaned, and a second time could change them
                 rows = files.rows_of(path, "utf-8", self._suits)
-                yield from ((HELD_OUT in path.name, self._encoded(row, f"{path}, {place}")) for place, row in rows)
+                yield from ((HELD_OUT in path.name, msgspec.json.encode(row)) for _, row in rows)
             elif corpus.sources == (builtin.DOCSTRINGS,):
                 yield from self.entries_in(builtin.docstring_rows(path), str(corpus))
             elif files.format_of(path):
@@ -72,7 +73,7 @@ class Reader:
                     raise UsageError(f"{path} has no rows: export it again, or leave it out")
                 yield from self.entries_in(itertools.chain(first, rows), str(path))
             else:
-                yield from self._plain_text(path)
+                yield from self._plain_text(path, is_alone=len(paths) == 1)
 
     def entries_in(self, rows: Iterable[tuple[str, files.Row]], source: str, *, strict: bool = True) -> Iterator[Entry]:
         """A row's content decides if it is held out, so copies of it, here or at another peer, are too."""
@@ -80,7 +81,7 @@ class Reader:
             record = self._picked(row, f"{source}, {place}," if number else source)
             try:
                 if empty := next((name for name, value in record.items() if value is None), None):
-                    if any(value is not None for value in record.values()):
+                    if any(_cell(value) is not None for value in row.values()):
                         self._leave_out(f"{source}, {place}: {empty} is empty")
                     continue
                 data = self._encoded(record, f"{source}, {place}")
@@ -104,66 +105,76 @@ class Reader:
         except (ValueError, TypeError) as error:
             raise UsageError(f"{place}: {one_line(error)}") from None
 
-    def _layout_in(self, names: Iterable[str]) -> tuple[str, ...] | None:
+    def _layouts_in(self, names: Iterable[str]) -> list[tuple[str, ...]]:
         present = {name.strip().casefold() for name in names}
-        return next((layout for layout in self._layouts if present.issuperset(self._sources(*layout))), None)
+        return [layout for layout in self._layouts if present.issuperset(self._sources(*layout))]
 
     def _sources(self, *columns: str) -> list[str]:
         return [source.casefold() for column in columns for source in self._mapping.get(column, [column])]
 
     def _suits(self, names: Sequence[str]) -> bool:
-        return self._layout_in(names) is not None
+        return bool(self._layouts_in(names))
 
     def _needs(self) -> str:
         layouts = [layout for layout in self._layouts if not any(set(other) < set(layout) for other in self._layouts)]
         return f"{self._schema.name} needs {', or '.join(' and '.join(self._sources(*each)) for each in layouts)}"
 
     def _picked(self, row: files.Row, place: str) -> Record:
-        if (layout := self._layout_in(row)) is None:
+        if not (layouts := self._layouts_in(row)):
             theirs = ", ".join(row)[:300] or "none"
             remedy = f"name yours as in --columns {self._layouts[-1][0]}=YOUR_COLUMN"
             raise UsageError(f"{place} has the columns {theirs}, but {self._needs()}: {remedy}")
         cells = {name.strip().casefold(): value for name, value in row.items()}
         if len(cells) < len(row):
             names = [name.strip().casefold() for name in row]
-            if twice := next((name for name in self._sources(*layout) if names.count(name) > 1), None):
+            if twice := next((name for name in self._sources(*layouts[0]) if names.count(name) > 1), None):
                 raise UsageError(f"{place} has the column {twice} twice")
-        record = {}
-        for column in layout:
-            values = [value for source in self._sources(column) if (value := _cell(cells[source])) is not None]
-            record[column] = "\n\n".join(map(str, values)) if len(values) > 1 else next(iter(values), None)
-        return record
+        records = [{column: self._joined(column, cells) for column in layout} for layout in layouts]
+        return next((record for record in records if None not in record.values()), records[-1])
 
-    def _plain_text(self, path: Path) -> Iterator[Entry]:
-        """The end of every file is held out, so peers whose sets of files differ still hold out the same text."""
+    def _joined(self, column: str, cells: files.Row) -> Any:
+        values = [value for source in self._sources(column) if (value := _cell(cells[source])) is not None]
+        return "\n\n".join(map(str, values)) if len(values) > 1 else next(iter(values), None)
+
+    def _plain_text(self, path: Path, *, is_alone: bool) -> Iterator[Entry]:
+        """A short file is held out or not, like a row. Of any other, the end is."""
         if not self._schema.running_text:
             raise UsageError(f"{path} is read as plain text, but {self._needs()}, in JSON Lines, JSON, CSV or Parquet")
         encoding = self._corpus.encoding
-        cut = round(sum(map(len, files.text_of(path, encoding))) * (1 - self._cutting.eval_fraction))
+        length = sum(map(len, files.text_of(path, encoding)))
+        if length <= self._cutting.piece_characters and not is_alone:
+            pieces = self._pieces(files.text_of(path, encoding))
+            yield from ((lot_of(piece) < self._cutting.eval_fraction, piece) for piece in pieces)
+            return
 
         def halves() -> Iterator[tuple[bool, str]]:
-            left = cut
+            left = round(length * (1 - self._cutting.eval_fraction))
             for text in files.text_of(path, encoding):
-                yield from ((held_out, half) for held_out, half in ((False, text[:left]), (True, text[left:])) if half)
+                cut = _break_before(text, max(left - _LONGEST_LINE, 0), left) if 0 < left < len(text) else left
+                yield from ((held_out, half) for held_out, half in ((False, text[:cut]), (True, text[cut:])) if half)
                 left = max(left - len(text), 0)
 
         for held_out, half in itertools.groupby(halves(), key=lambda item: item[0]):
-            yield from ((held_out, piece) for piece in self._pieces(text for _, text in half))
+            yield from ((held_out, piece) for piece in self._pieces((text for _, text in half), ends=held_out))
 
-    def _pieces(self, texts: Iterable[str]) -> Iterator[bytes]:
-        """One document, cut at line ends or else at spaces."""
+    def _pieces(self, texts: Iterable[str], *, ends: bool = True) -> Iterator[bytes]:
+        """Of one document."""
         size, rest = self._cutting.piece_characters, ""
         for text in texts:
             rest, start = rest + text, 0
             while len(rest) - start > size:
-                end = start + size
-                stop = rest.rfind("\n", start, end) + 1 or rest.rfind(" ", start + 1, end)
-                stop = stop if stop > start else end
+                stop = _break_before(rest, start, start + size)
                 yield msgspec.json.encode({"text": rest[start:stop], CONTINUES: True})
                 start = stop
             rest = rest[start:]
         if rest:
-            yield msgspec.json.encode({"text": rest})
+            yield msgspec.json.encode({"text": rest} if ends else {"text": rest, CONTINUES: True})
+
+
+def _break_before(text: str, start: int, end: int) -> int:
+    """At a line's end, or else at a space."""
+    stop = text.rfind("\n", start, end) + 1 or text.rfind(" ", start + 1, end)
+    return stop if stop > start else end
 
 
 def lot_of(data: bytes) -> float:

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from potluck.peer.data.builtin import DOCSTRINGS, STDLIB
-from potluck.peer.data.corpus import HUB_NAME, Corpus, HubPlace
+from potluck.peer.data.corpus import HUB_NAME, REVISION, Corpus, HubPlace
 from potluck.peer.data.records import HELD_OUT
 from potluck.peer.data.shelf import Shelf
 from potluck.peer.data.store import Store
@@ -50,7 +50,9 @@ class Described(msgspec.Struct, frozen=True):
         if self.dataset in (STDLIB, DOCSTRINGS):
             return Corpus("builtin", (self.dataset,), columns=columns)
         if not (
-            HUB_NAME.fullmatch(self.dataset) and self.hub_revision and self.hub_segment_rows > 0 <= self.hub_shards
+            HUB_NAME.fullmatch(self.dataset)
+            and REVISION.fullmatch(self.hub_revision or "")
+            and self.hub_segment_rows > 0 <= self.hub_shards
         ):
             raise DamagedError("the run's dataset is neither built in, shared nor a Hub data set")
         named = own is not None and own.sources == (self.dataset,)

@@ -47,7 +47,7 @@ class Shelf:
             stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
             key = (self._recipe, self.corpus.sources, stamps, self.corpus.encoding)
             store = Store.cached(self._cache, key, reader, reader.entries)
-        if not all(store.contents.counts):
+        if not (store.contents.counts[True] and (store.contents.counts[False] or self.cutting.eval_fraction == 1)):
             why = f" ({store.contents.first_left_out})" if store.contents.left_out else ""
             raise UsageError(f"dataset: {self.corpus} has too little data to train on some and hold some out{why}")
         return store

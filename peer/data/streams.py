@@ -61,6 +61,14 @@ def latest_revision(repo: str) -> str:
         return str(HfApi().dataset_info(repo).sha)
 
 
+def is_open_to_all(repo: str) -> bool:
+    from huggingface_hub import HfApi
+
+    with asking_for(repo):
+        info = HfApi().dataset_info(repo)
+    return not (info.private or info.gated)
+
+
 def hub_stream(repo: str, revision: str, config: str | None, split: str, cache: Path, *, own_token: bool) -> Any:
     token = None if own_token else False
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from potluck.peer.protocol.manifest import OWN_DATA, Run
 from potluck.peer.settings import multiaddrs
-from potluck.peer.settings.arguments import BasePeerArguments
+from potluck.peer.settings.arguments import MAX_COUNT, BasePeerArguments
 from potluck.peer.storage import files
 
 _NO_WAY_IN = (
@@ -20,7 +20,7 @@ _WHO = (f"{_NO_WAY_IN}\nOn this machine only, others", f"{_NO_WAY_IN}\nOn this n
 
 def words_to_fill_in(run: Run, model: str = "YOUR_COPY", dataset: Sequence[str] = ("YOUR_DATA",)) -> tuple[str, ...]:
     """The flags for what the swarm does not send."""
-    settings, words = run.manifest.settings, list[str]()
+    settings, words = run.at(MAX_COUNT).settings, list[str]()
     if settings.get("task_digest") and not settings.get("task_installed"):
         words += ["--task_file", "YOUR_TASK.py"]
     if settings.get("lora_r") and not settings.get("base_repo"):

@@ -57,7 +57,7 @@ class HFTrainerArguments(Settings):
     )
     encoding: str = setting("utf-8", "Encoding of the files")
     share_data: bool = setting(False, "Send the founder's data to every member, instead of each bringing its own", RUN)
-    eval_fraction: float = setting(0.05, "Share of the data that is held out", RUN, above=0, below=1)
+    eval_fraction: float = setting(0.05, "Share of the data that is held out; 1 suits a test set", RUN, above=0, most=1)
     seq_length: int = setting(512, "Most tokens in one sample", RUN, least=2, most=2**24)
     pad_to_multiple_of: int = setting(8, "Pad a batch of short samples to a multiple of this length", least=1)
     dataloader_num_workers: int = setting(1, "Threads that tokenize ahead; 0 tokenizes in the loop", least=0, most=64)

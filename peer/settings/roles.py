@@ -65,7 +65,7 @@ RELAY_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"relay_only", "identity_path",
 PLAN_FLAGS = _names(PlanArguments) | {
     *_DATA,
     *_TASK,
-    *("json", "model_name_or_path", "model_config_path", "tokenizer_path", "cache_dir", "optim", "bandwidth", "bf16"),
+    *("json", "model_name_or_path", "model_config_path", "tokenizer_path", "optim", "bandwidth", "bf16"),
     *("lora_r", "lora_target_modules", "seed", "pad_to_multiple_of", "per_device_train_batch_size"),
     *("total_steps", "total_samples", "num_train_epochs", "target_batch_size", "warmup_steps"),
     *("eval_steps", "logging_steps", "save_steps", "backup_every_steps"),

@@ -32,6 +32,7 @@ class Task(ABC):
 
     def __init__(self, args: HFTrainerArguments, tokenizer: Any) -> None:
         self.args, self.tokenizer = args, tokenizer
+        self.complaints: set[str] = set()  # why records have given no sample, for the user
 
     @classmethod
     def clean(cls, record: Record) -> Record:
@@ -41,6 +42,11 @@ class Task(ABC):
     @classmethod
     def survey(cls, args: HFTrainerArguments, values_in: Callable[[str, int], list[str]]) -> HFTrainerArguments:
         """Completes or checks the settings. `values_in(column, most)` gives the distinct values in the data."""
+        return args
+
+    @classmethod
+    def follow_pretrained(cls, args: HFTrainerArguments, stated: HFTrainerArguments, config: Any) -> HFTrainerArguments:
+        """Fits what `survey` has added to the stated settings to the config of the weights that a run starts from."""
         return args
 
     @classmethod  # noqa: B027 - most tasks take a tokenizer as it is

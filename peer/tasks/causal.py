@@ -71,6 +71,9 @@ class CausalLM(NextToken):
         separator = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
         texts = encodings(self.tokenizer, records)
         tokens = np.concatenate([np.array(text.ids + separator * ends, np.int32) for text, ends in texts])
-        for start in range(0, len(tokens) - 1, self.args.seq_length):  # a last block of one token would score nothing
-            block = tokens[start : start + self.args.seq_length]
+        # A model whose tokenizer starts every input with a token can fail badly without it.
+        begin = [id for id in self.tokenizer("a").input_ids[:1] if id == self.tokenizer.bos_token_id]
+        room = self.args.seq_length - len(begin)
+        for start in range(0, len(tokens) + len(begin) - 1, room):  # a last block of one token would score nothing
+            block = np.concatenate([np.array(begin, np.int32), tokens[start : start + room]])
             yield {"input_ids": block, "labels": block}

@@ -44,6 +44,14 @@ class Classification(Task):
         return args.changed(labels=labels)
 
     @classmethod
+    def follow_pretrained(cls, args: HFTrainerArguments, stated: HFTrainerArguments, config: Any) -> HFTrainerArguments:
+        """A head that knows these labels already keeps them in its order."""
+        numbers = {str(label).casefold(): number for number, label in config.id2label.items()}
+        if stated.labels or numbers.keys() != {label.casefold() for label in args.labels}:
+            return args
+        return args.changed(labels=sorted(args.labels, key=lambda label: numbers[label.casefold()]))
+
+    @classmethod
     def prepare_tokenizer(cls, tokenizer: Any) -> None:
         if tokenizer.pad_token is None:  # by which a causal model finds a text's end
             tokenizer.pad_token = tokenizer.eos_token

@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from potluck.peer.data.records import Record
-from potluck.peer.errors import UsageError
+from potluck.peer.errors import UsageError, one_line
 from potluck.peer.tasks.base import IGNORED, Random, Sample, check_texts
 from potluck.peer.tasks.causal import NextToken
 
@@ -55,7 +55,8 @@ class Instruction(NextToken):
         for record in records:
             try:
                 texts = list(self._texts(record["messages"]))
-            except jinja2.TemplateError:  # it refuses this conversation, such as for its order of turns
+            except jinja2.TemplateError as error:
+                self.complaints.add(f"the chat template refuses a conversation: {one_line(error)}")
                 continue
             for text, answers in texts:
                 encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)

@@ -1,10 +1,12 @@
 """An encoder reads the prompt, and a decoder writes the completion."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from transformers import AutoModelForSeq2SeqLM
 
 from potluck.peer.data.records import Record
+from potluck.peer.errors import UsageError
 from potluck.peer.tasks.base import Random, Sample, Task, check_texts
 
 
@@ -18,6 +20,13 @@ class Seq2Seq(Task):
     @classmethod
     def clean(cls, record: Record) -> Record:
         return check_texts(record, *cls.columns)
+
+    @classmethod
+    def prepare_tokenizer(cls, tokenizer: Any) -> None:
+        if hasattr(tokenizer, "set_tgt_lang_special_tokens"):
+            raise UsageError(
+                "seq2seq cannot set the language codes that this tokenizer needs, as mBART's and NLLB's do"
+            )
 
     def samples(self, records: list[Record], random: Random) -> Iterable[Sample]:
         for record in records:

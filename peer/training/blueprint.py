@@ -16,7 +16,7 @@ from potluck.peer.data.shelf import Shelf
 from potluck.peer.errors import UsageError
 from potluck.peer.settings.arguments import HFTrainerArguments
 from potluck.peer.tasks.base import Task
-from potluck.peer.tasks.registry import find_task
+from potluck.peer.tasks.registry import find_task, refuse_idle_settings
 from potluck.peer.training import lora, models
 from potluck.peer.training.sources import Sources
 
@@ -41,10 +41,14 @@ class Blueprint:
     cache: Path
 
     @classmethod
-    def with_tokenizer(cls, args: HFTrainerArguments, sources: Sources, run_files: Path, cache: Path) -> Self:
-        """The start of a new run's files."""
+    def begun(cls, stated: HFTrainerArguments, sources: Sources, shelf: Shelf, run_files: Path, cache: Path) -> Self:
+        """A new run's settings and tokenizer, which are all that its samples need."""
         assert sources.tokenizer
         models.quiet_transformers()
+        refuse_idle_settings(stated)
+        args = surveyed(stated, shelf)
+        if sources.weights:
+            args = find_task(args).kind.follow_pretrained(args, stated, models.load_config(sources.weights, cache))
         tokenizer = models.load_tokenizer(sources.tokenizer, cache)
         find_task(args).kind.prepare_tokenizer(tokenizer)
         shutil.rmtree(run_files, ignore_errors=True)

@@ -43,8 +43,9 @@ def _open(folder: Path, args: HFTrainerArguments, cache: Path | None) -> tuple[T
         saved = lora.library().PeftConfig.from_pretrained(folder).base_model_name_or_path
         own = args.model_name_or_path or (saved if not frozen.repo and Path(saved).is_dir() else None)
         config = models.load_config(str(folder / lora.BASE_CONFIG), None)
+        dtype = torch.bfloat16 if args.bf16 else torch.float32
         options = {"use_safetensors": True, "generation_config": models.generation_config_in(folder)}
-        model, _ = models.pretrained_model(task, str(frozen.locate(own, cache)), config, None, **options)
+        model, _ = models.pretrained_model(task, str(frozen.locate(own, cache)), config, None, dtype, **options)
         return task, lora.library().PeftModel.from_pretrained(model, folder)
 
 
@@ -57,7 +58,12 @@ def evaluate_folder(
         task, model = _open(folder, surveyed(args, shelf), cache)
         models.check_fit(model, task.tokenizer, args.seq_length)
         samples = Samples(task, shelf, args.seed).held_out()
-    score = evaluate(task, model.to(hardware.device), samples, hardware)
+    try:
+        score = evaluate(task, model.to(hardware.device), samples, hardware)
+    except torch.OutOfMemoryError:
+        raise UsageError(
+            f"{hardware.device} has too little memory for this model: try --bf16 or --device cpu"
+        ) from None
     if not math.isfinite(score.loss):
         raise UsageError(f"the model in {folder} gives a loss that is not finite")
     return score, _write_sample(task, model, samples[0]) if with_sample and isinstance(task, CausalLM) else ""

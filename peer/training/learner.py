@@ -43,6 +43,11 @@ def prepare(model: Any, task: Task, hardware: Hardware) -> Any:
     return model.to(hardware.device).train()
 
 
+def _sleep(seconds: float) -> bool:
+    time.sleep(seconds)
+    return True
+
+
 class Learner:
     devices = 1
 
@@ -52,6 +57,7 @@ class Learner:
         size = task.args.per_device_train_batch_size
         self.size = self._pass_size = 1 if size == "auto" else size
         self._batches, self._shrunk_under = 0, math.inf
+        self.pause: Callable[[float], bool] = _sleep  # for so many seconds. False if the batch is no longer wanted
 
     def find_size(self, samples: Sequence[Sample], most: int) -> None:
         """The largest that fits, of 1, 2, 4 and so on up to `most`, were all samples as long as the longest here."""
@@ -93,6 +99,9 @@ class Learner:
                     return learnt
                 continue
             waiting = self._make_room(min(self._pass_size, len(samples)), waiting)  # once the error has let go of it
+            if waiting and not self.pause(_PAUSE_SECONDS):
+                return Learnt(0.0, 0)
+            self._room.look()
 
     def _passes(self, samples: Sequence[Sample]) -> Learnt:
         task, hardware, size = self._task, self._hardware, self._pass_size
@@ -132,8 +141,6 @@ class Learner:
         if not waiting:
             text = f"Waiting for other programs to leave room on {self._hardware.device}; or {SAVINGS}"
             self._tell("paused", text, warning=True)
-        time.sleep(_PAUSE_SECONDS)
-        self._room.look()
         self._shrunk_under = min(self._shrunk_under, self._room.allowance)
         return True
 

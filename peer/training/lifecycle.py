@@ -13,7 +13,7 @@ from potluck.peer.settings.schedule import crosses
 from potluck.peer.training import notes
 from potluck.peer.training.evaluation import evaluate, report
 from potluck.peer.training.hardware import Hardware
-from potluck.peer.training.workload import Workload
+from potluck.peer.training.workload import LATEST, Workload
 
 
 class Lifecycle:
@@ -31,8 +31,8 @@ class Lifecycle:
             if schedule.warmup_steps > schedule.total_steps:
                 text = f"warmup_steps is {schedule.warmup_steps}, so the run ends before it reaches its learning_rate"
                 self._events.say(text, warning=True)
-        elif self._runnable and self._workload.corpus(0):
-            self._workload.samples(0).held_out()  # so that a fault in it shows now, and not at the run's end
+        elif self._runnable and self._workload.corpus(LATEST):
+            self._workload.samples(LATEST).held_out()  # so that a fault in it shows now, and not at the run's end
 
     def arrive(self, participation: Participation) -> None:
         membership = self._membership

@@ -1,5 +1,6 @@
 """The training peer."""
 
+import functools
 import time
 import zlib
 from typing import Any
@@ -10,7 +11,9 @@ from potluck.peer.errors import UsageError
 from potluck.peer.optimizer import algorithms
 from potluck.peer.optimizer.collaborative import CollaborativeOptimizer
 from potluck.peer.optimizer.membership import Membership
+from potluck.peer.optimizer.participation import Participation
 from potluck.peer.optimizer.reports import StepReport
+from potluck.peer.settings.arguments import NEVER
 from potluck.peer.storage.events import Events
 from potluck.peer.training import ranks
 from potluck.peer.training.feed import Feed
@@ -20,10 +23,10 @@ from potluck.peer.training.learner import SAVINGS, Crew, Learner, prepare
 from potluck.peer.training.lifecycle import Lifecycle
 from potluck.peer.training.plan import Plan
 from potluck.peer.training.stopping import Stop
-from potluck.peer.training.workload import Workload
+from potluck.peer.training.workload import LATEST, Workload
 from potluck.peer.training.xla import XlaDevices
 
-# With auto, a step holds at least this many of one peer's batches: few would overshoot it, or make few local steps.
+# With auto, a step holds at least this many batches from each trainer: few would overshoot it, or make few local steps.
 _FEWEST_BATCHES = {"gradients": 4, "local": 60}
 _PROBED_SAMPLES = 256
 
@@ -52,6 +55,8 @@ def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> 
     )
     torch.manual_seed(zlib.crc32(f"{membership.key.peer_id} {optimizer.global_step}".encode()))  # its own dropout
     feed, participation = Feed(workload, optimizer), optimizer.participation
+    if isinstance(crew, Learner):
+        crew.pause = functools.partial(_follow_run, participation)
     try:
         lifecycle.arrive(participation)
         while args.do_train and not (optimizer.finished or optimizer.global_step >= args.max_steps or stop.requested):
@@ -71,16 +76,21 @@ def _crew(workload: Workload, model: Any, hardware: Hardware, place: Place) -> t
     crew: Crew
     crew = learner = Learner(workload.blueprint.task, model, hardware, events.emit)
     if args.do_train:
-        first = workload.samples(0).first(_PROBED_SAMPLES)  # tokenized before there is a swarm to keep waiting
+        first = workload.samples(LATEST).first(_PROBED_SAMPLES)  # tokenized before there is a swarm to keep waiting
         if args.num_tpus:
             crew = XlaDevices(workload.blueprint.task, model)
         elif args.per_device_train_batch_size == "auto":
-            passes = _FEWEST_BATCHES[rules.sync] * place.size * args.gradient_accumulation_steps
+            passes = _FEWEST_BATCHES[rules.sync] * rules.min_trainers * place.size * args.gradient_accumulation_steps
             learner.find_size(first, most=max(rules.target_batch_size // passes, 1))
             events.emit("batch_size", f"per_device_train_batch_size is {learner.size} here", size=learner.size)
     if place.size > 1:
         crew = ranks.Ranks(workload.blueprint, model, hardware, learner)
     return crew, learner.size * args.gradient_accumulation_steps * crew.devices
+
+
+def _follow_run(participation: Participation, seconds: float) -> bool:
+    participation.wait_for_step(NEVER, seconds)
+    return not participation.engine.ended
 
 
 def _version_of_weights(optimizer: CollaborativeOptimizer) -> object:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from potluck.peer.data.corpus import HUB_NAME
+from potluck.peer.data.corpus import HUB_NAME, REVISION
 from potluck.peer.errors import DamagedError, UsageError, reading
 from potluck.peer.storage import files
 from potluck.peer.storage.hub import asking
@@ -50,8 +50,9 @@ class Frozen(msgspec.Struct, frozen=True):
     def read(cls, folder: Path) -> Self:
         with reading("the run's description of its frozen weights"):
             frozen = msgspec.json.decode((folder / NAME).read_bytes(), type=cls)
-        if not (all(map(_WEIGHTS.fullmatch, frozen.hashes)) and HUB_NAME.fullmatch(frozen.repo or "a/b")):
-            raise DamagedError("the run's frozen weights are named by a path")
+        pinned = not frozen.repo or (HUB_NAME.fullmatch(frozen.repo) and REVISION.fullmatch(frozen.revision or ""))
+        if not (pinned and all(map(_WEIGHTS.fullmatch, frozen.hashes))):
+            raise DamagedError("the run's frozen weights are not safetensors at one revision")
         return frozen
 
     @property

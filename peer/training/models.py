@@ -22,7 +22,7 @@ GENERATION_CONFIG = "generation_config.json"
 _UNTIED = "untied.json"
 _SPECIAL_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-# Through these a config could have transformers fetch and run code, or tell others of the founder's folders.
+# Through these a config could have transformers run code or read other files, or name the founder's folders.
 _UNSAFE_KEYS = (
     "auto_map",
     "attn_implementation",
@@ -30,6 +30,7 @@ _UNSAFE_KEYS = (
     "quantization_config",
     "configuration_files",
     "name_or_path",
+    "transformers_weights",
 )
 
 
@@ -183,6 +184,10 @@ def check_fit(model: Any, tokenizer: Any, seq_length: int) -> None:
     rows = model.get_input_embeddings().weight.shape[0]
     if len(tokenizer) > rows:
         raise UsageError(f"the tokenizer has {len(tokenizer)} tokens, but the model's vocab_size is {rows}")
+    check_length(model, seq_length)
+
+
+def check_length(model: Any, seq_length: int) -> None:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if isinstance(positions, int) and (padding := getattr(table, "padding_idx", None)) is not None:

@@ -35,6 +35,8 @@ class Plan:
             raise UsageError("name a config to found a run, such as tiny-lm, or join one with --initial_peers")
         sources = Sources.of(trainer_args, peer_args, founding=founding)
         corpus = Corpus.named_by(trainer_args)
+        if founding and trainer_args.eval_fraction == 1:
+            raise UsageError("eval_fraction is 1, which leaves nothing to train on")
         check_one_length(trainer_args)
         if founding and not corpus:
             raise UsageError(f"dataset is not set: name the data to train on, or {STDLIB}")

@@ -56,6 +56,7 @@ class Samples:
         self._parts: dict[int, Future[Tokenized]] = {}
         self._idle_tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
         self._held_out: list[Sample] = []
+        self._fruitful, self._tried = False, 0  # whether any record has given a sample, of how many
 
     @contextlib.contextmanager
     def _own_task(self) -> Iterator[Task]:
@@ -78,27 +79,35 @@ class Samples:
         part, seed = self._order.part(number), self._order.seed
         is_all = part.share == 1 and not self.shelf.shards
         samples = self._made_from(part.records, seed, number)
-        if not samples and (is_all or len(part.records) >= _FEWEST_IN_A_PART):
-            raise self._nothing_in(len(part.records))
+        self._fruitful, self._tried = self._fruitful or bool(samples), self._tried + len(part.records)
+        if not samples and (is_all or (not self._fruitful and self._tried >= self._enough_tries)):
+            raise self._nothing_in(self._tried)
         for again in range(1, math.ceil(_FEWEST_IN_A_PART / len(samples)) if is_all else 0):
             samples += self._made_from(part.records, seed, number, again)
         if len(samples) > SLOTS:
             raise UsageError(f"{self.task.name} made {len(samples)} samples of one part, and {SLOTS} is the most")
         return Tokenized(samples, part.next)
 
+    @property
+    def _enough_tries(self) -> int:
+        return min(_FEWEST_IN_A_PART, 2 * self.shelf.first.contents.counts[False])
+
+    @property
+    def why_barren(self) -> str:
+        return min(self.task.complaints, default=f"seq_length, {self.task.args.seq_length}, may be too short")
+
     def _nothing_in(self, count: int, which: str = "") -> UsageError:
         return UsageError(
             f"dataset: none of {count} {which}records in {self.shelf.corpus} gives a sample with anything to score: "
-            f"is seq_length, {self.task.args.seq_length}, too short?"
+            f"{self.why_barren}"
         )
 
     def part(self, number: int) -> Tokenized:
-        workers, is_new = self.task.args.dataloader_num_workers, number not in self._parts
-        if is_new:
-            self._parts[number] = Future()
-            self._parts[number].set_result(self._tokenize(number))
-        self._parts[number] = self._parts.pop(number)  # the latest used come last
-        part = self._parts[number].result()
+        workers, future = self.task.args.dataloader_num_workers, self._parts.pop(number, None)
+        if future is None or future.exception():  # the Hub may be back by now
+            future = Future()
+            future.set_result(self._tokenize(number))
+        self._parts[number], part = future, future.result()  # the latest used come last
         for ahead in range(part.next, part.next + (min(workers, 1) if self.shelf.shards else workers)):
             if ahead not in self._parts:
                 self._parts[ahead] = _in_background(lambda ahead=ahead: self._tokenize(ahead))  # type: ignore[misc]

@@ -11,15 +11,16 @@ from potluck.peer.errors import UsageError
 from potluck.peer.optimizer.invitation import Invitation, words_to_fill_in
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.protocol.manifest import OWN_DATA, Run
-from potluck.peer.settings.arguments import HFTrainerArguments, UpdateArguments
+from potluck.peer.settings.arguments import MAX_COUNT, HFTrainerArguments, UpdateArguments
 from potluck.peer.settings.fields import contradiction
-from potluck.peer.settings.schedule import Schedule, in_steps, run_length
-from potluck.peer.tasks.registry import find_task, refuse_idle_settings
+from potluck.peer.settings.schedule import LENGTHS, Schedule, in_steps, run_length
+from potluck.peer.tasks.registry import find_task
 from potluck.peer.training import models
 from potluck.peer.training.blueprint import Blueprint, shelf_of, surveyed
 from potluck.peer.training.plan import Plan
 from potluck.peer.training.samples import Samples
 
+LATEST = MAX_COUNT  # the step whose data is got ready before joining: what an amendment has replaced may be gone
 _NOTABLE_SHARE = 0.01
 
 
@@ -41,9 +42,8 @@ class Workload:
         args, folder = plan.trainer_args, membership.folder
         assert plan.corpus is not None
         found = find_task(args)
-        refuse_idle_settings(args)
         shelf = shelf_of(plan.corpus, args, folder.cache)
-        blueprint = Blueprint.with_tokenizer(surveyed(args, shelf), plan.sources, folder.run_files, folder.cache)
+        blueprint = Blueprint.begun(args, plan.sources, shelf, folder.run_files, folder.cache)
         described, _ = sharing.describe(shelf, args.share_data, 0, folder.run_files)
         samples = Samples(blueprint.task, shelf, args.seed)
         schedule = Schedule.of(args, run_length(args, plan.collab_args.target_batch_size, samples.count))
@@ -69,6 +69,12 @@ class Workload:
         args, folder = plan.trainer_args, membership.folder
         if isinstance(args.warmup_steps, float):
             args = args.changed(warmup_steps=in_steps(args.warmup_steps, _founding_length(run)))
+        for name in LENGTHS[1:]:
+            if getattr(args, name) not in (None, founded := run.manifest.settings.get(name)):
+                remedy = f"leave it out, or as its founder raise total_steps above {run.total_steps}"
+                raise UsageError(
+                    f"{name} is {getattr(args, name)} here, but was {founded or 'not set'} in this run: {remedy}"
+                )
         args = run.complete(args)
         if find_task(args).digest != run.manifest.settings.get("task_digest"):
             raise UsageError(f"the code of the task {args.task} differs from its founder's: get the same version")
@@ -149,6 +155,9 @@ class Workload:
         surveyed(self.args, shelf)
         same = shelf.first.contents.digest == described.data_digest
         samples = Samples(self.blueprint.task, shelf, self.args.seed if same else secrets.randbits(64))
+        if not same and corpus.kind in ("hub", "shared"):
+            text = f"This peer reads {corpus} otherwise than the founder, so it may repeat others' samples"
+            self.membership.events.say(f"{text}: install the versions that the founder has", warning=True)
         self._report(samples)
         self._current = (described, samples, same)
         return self._current
@@ -159,7 +168,7 @@ class Workload:
             text = f"Left out {contents.left_out} rows of the data. The first: {contents.first_left_out}"
             events.emit("rows_left_out", text, warning=True, rows=contents.left_out)
         if (share := samples.barren_share()) >= _NOTABLE_SHARE:
-            text = f"About {share:.0%} of the records give no sample: raise seq_length, or see plan --show_batches"
+            text = f"About {share:.0%} of the records give no sample: {samples.why_barren}"
             events.emit("records_unused", text, warning=True, share=share)
 
     def invitation(self) -> Invitation:
