@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-parts test-swarms test-xla bench soak offenders leaks finetune gpu lint lock
+.PHONY: install demo test test-parts test-swarms test-xla bench soak offenders leaks corpus finetune gpu lint lock
 
 install: $(VENV)/installed
 
@@ -49,7 +49,7 @@ soak: install
 finetune: install
 	PYTHONPATH=tests POTLUCK_TEST_PATIENCE=3600 $(BIN)/python benchmarks/finetune.py $(if $(CORPUS),"$(CORPUS)")
 
-offenders leaks gpu: install
+offenders leaks corpus gpu: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/$@.py
 
 lint: install

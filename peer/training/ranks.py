@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.settings.arguments import HFTrainerArguments
 from potluck.peer.storage.events import logger
 from potluck.peer.tasks.base import Sample
-from potluck.peer.training.blueprint import Blueprint
+from potluck.peer.training.blueprint import Blueprint, shared_tensors
 from potluck.peer.training.hardware import Hardware, pick_device
 from potluck.peer.training.launch import Place
 from potluck.peer.training.learner import Learner, Learnt, prepare
@@ -55,7 +54,7 @@ class _Group:
         """Every process calls this at once."""
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if refresh:
-            shared: list[Tensor] = [*(parameter.data for parameter in trained), *model.buffers()]
+            shared = [tensor.data for tensor in shared_tensors(model).values()]
             for work in [dist.broadcast(tensor, 0, self._tensors, async_op=True) for tensor in shared]:
                 work.wait()
         try:
