@@ -54,7 +54,7 @@ def command(*words):
         ),
         ("instruction", "llama", {"sync": "local", "gradient_checkpointing": True}, 0.4),
         ("seq2seq", "t5", {"per_device_train_batch_size": "auto"}, 0.4),
-        ("classification", "bert", {"total_steps": 40, "learning_rate": 0.004}, 0.8),
+        ("classification", "llama", {}, 0.6),
     ],
 )
 def test_each_task_learns(swarm, data, capsys, task, kind, more, most):
@@ -79,7 +79,7 @@ def test_the_docs_own_task_learns_from_each_members_own_data(swarm):
     for seed, heading in enumerate(("text,stars", "Review;Stars")):
         rows = (f"{row['text']}{',;'[seed]}{tiny.ANIMALS.index(row['label'])}\n" for row in tiny.rows(99, seed))
         (swarm.root / f"{seed}.csv").write_text(f"{heading}\n{''.join(rows)}")
-    settings = TOGETHER | tiny.from_scratch(swarm.root / "model", "bert") | {"total_steps": 40}
+    settings = TOGETHER | tiny.from_scratch(swarm.root / "model", "llama") | {"total_steps": 40}
     founder = swarm.command("founder", "peer", task="rating", task_file="task.py", dataset="0.csv", **settings)
     assert founder.printed_line[-4:] == ["--task_file", "YOUR_TASK.py", "--dataset", str(swarm.root / "0.csv")]
     own = founder.address | {"dataset": "1.csv", "columns": "text=review", "device": "cpu"}
