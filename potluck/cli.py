@@ -216,6 +216,8 @@ def _run(argv: Sequence[str]) -> int:
         command.run(values, stop)
     except KeyboardInterrupt:
         logging.getLogger("potluck").info("Stopped on request")
+    except BrokenPipeError:
+        return 1  # as under `head`, whose user has seen enough
     except (PotluckError, OSError) as error:
         from potluck.peer.storage.events import printable
 

@@ -42,7 +42,13 @@ def _judged(subject: str, good: bool, fact: str, remedy: str) -> Finding:
 
 def doctor(values: dict[str, Any]) -> None:
     args, trainer_args, failures = BasePeerArguments.pick(values), HFTrainerArguments.pick(values), 0
-    checks = (_platform(), _limits(Folder(args)), _device(trainer_args), _data(trainer_args), _network(values, args))
+    checks = (
+        _platform(),
+        _limits(Folder(args)),
+        _device(trainer_args),
+        _own_files(trainer_args),
+        _network(values, args),
+    )
     for check in checks:
         for finding in check:
             failures += finding.verdict == "FAIL"
@@ -96,19 +102,37 @@ def _device(args: HFTrainerArguments) -> Iterator[Finding]:
     yield _judged("device", right, f"{name}, with torch {torch.__version__}", "It computes wrongly: do not train on it")
 
 
-def _data(args: HFTrainerArguments) -> Iterator[Finding]:
+def _own_files(args: HFTrainerArguments) -> Iterator[Finding]:
+    for subject, name in (("model", args.model_name_or_path), ("task", args.task_file)):
+        if name:
+            there = Path(name).expanduser().exists()
+            yield _judged(subject, there, f"{name} {'is' if there else 'is not'} here", "Ask the organiser for a copy")
     try:
         if corpus := Corpus.named_by(args):
-            with slow_imports():
-                from potluck.peer.training.blueprint import shelf_of
-
-            with tempfile.TemporaryDirectory() as cache:
-                contents = shelf_of(corpus, args, Path(cache)).first.contents
-            yield Finding("ok", "data", f"{sum(contents.counts):,} records of {sum(contents.sizes):,} bytes")
-            if contents.left_out:
-                yield Finding("note", "data", f"{contents.left_out} rows are left out: {contents.first_left_out}")
+            yield _data(corpus, args)
     except PotluckError as error:
-        yield Finding("FAIL", "data", f"{error}. This was checked for --task {args.task}")
+        yield Finding("FAIL", "data", str(error))
+
+
+def _data(corpus: Corpus, args: HFTrainerArguments) -> Finding:
+    """A run's line does not name its task, so without --task any built-in one will do."""
+    with slow_imports():
+        from potluck.peer.tasks.registry import BUILT_IN
+        from potluck.peer.training.blueprint import shelf_of
+
+    stated, failures = "task" in args.stated(), []
+    if args.task_file and not stated:
+        return Finding("note", "data", "Add --task, with the name in the task's file, to check it")
+    for task in [args.task] if stated else reversed(BUILT_IN):  # the default last
+        try:
+            with tempfile.TemporaryDirectory() as cache:
+                contents = shelf_of(corpus, args.changed(task=task), Path(cache)).first.contents
+        except UsageError as error:
+            failures.append(error)
+            continue
+        left_out = f"; {contents.left_out} rows are left out: {contents.first_left_out}" * bool(contents.left_out)
+        return Finding("note" if left_out else "ok", "data", f"{sum(contents.counts):,} records can be read{left_out}")
+    return Finding("FAIL", "data", f"{failures[-1]}{'' if stated else '. Add --task to check it for another'}")
 
 
 def _network(values: dict[str, Any], args: BasePeerArguments) -> Iterator[Finding]:

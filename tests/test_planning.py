@@ -6,7 +6,7 @@ import json
 import pytest
 import tiny
 
-from potluck import CollaborativeArguments, TrainingPeerArguments, UsageError
+from potluck import CollaborativeArguments, TrainingPeerArguments, UsageError, doctor
 from potluck.cli import read_command
 from potluck.peer.data.records import Reader
 from potluck.peer.optimizer.advice import Adviser, RoundTimes
@@ -109,6 +109,13 @@ def test_every_bundled_config_suits_its_task_and_data(path, tmp_path):
     refuse_idle_settings(founding.trainer_args)
     reader = Reader(founding.corpus, shelf_of(founding.corpus, founding.trainer_args, tmp_path).cutting)
     assert len(list(itertools.islice(reader.entries(), 5))) == 5
+
+
+def test_the_doctor_reads_a_members_own_data_without_knowing_the_task(tmp_path):
+    path = tiny.write_rows(tmp_path / "a.jsonl", ({"prompt": n, "completion": "yes"} for n in range(9)))
+    for more, verdicts in (({}, ["ok"]), ({"task": "causal-lm", "model_name_or_path": "YOUR_COPY"}, ["FAIL"] * 2)):
+        findings = doctor._own_files(tiny.HFTrainerArguments(dataset=[path], **more))
+        assert [finding.verdict for finding in findings] == verdicts
 
 
 def advice(rounds, **rules):

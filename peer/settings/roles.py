@@ -60,7 +60,7 @@ AMEND_FLAGS = {
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "total_steps", "target_batch_size"),
 }
 STATUS_FLAGS = _TO_REACH_A_RUN | {"json"}
-DOCTOR_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | _DATA | {"device", "task", "task_file"}
+DOCTOR_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | _DATA | {"device", "task", "task_file", "model_name_or_path"}
 RELAY_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"relay_only", "identity_path", "join_file"}
 PLAN_FLAGS = _names(PlanArguments) | {
     *_DATA,

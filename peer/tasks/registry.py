@@ -18,8 +18,8 @@ from potluck.peer.tasks.masked import MaskedLM
 from potluck.peer.tasks.seq2seq import Seq2Seq
 
 ENTRY_POINTS = "potluck.tasks"
-_BUILT_IN: dict[str, type[Task]] = {
-    kind.name: kind for kind in (CausalLM, MaskedLM, Instruction, Seq2Seq, Classification)
+BUILT_IN: dict[str, type[Task]] = {
+    kind.name: kind for kind in (CausalLM, MaskedLM, Seq2Seq, Instruction, Classification)
 }
 _OWN_SETTINGS = {"mlm_probability": MaskedLM, "labels": Classification}
 
@@ -42,14 +42,14 @@ def find_task(args: HFTrainerArguments) -> Found:
 @functools.cache
 def _find(name: str, file: str | None) -> Found:
     if file:
-        if name in _BUILT_IN:
+        if name in BUILT_IN:
             raise UsageError(f"task_file is set, but task is {name}, which is built in: name the file's with --task")
         return _in_file(name, Path(file).expanduser())
-    if name in _BUILT_IN:
-        return Found(_BUILT_IN[name])
+    if name in BUILT_IN:
+        return Found(BUILT_IN[name])
     installed = importlib.metadata.entry_points(group=ENTRY_POINTS)
     if name not in installed.names:
-        known = ", ".join([*_BUILT_IN, *sorted(installed.names)])
+        known = ", ".join([*BUILT_IN, *sorted(installed.names)])
         raise UnknownTaskError(f"task: {name} is not among {known}: install its package, or pass --task_file")
     with reading(f"the task {name}"):
         kind = installed[name].load()
@@ -80,5 +80,5 @@ def refuse_idle_settings(args: HFTrainerArguments) -> None:
     """A founder's."""
     stated = {name for name, value in args.stated().items() if value not in (None, [])}
     for name, kind in _OWN_SETTINGS.items():
-        if name in stated and args.task in _BUILT_IN and args.task != kind.name:
+        if name in stated and args.task in BUILT_IN and args.task != kind.name:
             raise UsageError(f"{name} is for the task {kind.name}, but task is {args.task}")
