@@ -11,7 +11,7 @@ from potluck.peer.optimizer import algorithms
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.optimizer.memory import release_freed_memory
 from potluck.peer.optimizer.participation import Participation
-from potluck.peer.optimizer.tensors import ModelTensors
+from potluck.peer.optimizer.tensors import ModelTensors, shared_tensors
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.settings.arguments import AuxiliaryPeerArguments, UpdateArguments
 from potluck.peer.startup import slow_imports
@@ -62,7 +62,7 @@ def _serve_model(plan: Plan, membership: Membership, host: Host) -> None:
     # transformers takes seconds to import, and a script's run does without it.
     with slow_imports():
         from potluck.aux.evaluator import Evaluator
-        from potluck.peer.training.blueprint import loaded, shared_tensors
+        from potluck.peer.training.blueprint import loaded
         from potluck.peer.training.hardware import Hardware
         from potluck.peer.training.lifecycle import Lifecycle
         from potluck.peer.training.workload import Workload

@@ -50,7 +50,7 @@ def _new_data(corpus: Corpus, args: HFTrainerArguments, steering: Steering, fold
         raise UsageError("dataset: this run was founded by a script, which reads its own data")
     if corpus.kind == "files" and not args.share_data:
         raise UsageError("dataset: new data has to be sent to every member; pass --share_data to allow that")
-    if corpus.hub and not streams.is_open_to_all(str(corpus)):
+    if corpus.hub and ((info := streams.repo_info(str(corpus))).private or info.gated):
         raise UsageError(f"dataset: {corpus} is private or gated, and running peers would not use their tokens for it")
     with slow_imports():
         from potluck.peer.training.blueprint import Blueprint, shelf_of, surveyed

@@ -10,10 +10,10 @@ import torch
 import transformers
 
 from potluck import BasePeerArguments, HFTrainerArguments, UsageError
-from potluck.peer.optimizer.tensors import ModelTensors
+from potluck.peer.optimizer.tensors import ModelTensors, shared_tensors
 from potluck.peer.tasks.registry import find_task
 from potluck.peer.training import exported, models, notes
-from potluck.peer.training.blueprint import Blueprint, loaded, shared_tensors
+from potluck.peer.training.blueprint import Blueprint, loaded
 from potluck.peer.training.sources import Sources
 
 CHAT = [("system", "0"), ("user", "red"), ("assistant", "the cat"), ("user", "blue"), ("assistant", "the fox")]

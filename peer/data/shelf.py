@@ -111,7 +111,7 @@ class Shelf:
     def _settle(self, hub: HubPlace) -> None:
         """Pins the revision, and reads ahead to see how many rows fill a segment."""
         name, count, size, shards = str(self.corpus), 0, 0, 0
-        hub = replace(hub, revision=streams.latest_revision(name))
+        hub = replace(hub, revision=streams.repo_info(name).sha)
         self.corpus = replace(self.corpus, hub=hub)
         reader = Reader(self.corpus, self.cutting)
         with asking("dataset", name, "read"):

@@ -45,28 +45,14 @@ def parquet_rows(path: Path, cache: str) -> Iterator[dict[str, Any]]:
     return rows_in(_library().load_dataset("parquet", data_files=files, split="train", streaming=True, cache_dir=cache))
 
 
-@contextlib.contextmanager
-def asking_for(repo: str) -> Iterator[None]:
+def repo_info(repo: str) -> Any:
+    from huggingface_hub import HfApi
+
     try:
         with asking("dataset", repo, "read"):
-            yield
+            return HfApi().dataset_info(repo)
     except UsageError as error:
         raise UsageError(f"{error}. No local file has that name either") from error
-
-
-def latest_revision(repo: str) -> str:
-    from huggingface_hub import HfApi
-
-    with asking_for(repo):
-        return str(HfApi().dataset_info(repo).sha)
-
-
-def is_open_to_all(repo: str) -> bool:
-    from huggingface_hub import HfApi
-
-    with asking_for(repo):
-        info = HfApi().dataset_info(repo)
-    return not (info.private or info.gated)
 
 
 def hub_stream(repo: str, revision: str, config: str | None, split: str, cache: Path, *, own_token: bool) -> Any:

@@ -55,6 +55,19 @@ def fingerprint(parameters: Iterable[Tensor], buffers: Iterable[Tensor]) -> Fing
     return Fingerprint(sha.hexdigest(), tuple(sketch.tolist()), math.sqrt(squares)) if math.isfinite(squares) else None
 
 
+def trainable_in(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def _saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    saved = model.state_dict().keys()  # the other buffers are caches, which each model derives for itself
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
+
+
+def shared_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {**trainable_in(model), **_saved_buffers(model)}
+
+
 class ModelTensors:
     def __init__(
         self, spec: ModelSpec, parameters: list[nn.Parameter], live_buffers: Callable[[], list[Tensor]]
@@ -65,23 +78,20 @@ class ModelTensors:
 
     @classmethod
     def of(cls, model: nn.Module, frozen_name: str | None = None) -> Self:
-        named = dict(model.named_parameters())
-        trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+        trainable = trainable_in(model)
         if not sum(parameter.numel() for parameter in trainable.values()):
             raise UsageError("the model has no trainable parameters")
         for name, parameter in trainable.items():
             if parameter.dtype != torch.float32:
                 raise UsageError(f"{name} is {parameter.dtype}: keep trainable weights in float32, and use autocast")
         frozen = hashlib.sha256((frozen_name or "").encode())
-        for name, parameter in named.items():
+        for name, parameter in model.named_parameters():
             if not (parameter.requires_grad or frozen_name):
                 frozen.update(name.encode())
                 frozen.update(_raw(parameter))
-        saved = model.state_dict().keys()  # the other buffers are caches, which each model derives for itself
-        buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
         spec = ModelSpec(
             tuple(_spec(*item) for item in trainable.items()),
-            tuple(_spec(*item) for item in buffers.items()),
+            tuple(_spec(*item) for item in _saved_buffers(model).items()),
             frozen.hexdigest(),
         )
         # Looked up afresh each time, since a module may rebind its buffers.

@@ -58,13 +58,13 @@ class Blueprint:
     def found(self, sources: Sources) -> Any:
         """The model that a new run starts from. Writes the rest of the run's files."""
         assert sources.config
-        task, new = self.task, list[str]()
+        task = self.task
         config = models.config_for(task, sources.config, self.cache)
         if not sources.weights:
             model = models.new_model(task, config)
         elif self.args.lora_r:
             frozen, folder = lora.Frozen.at(sources.weights, self.cache)
-            model, new = self._frozen_model(folder, config)
+            model, new = models.frozen_model(task, folder, config, self.run_files)
             (self.run_files / lora.NAME).write_bytes(msgspec.json.encode(frozen.with_new(new)))
         else:
             model, _ = models.pretrained_model(task, sources.weights, config, self.cache)
@@ -90,15 +90,11 @@ class Blueprint:
     def config(self) -> Any:
         return models.load_config(str(self.run_files / "config.json"), None)
 
-    def _frozen_model(self, folder: Path, config: Any) -> tuple[Any, list[str]]:
-        dtype = torch.bfloat16 if self.args.bf16 else torch.float32
-        options = {"use_safetensors": True, "generation_config": models.generation_config_in(self.run_files)}
-        return models.pretrained_model(self.task, str(folder), config, None, dtype, **options)
-
     def model(self) -> Any:
         """One that computes. Its trainable weights are yet to be loaded."""
         if frozen := self.frozen:
-            model, _ = self._frozen_model(frozen.locate(self.args.model_name_or_path, self.cache), self.config())
+            folder = frozen.locate(self.args.model_name_or_path, self.cache)
+            model, _ = models.frozen_model(self.task, folder, self.config(), self.run_files)
             return lora.adapted(model, self.task, frozen.new)
         model = models.new_model(self.task, self.config())
         models.untie(model, self.run_files)
@@ -147,9 +143,3 @@ def loaded(model: Any, shards: Iterable[Mapping[str, torch.Tensor]]) -> Any:
             for name, value in shard.items():
                 tensors[name].copy_(value)
     return model
-
-
-def shared_tensors(model: Any) -> dict[str, torch.Tensor]:
-    saved = model.state_dict().keys()
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return trained | {name: buffer for name, buffer in model.named_buffers() if name in saved}

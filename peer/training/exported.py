@@ -43,9 +43,7 @@ def _open(folder: Path, args: HFTrainerArguments, cache: Path | None) -> tuple[T
         saved = lora.library().PeftConfig.from_pretrained(folder).base_model_name_or_path
         own = args.model_name_or_path or (saved if not frozen.repo and Path(saved).is_dir() else None)
         config = models.load_config(str(folder / lora.BASE_CONFIG), None)
-        dtype = torch.bfloat16 if args.bf16 else torch.float32
-        options = {"use_safetensors": True, "generation_config": models.generation_config_in(folder)}
-        model, _ = models.pretrained_model(task, str(frozen.locate(own, cache)), config, None, dtype, **options)
+        model, _ = models.frozen_model(task, frozen.locate(own, cache), config, folder)
         return task, lora.library().PeftModel.from_pretrained(model, folder)
 
 

@@ -50,7 +50,7 @@ class Hardware:
 
     def count_good_batch(self) -> None:
         self._good_batches += 1
-        if self._dtype is torch.float16 and self._good_batches % _GROWTH_INTERVAL == 0:
+        if self._good_batches % _GROWTH_INTERVAL == 0:
             self.loss_scale *= 2
 
     @property

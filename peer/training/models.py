@@ -146,9 +146,12 @@ def pretrained_model(
     return model, new
 
 
-def generation_config_in(folder: Path) -> Any:
-    with reading(f"the generation config in {folder}"):
-        return GenerationConfig.from_pretrained(folder) if (folder / GENERATION_CONFIG).exists() else None
+def frozen_model(task: Task, weights: Path, config: Any, run_files: Path) -> tuple[Any, list[str]]:
+    """The model under LoRA's adapters. Only its weights are read from `weights`."""
+    with reading(f"the generation config in {run_files}"):
+        generation = GenerationConfig.from_pretrained(run_files) if (run_files / GENERATION_CONFIG).exists() else None
+    dtype = torch.bfloat16 if task.args.bf16 else torch.float32
+    return pretrained_model(task, str(weights), config, None, dtype, use_safetensors=True, generation_config=generation)
 
 
 def _write_settings(path: Path, settings: dict[str, Any]) -> None:

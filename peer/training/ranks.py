@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 
 from potluck.peer.errors import PotluckError, UsageError, one_line
+from potluck.peer.optimizer.tensors import shared_tensors, trainable_in
 from potluck.peer.settings.arguments import HFTrainerArguments
 from potluck.peer.storage.events import logger
 from potluck.peer.tasks.base import Sample
-from potluck.peer.training.blueprint import Blueprint, shared_tensors
+from potluck.peer.training.blueprint import Blueprint
 from potluck.peer.training.hardware import Hardware, pick_device
 from potluck.peer.training.launch import Place
 from potluck.peer.training.learner import Learner, Learnt, prepare
@@ -52,7 +53,7 @@ class _Group:
 
     def compute(self, learner: Learner, model: Any, samples: Sequence[Sample], refresh: bool) -> Learnt:
         """Every process calls this at once."""
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        trained = trainable_in(model).values()
         if refresh:
             shared = [tensor.data for tensor in shared_tensors(model).values()]
             for work in [dist.broadcast(tensor, 0, self._tensors, async_op=True) for tensor in shared]:

@@ -8,13 +8,10 @@ import torch
 from torch import nn
 
 from potluck.peer.errors import UsageError
+from potluck.peer.optimizer.tensors import trainable_in
 from potluck.peer.tasks.base import Sample, Task
 from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.learner import Learnt
-
-
-def _trained(model: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
 def _copy_on(device: torch.device, model: nn.Module) -> nn.Module:
@@ -52,9 +49,8 @@ class XlaDevices:
             if weight:
                 with hardware.computing(batch) as on_device:
                     loss = task.loss(model, on_device).float()
-                loss = loss * torch.tensor(weight / sum(weights)).to(
-                    hardware.device
-                )  # data, and no constant to compile
+                share = torch.tensor(weight / sum(weights)).to(hardware.device)  # data, and no constant to compile
+                loss = loss * share
                 loss.backward()
                 losses.append(loss.detach())
                 with self._xla.device(hardware.device.index):
@@ -65,13 +61,14 @@ class XlaDevices:
     @torch.no_grad()
     def _refresh(self) -> None:
         for _, model in self._copies:
-            ours, theirs = ([*_trained(each), *each.buffers()] for each in (self._model, model))
+            ours, theirs = ([*trainable_in(each).values(), *each.buffers()] for each in (self._model, model))
             for own, copied in zip(ours, theirs, strict=True):
                 copied.copy_(own)
 
     @torch.no_grad()
     def _collect(self) -> None:
-        for own, *copies in zip(_trained(self._model), *(_trained(model) for _, model in self._copies), strict=True):
+        everyone = (self._model, *(model for _, model in self._copies))
+        for own, *copies in zip(*(trainable_in(model).values() for model in everyone), strict=True):
             gradients = [copied.grad.cpu() for copied in copies if copied.grad is not None]
             own.grad = torch.stack(gradients).sum(0) if gradients else None
             for copied in copies:
