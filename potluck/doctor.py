@@ -16,6 +16,7 @@ from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.network.link import FEWEST_DESCRIPTORS
 from potluck.peer.optimizer.errand import answer, errand
+from potluck.peer.optimizer.invitation import YOUR_COPY
 from potluck.peer.protocol.pacing import MOST_CLOCK_SKEW
 from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import BasePeerArguments, HFTrainerArguments
@@ -23,6 +24,7 @@ from potluck.peer.startup import slow_imports
 from potluck.peer.storage.events import printable
 from potluck.peer.storage.folder import Folder
 from potluck.peer.storage.keyring import stated_invite
+from potluck.peer.training.sources import is_hub_id
 
 _GIB = 2**30
 _MACHINES = {"x86_64", "aarch64", "arm64"}
@@ -103,7 +105,9 @@ def _device(args: HFTrainerArguments) -> Iterator[Finding]:
 
 
 def _own_files(args: HFTrainerArguments) -> Iterator[Finding]:
-    for subject, name in (("model", args.model_name_or_path), ("task", args.task_file)):
+    model = args.model_name_or_path
+    on_the_hub = model and model != YOUR_COPY and is_hub_id(model)
+    for subject, name in (("model", None if on_the_hub else model), ("task", args.task_file)):
         if name:
             there = Path(name).expanduser().exists()
             yield _judged(subject, there, f"{name} {'is' if there else 'is not'} here", "Ask the organiser for a copy")

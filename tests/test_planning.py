@@ -116,6 +116,7 @@ def test_the_doctor_reads_a_members_own_data_without_knowing_the_task(tmp_path):
     for more, verdicts in (({}, ["ok"]), ({"task": "causal-lm", "model_name_or_path": "YOUR_COPY"}, ["FAIL"] * 2)):
         findings = doctor._own_files(tiny.HFTrainerArguments(dataset=[path], **more))
         assert [finding.verdict for finding in findings] == verdicts
+    assert not list(doctor._own_files(tiny.HFTrainerArguments(model_name_or_path="distilbert/distilgpt2")))
 
 
 def advice(rounds, **rules):

@@ -11,6 +11,7 @@ from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import MAX_COUNT, BasePeerArguments
 from potluck.peer.storage import files
 
+YOUR_COPY = "YOUR_COPY"
 _NO_WAY_IN = (
     "This peer has no address that can be reached from the internet. For that, forward a port and set "
     "announce_maddrs, or run potluck aux --relay_only on a server."
@@ -18,7 +19,7 @@ _NO_WAY_IN = (
 _WHO = (f"{_NO_WAY_IN}\nOn this machine only, others", f"{_NO_WAY_IN}\nOn this network, others", "Others")
 
 
-def words_to_fill_in(run: Run, model: str = "YOUR_COPY", dataset: Sequence[str] = ("YOUR_DATA",)) -> tuple[str, ...]:
+def words_to_fill_in(run: Run, model: str = YOUR_COPY, dataset: Sequence[str] = ("YOUR_DATA",)) -> tuple[str, ...]:
     """The flags for what the swarm does not send."""
     settings, words = run.at(MAX_COUNT).settings, list[str]()
     if settings.get("task_digest") and not settings.get("task_installed"):

@@ -50,9 +50,14 @@ def _located(name: str, value: str | None) -> str | None:
             known = BYTES if name == "tokenizer_path" else ", ".join(bundled) or "none"
             raise UsageError(f"{name}: there is no {value}; built in: {known}")
         return str(bundled[value])
-    path = Path(value).expanduser()
-    if path.exists():
+    if (path := Path(value).expanduser()).exists():
         return str(path)
-    if _HUB_ID.fullmatch(value) and not value.endswith(".json") and not ("/" in value and path.parent.is_dir()):
+    if is_hub_id(value):
         return value
     raise UsageError(f"{name}: {value} does not exist")
+
+
+def is_hub_id(value: str) -> bool:
+    """As opposed to a path, perhaps a mistyped one."""
+    in_a_folder = "/" in value and Path(value).parent.is_dir()
+    return bool(_HUB_ID.fullmatch(value)) and not (value.endswith(".json") or in_a_folder)

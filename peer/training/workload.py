@@ -8,7 +8,7 @@ from potluck.peer.data import sharing
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.data.shelf import Shelf
 from potluck.peer.errors import UsageError
-from potluck.peer.optimizer.invitation import Invitation, words_to_fill_in
+from potluck.peer.optimizer.invitation import YOUR_COPY, Invitation, words_to_fill_in
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.protocol.manifest import OWN_DATA, Run
 from potluck.peer.settings.arguments import MAX_COUNT, HFTrainerArguments, UpdateArguments
@@ -178,7 +178,7 @@ class Workload:
             return self.membership.invitation()
         encoding = ["--encoding", own.encoding] if own.encoding != "utf-8" else []
         dataset = [*own.sources, *encoding, *(["--columns", *own.columns] if own.columns else [])]
-        return self.membership.invitation(*words_to_fill_in(run, args.model_name_or_path or "YOUR_COPY", dataset))
+        return self.membership.invitation(*words_to_fill_in(run, args.model_name_or_path or YOUR_COPY, dataset))
 
 
 def _founding_length(run: Run) -> int | None:
