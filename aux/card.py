@@ -4,7 +4,7 @@ import html
 import re
 
 from potluck.peer.protocol.history import History
-from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.manifest import FROZEN_FILE, Run
 from potluck.peer.protocol.summary import HeldOut, leaderboard
 
 _BEGIN, _END = "<!-- Potluck rewrites from here -->", "<!-- to here -->"
@@ -40,8 +40,9 @@ def card(run: Run, history: History, held_out: HeldOut | None, existing: str | N
         _END,
     ]
     if existing is None:
-        opener = "peft" if terms.settings.get("lora_r") else "transformers"
-        library = f"library_name: {opener}\n" if "task" in terms.settings else ""
+        whole = "task" in terms.settings and FROZEN_FILE not in run.manifest.files
+        opener = "peft" if terms.settings.get("lora_r") else "transformers" if whole else None
+        library = f"library_name: {opener}\n" if opener else ""
         existing = f"---\n{library}tags:\n- potluck\n---\n\n# {_as_text(terms.settings.get('experiment_prefix'))}\n"
     before, _, rest = existing.partition(_BEGIN)
     after = rest.partition(_END)[2] if _END in rest else rest

@@ -42,7 +42,8 @@ class Evaluator:
         self.close()
         for name, data in packing.shards(self._weights.name, mode.tensors.named(mode.shared_parameters())):
             files.write(self._weights.parent / name, data, durable=False)
-        order = Order(str(self._weights), msgspec.to_builtins(self._workload.blueprint.packed()), corpus)
+        blueprint = msgspec.to_builtins(self._workload.blueprint.packed())
+        order = Order(str(self._weights), blueprint, corpus, self._replica.history.step)
         self._job, self._step = Job(Order.__module__, order, folder.jobs_log), self._replica.history.head
 
     def _say_failed(self, step: int, cause: str) -> None:

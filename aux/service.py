@@ -80,12 +80,13 @@ def _serve_model(plan: Plan, membership: Membership, host: Host) -> None:
     def runnable() -> Any:
         return loaded(blueprint.model(), [shared_tensors(model)]).to(hardware.device) if blueprint.frozen else model
 
-    # Measuring adapters takes the frozen weights too, for a while, so it has to be asked for.
+    # Measuring takes the frozen weights too, for a while, so it has to be asked for.
     evaluates = not blueprint.frozen or "eval_steps" in workload.args.stated()
     lifecycle = Lifecycle(workload, model, hardware, runnable if evaluates else None)
     lifecycle.before_founding()
     release_freed_memory()
-    optimizer, tensors = algorithms.from_settings(workload.args, model), ModelTensors.of(model, blueprint.frozen_name)
+    optimizer = algorithms.from_settings(workload.args, model, blueprint.task.learning_rate)
+    tensors = ModelTensors.of(model, blueprint.frozen_name)
     participation = Participation(tensors, optimizer, membership, workload.update_args)
     host.attend(participation, workload.args, *[Evaluator(workload, participation.replica)] if evaluates else [])
     participation.start()

@@ -7,11 +7,12 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from potluck.peer.errors import PotluckError, UsageError
+from potluck.commands import ENTRY_POINTS, CommandGroup, Subcommand
+from potluck.peer.errors import PotluckError, UsageError, reading
 from potluck.peer.settings import roles
 from potluck.peer.settings.arguments import (
     AuxiliaryPeerArguments,
@@ -25,11 +26,13 @@ from potluck.peer.settings.arguments import (
     TrainingPeerArguments,
 )
 from potluck.peer.settings.fields import Settings
-from potluck.peer.settings.parsing import Parser, find_config
+from potluck.peer.settings.parsing import Parser, UnknownSettingError, find_config
 from potluck.peer.startup import slow_imports
+from potluck.peer.tasks.settings import arguments_class
 from potluck.peer.training.launch import Place
 from potluck.peer.training.stopping import Stop
 
+_HELP = {"-h", "--help"}
 _CONFIG = ("[CONFIG]", "A YAML file whose keys are the flags below, or the name of a bundled one, such as tiny-lm")
 _SHARED_GROUPS = (BasePeerArguments, HFTrainerArguments, CollaborativeArguments)
 _FOUNDER_GROUPS = (SteeringArguments, *_SHARED_GROUPS)
@@ -178,22 +181,69 @@ COMMANDS = {
 }
 
 
+def _installed_groups() -> dict[str, CommandGroup]:
+    groups = {}
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        with reading(f"the command {entry.name}"):
+            groups[entry.name] = entry.load()
+    return groups
+
+
+def _of_group(name: str, group: CommandGroup, argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
+    if not argv or argv[0] not in group.commands:
+        listing = _listing(f"potluck {name}", group.summary, group.commands)
+        if argv and argv[0] in _HELP:
+            return Command(group.summary, lambda *_: print(listing), (), set()), {}
+        raise UsageError(f"{name} takes one of the commands {', '.join(group.commands)}: see potluck {name} --help")
+    sub = group.commands[argv[0]]
+    flags = {field.name for field in sub.arguments.declared()}
+    command = Command(sub.summary, lambda values, _: sub.run(values), (sub.arguments,), flags, None)
+    return command, Parser(f"{name} {argv[0]}", sub.summary, None, command.groups, flags).stated(argv[1:])
+
+
+def _stated(command: Command, parser: Parser, argv: Sequence[str]) -> dict[str, Any]:
+    values = parser.stated(argv)
+    if command.operand is _CONFIG and values["operand"]:
+        return parser.stated(argv, find_config(values["operand"]))
+    return values
+
+
+def _parser_for_task(name: str, argv: Sequence[str]) -> Parser:
+    """One that also knows the settings of the task that the flags or the config name."""
+    command, argv = COMMANDS[name], [word for word in argv if word not in _HELP]
+    groups, flags = (*command.groups, HFTrainerArguments), command.flags | {"task", "task_file"}
+    skimmer = Parser(name, "", command.operand, groups, flags, skims=True)
+    config = None
+    if command.operand is _CONFIG and (operand := skimmer.stated(argv)["operand"]):
+        with contextlib.suppress(UsageError):  # it may be the second value of a flag that is not known yet
+            config = find_config(operand)
+    task = arguments_class(skimmer.stated(argv, config))
+    own = {field.name for field in task.own() if command.flags >= roles.TASK_FLAGS}
+    return Parser(name, command.summary, command.operand, command.groups, command.flags | own, task)
+
+
 def read_command(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
-    name = argv[0]
+    name, *rest = argv
     if name not in COMMANDS:
-        nearest = difflib.get_close_matches(name, COMMANDS, n=1, cutoff=0)[0]
+        if name in (groups := _installed_groups()):
+            return _of_group(name, groups[name], rest)
+        nearest = difflib.get_close_matches(name, [*COMMANDS, *groups], n=1, cutoff=0)[0]
         raise UsageError(f"unknown command {name!r}; the nearest is {nearest}")
     command = COMMANDS[name]
-    parser = Parser(name, command.summary, command.operand, command.groups, command.flags)
-    values = parser.stated(argv[1:])
-    if command.operand is _CONFIG and values["operand"]:
-        values = parser.stated(argv[1:], find_config(values["operand"]))
-    return command, values
+    if not _HELP & set(rest):
+        with contextlib.suppress(UnknownSettingError):  # loading a task takes seconds, so first try without
+            parser = Parser(name, command.summary, command.operand, command.groups, command.flags)
+            return command, _stated(command, parser, rest)
+    return command, _stated(command, _parser_for_task(name, rest), rest)
+
+
+def _listing(program: str, summary: str, commands: Mapping[str, Command | CommandGroup | Subcommand]) -> str:
+    lines = "\n".join(f"  {name:<12} {command.summary}" for name, command in commands.items())
+    return f"usage: {program} COMMAND [--help]\n\n{summary}.\n\ncommands:\n{lines}"
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<9} {command.summary}" for name, command in COMMANDS.items())
-    return f"usage: potluck COMMAND [--help]\n\nTrain one model together, over the internet.\n\ncommands:\n{commands}"
+    return _listing("potluck", "Train one model together, over the internet", {**COMMANDS, **_installed_groups()})
 
 
 def _log_to_console() -> None:
@@ -206,7 +256,7 @@ def _log_to_console() -> None:
 
 
 def _run(argv: Sequence[str]) -> int:
-    if not argv or argv[0] in ("-h", "--help", "--version"):
+    if not argv or argv[0] in (*_HELP, "--version"):
         print(f"potluck {importlib.metadata.version('potluck')}" if "--version" in argv else _overview())
         return 0 if argv else UsageError.exit_status
     stop = Stop()

@@ -12,6 +12,7 @@ from potluck.peer.protocol.manifest import AMENDABLE, Values
 from potluck.peer.settings.arguments import BasePeerArguments, HFTrainerArguments, SteeringArguments, seconds_in
 from potluck.peer.settings.schedule import in_steps
 from potluck.peer.startup import slow_imports
+from potluck.peer.tasks.settings import trainer_arguments
 
 
 def _steering(values: dict[str, Any]) -> Steering:
@@ -53,10 +54,14 @@ def _new_data(corpus: Corpus, args: HFTrainerArguments, steering: Steering, fold
     if corpus.hub and ((info := streams.repo_info(str(corpus))).private or info.gated):
         raise UsageError(f"dataset: {corpus} is private or gated, and running peers would not use their tokens for it")
     with slow_imports():
+        from potluck.peer.tasks.registry import find_task
         from potluck.peer.training.blueprint import Blueprint, shelf_of, surveyed
         from potluck.peer.training.samples import Samples
 
-    runs = HFTrainerArguments(task_file=args.task_file, dataloader_num_workers=0).within(manifest.settings)
+    own = {"task": manifest.settings["task"], "task_file": args.task_file, "dataloader_num_workers": 0}
+    runs = trainer_arguments(own).within(manifest.settings)
+    if find_task(runs).kind.reads_whole_corpus:
+        raise UsageError(f"dataset: what {runs.task} teaches rests on all its data, so new data needs a new run")
     shelf = shelf_of(corpus, runs, folder)
     samples = Samples(Blueprint(surveyed(runs, shelf), steering.folder.run_files, folder).task, shelf, runs.seed)
     samples.first(1), samples.held_out()  # a fault in them would end every peer

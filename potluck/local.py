@@ -20,7 +20,7 @@ from potluck.peer.startup import slow_imports
 from potluck.peer.storage.events import printable
 from potluck.peer.storage.folder import Folder
 from potluck.peer.storage.keyring import GUEST
-from potluck.peer.training.notes import evaluation_of
+from potluck.peer.tasks.settings import arguments_class
 from potluck.peer.training.plan import Plan
 from potluck.peer.training.stopping import PARENT_VARIABLE, Stop
 
@@ -74,7 +74,8 @@ def run_swarm(values: dict[str, Any], stop: Stop) -> None:
         "host_maddrs": ["/ip4/127.0.0.1/tcp/0"],
         "cache_dir": str(root / Path(values.get("cache_dir") or "cache").expanduser()),
     }
-    aux_values = {key: value for key, value in values.items() if key in AUX_FLAGS and key != "client_mode"}
+    own = {field.name for field in arguments_class(values).own()}
+    aux_values = {key: value for key, value in values.items() if key in (AUX_FLAGS | own) - {"client_mode"}}
     aux_values["output_dir"] = str(root / "aux")
     plan = Plan.of(aux_values, AuxiliaryPeerArguments)
     if not plan.collab_args.min_trainers <= count < plan.collab_args.target_group_size:
@@ -87,7 +88,7 @@ def run_swarm(values: dict[str, Any], stop: Stop) -> None:
     children = [_Child("aux", "aux", aux_values, env, ended)]
     try:
         if maddrs := _when_ready(children[0], folder, skip):
-            trainer_values = {key: value for key, value in values.items() if key in PEER_FLAGS - {"eval_steps"}}
+            trainer_values = {key: value for key, value in values.items() if key in (PEER_FLAGS | own) - {"eval_steps"}}
             trainer_values |= {"initial_peers": maddrs, "wait_for_trainers": count}
             guest = folder.invites / GUEST
             if guest.exists():  # in the environment, since every user of a machine can read command lines
@@ -165,11 +166,11 @@ def _stop_after_upload(aux: _Child, stop: Stop) -> None:
 
 def _print_results(folder: Folder, values: dict[str, Any]) -> None:
     with slow_imports():
-        from potluck.peer.training.exported import evaluate_folder
+        from potluck.peer.training.exported import Exported
 
     own = {name: values[name] for name in values.keys() & {"task_file", "device", "bf16", "fp16"}}
-    args, corpus = evaluation_of(folder.model, own)
-    score, sample = evaluate_folder(folder.model, args, corpus, folder.cache, with_sample=True)
+    with Exported(folder.model, own, folder.cache) as exported:
+        score, sample = exported.evaluate(), exported.sample_text()
     before = [event["loss"] for event in _events(folder) if event["event"] == "eval" and event["step"] == 0]
     if sample:
         print("\nA sample of what the model writes:\n")

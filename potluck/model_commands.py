@@ -16,18 +16,19 @@ def _folder(values: dict[str, Any], command: str) -> Path:
 
 def evaluate(values: dict[str, Any]) -> None:
     folder = _folder(values, "eval")
-    args, corpus = notes.evaluation_of(folder, values)
+    notes.corpus_of(folder, notes.settings_of(folder, values))  # a mistake is told before the slow imports
     with slow_imports():
-        from potluck.peer.training.exported import evaluate_folder
+        from potluck.peer.training.exported import Exported
 
-    print(evaluate_folder(folder, args, corpus)[0])
+    with Exported(folder, values) as exported:
+        print(exported.evaluate())
 
 
 def merge(values: dict[str, Any]) -> None:
     folder = _folder(values, "merge").resolve()
     args, target = notes.settings_of(folder, values), folder.with_name(f"{folder.name}-merged")
     if not notes.holds_adapters(folder):
-        raise UsageError(f"{folder} holds a whole model, and no adapters to merge")
+        raise UsageError(f"{folder} holds no adapters to merge")
     if target.exists():
         raise UsageError(f"{target} exists, and would be overwritten: move it away")
     with slow_imports():

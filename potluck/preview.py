@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import UsageError
-from potluck.peer.settings.arguments import BasePeerArguments, HFTrainerArguments
+from potluck.peer.settings.arguments import BasePeerArguments
 from potluck.peer.startup import slow_imports
 from potluck.peer.storage.events import printable
+from potluck.peer.tasks.settings import trainer_arguments
 from potluck.peer.training.sources import BYTES, Sources
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _BATCHES, _MOST_SHOWN = 2, 4
 
 class Preview:
     def __init__(self, values: dict[str, Any]) -> None:
-        self._values, self._args = values, HFTrainerArguments.pick(values | {"dataloader_num_workers": 0})
+        self._values, self._args = values, trainer_arguments(values | {"dataloader_num_workers": 0})
         self._scratch = tempfile.TemporaryDirectory()
         self._cache = Path(self._scratch.name)
         self.count = functools.cache(lambda: self._samples.count())
@@ -54,15 +55,15 @@ class Preview:
             import torch
 
             from potluck.peer.tasks.registry import find_task
-            from potluck.peer.training import lora, models
+            from potluck.peer.training import additions, models
 
         models.quiet_transformers()
         task = find_task(self._args).kind(self._args, tokenizer=None)
         config = models.load_config(source, self._cache)
         with torch.device("meta"):
             model = models.new_model(task, config)
-            models.check_length(model, self._args.seq_length)
-            model = lora.adapted(model, task, []) if self._args.lora_r else model
+            models.check_length(model, task)
+            model = additions.extended(model, task)
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
         return trained, frozen * (2 if self._args.bf16 else 4)
@@ -70,7 +71,7 @@ class Preview:
     def print_batches(self) -> None:
         samples, size = self._samples, self._args.per_device_train_batch_size
         task, contents = samples.task, samples.shelf.first.contents
-        size = _MOST_SHOWN if size == "auto" else size
+        size = task.group_size or (_MOST_SHOWN if size == "auto" else size)
         start = "The first segment has " if samples.shelf.shards else ""
         print(f"\n{start}{contents.counts[False]:,} records to train on, and {contents.counts[True]:,} held out")
         if contents.left_out:

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from alone import command
 from safetensors.torch import load_file
 from swarm import LOOPBACK, assert_one_history, flags, is_running, positions, wait_until
 from test_data import publish
 from transformers import AutoModelForCausalLM
 
-from potluck.cli import read_command
 from potluck.peer.data.order import SLOTS
 from potluck.peer.optimizer import algorithms
 from potluck.peer.storage.archive import Archive
@@ -36,11 +36,6 @@ def losses(peer):
 
 def printed_loss(capsys):
     return float(re.search(r"held-out loss ([\d.]+)", capsys.readouterr().out)[1])
-
-
-def command(*words):
-    found, values = read_command([*map(str, words)])
-    found.run(values, None)
 
 
 @pytest.mark.parametrize(

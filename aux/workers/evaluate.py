@@ -14,6 +14,7 @@ class Order(msgspec.Struct):
     weights: str
     blueprint: dict[str, Any]  # packed, by a module that is slow to import
     corpus: Corpus
+    step: int
 
 
 def _evaluate(order: Order, _: Worker) -> object:
@@ -28,7 +29,7 @@ def _evaluate(order: Order, _: Worker) -> object:
     args, hardware = blueprint.args, Hardware(blueprint.args)
     model = loaded(blueprint.model(), (packing.unshard([path.read_bytes()]) for path in Path(order.weights).iterdir()))
     samples = Samples(blueprint.task, shelf_of(order.corpus, args, blueprint.cache), args.seed).held_out()
-    return evaluate(blueprint.task, model.to(hardware.device), samples, hardware)
+    return evaluate(blueprint.task, model.to(hardware.device), samples, hardware, order.step)
 
 
 if __name__ == "__main__":

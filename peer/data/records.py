@@ -28,9 +28,12 @@ class Schema(Protocol):
     name: str
     columns: tuple[str, ...]
     other_columns: tuple[tuple[str, ...], ...]
+    mixes_layouts: bool
     running_text: bool
 
     def clean(self, record: Record) -> Record: ...
+
+    def split_by(self, record: Record) -> bool | str | None: ...
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class Reader:
         known = list(dict.fromkeys(itertools.chain(*self._layouts)))
         if unknown := self._mapping.keys() - set(known):
             raise UsageError(f"columns: {self._schema.name} has no column {min(unknown)}, but {', '.join(known)}")
-        self._layouts = tuple(each for each in self._layouts if self._mapping.keys() <= set(each)) or self._layouts
+        if not self._schema.mixes_layouts:
+            self._layouts = tuple(each for each in self._layouts if self._mapping.keys() <= set(each)) or self._layouts
         self.left_out, self.first_left_out = 0, ""
 
     def entries(self) -> Iterator[Entry]:
@@ -84,24 +88,26 @@ class Reader:
                     if any(_cell(value) is not None for value in row.values()):
                         self._leave_out(f"{source}, {place}: {empty} is empty")
                     continue
-                data = self._encoded(record, f"{source}, {place}")
+                record, data = self._cleaned(record, f"{source}, {place}")
             except UsageError as error:
                 if strict:
                     raise
                 self._leave_out(str(error))
                 continue
-            held_out = lot_of(data) < self._cutting.eval_fraction
-            if self._schema.running_text and len(data) > self._cutting.piece_characters:
-                yield from ((held_out, piece) for piece in self._pieces([record["text"]]))
+            if not isinstance(held_out := self._schema.split_by(record), bool):
+                held_out = lot_of(data if held_out is None else held_out.encode()) < self._cutting.eval_fraction
+            if self._schema.running_text and "text" in record and len(data) > self._cutting.piece_characters:
+                yield from ((held_out, piece) for piece in self._pieces([record["text"]], record))
             else:
                 yield held_out, data
 
     def _leave_out(self, why: str) -> None:
         self.left_out, self.first_left_out = self.left_out + 1, self.first_left_out or why
 
-    def _encoded(self, record: Record, place: str) -> bytes:
+    def _cleaned(self, record: Record, place: str) -> tuple[Record, bytes]:
         try:
-            return msgspec.json.encode(self._schema.clean(record))
+            cleaned = self._schema.clean(record)
+            return cleaned, msgspec.json.encode(cleaned)
         except (ValueError, TypeError) as error:
             raise UsageError(f"{place}: {one_line(error)}") from None
 
@@ -157,18 +163,18 @@ class Reader:
         for held_out, half in itertools.groupby(halves(), key=lambda item: item[0]):
             yield from ((held_out, piece) for piece in self._pieces((text for _, text in half), ends=held_out))
 
-    def _pieces(self, texts: Iterable[str], *, ends: bool = True) -> Iterator[bytes]:
-        """Of one document."""
-        size, rest = self._cutting.piece_characters, ""
+    def _pieces(self, texts: Iterable[str], whole: Record | None = None, *, ends: bool = True) -> Iterator[bytes]:
+        """Of one document. Each keeps the other columns of the `whole` record."""
+        size, rest, whole = self._cutting.piece_characters, "", whole or {}
         for text in texts:
             rest, start = rest + text, 0
             while len(rest) - start > size:
                 stop = _break_before(rest, start, start + size)
-                yield msgspec.json.encode({"text": rest[start:stop], CONTINUES: True})
+                yield msgspec.json.encode(whole | {"text": rest[start:stop], CONTINUES: True})
                 start = stop
             rest = rest[start:]
         if rest:
-            yield msgspec.json.encode({"text": rest} if ends else {"text": rest, CONTINUES: True})
+            yield msgspec.json.encode(whole | ({"text": rest} if ends else {"text": rest, CONTINUES: True}))
 
 
 def _break_before(text: str, start: int, end: int) -> int:

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from potluck.peer.data import streams
 from potluck.peer.data.corpus import Corpus, HubPlace
 from potluck.peer.data.files import Row
-from potluck.peer.data.records import Cutting, Reader
+from potluck.peer.data.records import Cutting, Reader, Record
 from potluck.peer.data.store import Store
 from potluck.peer.errors import UsageError
 from potluck.peer.storage.hub import asking
@@ -51,6 +52,12 @@ class Shelf:
             why = f" ({store.contents.first_left_out})" if store.contents.left_out else ""
             raise UsageError(f"dataset: {self.corpus} has too little data to train on some and hold some out{why}")
         return store
+
+    def records(self, *, held_out: bool) -> Iterator[Record]:
+        if self.shards:
+            name = self.cutting.schema.name
+            raise UsageError(f"dataset: {name} reads all its data at once, and {self.corpus} is a long stream")
+        return map(msgspec.json.decode, self.first.lines(held_out=held_out))
 
     def values_in(self, column: str, most: int) -> list[str]:
         """Distinct ones. A long stream's first segment may lack some, but its features can list them."""

@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,14 @@ def hub_stream(repo: str, revision: str, config: str | None, split: str, cache: 
     except PotluckError as error:
         hint = "" if own_token else f". If it is private or gated, pass --dataset {repo} to use your Hub token"
         raise type(error)(f"{error}{hint}") from error
+
+
+def hub_rows(repo: str) -> Iterator[dict[str, Any]]:
+    """All of its training split."""
+    with tempfile.TemporaryDirectory() as cache:
+        stream = hub_stream(repo, repo_info(repo).sha, None, "train", Path(cache), own_token=True)
+        with asking("dataset", repo, "read"):
+            yield from rows_in(stream)
 
 
 def _check_cards(repo: str, revision: str, cache: Path, token: bool | None) -> None:

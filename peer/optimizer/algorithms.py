@@ -1,5 +1,6 @@
 """The optimizers that a config can name, and rebuilding one from a manifest without running a stranger's code."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,16 +25,25 @@ def _lamb(groups: Groups) -> torch.optim.Optimizer:
     return optimizer
 
 
-def from_settings(args: HFTrainerArguments, model: nn.Module) -> OptimizerFactory:
+def from_settings(
+    args: HFTrainerArguments, model: nn.Module, rate_of: Callable[[str], float] | None = None
+) -> OptimizerFactory:
+    rates = {id(p): rate_of(name) if rate_of else args.learning_rate for name, p in model.named_parameters()}
     tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
     head = getattr(model, "get_output_embeddings", lambda: None)()
     outer = {id(weight) for weight in [*tables, *([head.weight] if head is not None else [])]}
 
     def build(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         def group(members: list[nn.Parameter], weight_decay: float, **more: Any) -> Groups:
-            return (
-                [{"params": members, "lr": args.learning_rate, "weight_decay": weight_decay, **more}] if members else []
-            )
+            return [
+                {
+                    "params": [p for p in members if rates[id(p)] == rate],
+                    "lr": rate,
+                    "weight_decay": weight_decay,
+                    **more,
+                }
+                for rate in dict.fromkeys(rates[id(p)] for p in members)
+            ]
 
         hidden = [p for p in parameters if args.optim == "muon" and p.ndim == 2 and id(p) not in outer]
         taken = {id(p) for p in hidden}
@@ -41,8 +51,10 @@ def from_settings(args: HFTrainerArguments, model: nn.Module) -> OptimizerFactor
         adam: dict[str, Any] = {"eps": args.adam_epsilon, **own}  # type: ignore[dict-item]
         groups = group([p for p in parameters if p.ndim >= 2 and id(p) not in taken], args.weight_decay, **adam)
         groups += group([p for p in parameters if p.ndim < 2], 0.0, **adam)
+        groups = group(hidden, args.weight_decay, muon=True, momentum=args.muon_momentum) + groups
+        groups.sort(key=lambda each: each["lr"] != args.learning_rate)  # the first group's rate stands for the run's
         if args.optim == "muon":
-            return MuonWithAdamW(group(hidden, args.weight_decay, muon=True, momentum=args.muon_momentum) + groups)
+            return MuonWithAdamW(groups)
         return _lamb(groups) if args.optim == "lamb" else torch.optim.AdamW(groups)
 
     return build

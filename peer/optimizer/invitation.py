@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from potluck.peer.protocol.manifest import OWN_DATA, Run
+from potluck.peer.protocol.manifest import FROZEN_FILE, OWN_DATA, Run
 from potluck.peer.settings import multiaddrs
 from potluck.peer.settings.arguments import MAX_COUNT, BasePeerArguments
 from potluck.peer.storage import files
@@ -24,7 +24,7 @@ def words_to_fill_in(run: Run, model: str = YOUR_COPY, dataset: Sequence[str] = 
     settings, words = run.at(MAX_COUNT).settings, list[str]()
     if settings.get("task_digest") and not settings.get("task_installed"):
         words += ["--task_file", "YOUR_TASK.py"]
-    if settings.get("lora_r") and not settings.get("base_repo"):
+    if FROZEN_FILE in run.manifest.files and not settings.get("base_repo"):
         words += ["--model_name_or_path", model]
     if settings.get("dataset") == OWN_DATA:
         words += ["--dataset", *dataset]

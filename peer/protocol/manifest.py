@@ -16,6 +16,7 @@ PROTOCOL_VERSION = 1
 AMENDABLE = {"learning_rate", "lr_scheduler_type", "warmup_steps", "total_steps", "target_batch_size"}
 SHARED_DATA, OWN_DATA = "shared by the founder", "each member's own"  # what a manifest's dataset can be
 DATA_PREFIX = "data-"  # of the run's files that hold shared data
+FROZEN_FILE = "frozen.json"  # among them if each trainer reads the pretrained weights itself
 
 S = TypeVar("S", bound=Settings)
 Values = dict[str, bool | int | float | str | list[str] | None]

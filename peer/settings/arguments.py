@@ -1,12 +1,13 @@
 """Every setting, with its default and its help."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from typing import Literal, Self
 
 from potluck.peer.errors import UsageError
 from potluck.peer.settings import multiaddrs
-from potluck.peer.settings.fields import Scope, Settings, setting
+from potluck.peer.settings.fields import Scope, Setting, Settings, setting
 
 RUN, INHERITED = Scope.RUN, Scope.INHERITED
 NEVER = 10**20
@@ -39,7 +40,7 @@ class HFTrainerArguments(Settings):
         None, "Pretrained weights to start from: a Hub id or a folder. Supplies the model config and the tokenizer too"
     )
     task: str = setting(
-        "causal-lm", "causal-lm, masked-lm, instruction, seq2seq, classification, or the name of your own", RUN
+        "causal-lm", "causal-lm, masked-lm, instruction, seq2seq, classification, a recipe's, or your own", RUN
     )
     task_file: str | None = setting(None, "A Python file that defines your own task. Only this flag makes it run")
     mlm_probability: float = setting(0.15, "masked-lm: share of the tokens to predict", RUN, above=0, below=1)
@@ -117,6 +118,17 @@ class HFTrainerArguments(Settings):
 
     def changed(self, **values: object) -> Self:
         return self.pick(self.stated() | values)
+
+    @property
+    def freezes_base(self) -> bool:
+        """Whether no pretrained weight is trained, so that each trainer reads them itself."""
+        return bool(self.lora_r)
+
+    @classmethod
+    def own(cls) -> list[Setting]:
+        """Those that a task's subclass adds, or declares anew."""
+        common = dataclasses.fields(HFTrainerArguments)
+        return [Setting.of(field) for field in dataclasses.fields(cls) if field not in common]
 
 
 @dataclass(kw_only=True)

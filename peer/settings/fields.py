@@ -9,7 +9,7 @@ import types
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from potluck.peer.errors import UsageError
 
@@ -125,6 +125,9 @@ _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", 
 @dataclass(kw_only=True)
 class Settings:
     """Checks its fields, and knows which of them the user stated: only those can contradict a run."""
+
+    aliases: ClassVar[Mapping[str, str]] = {}  # other names, in flags and configs, for any setting of the command
+    refused: ClassVar[Mapping[str, str]] = {}  # names that users may try, each with what to do instead
 
     def __new__(cls, **given: Any) -> Self:
         self = super().__new__(cls)

@@ -39,8 +39,8 @@ ALL_SETTINGS = {
     for field in kind.declared()
 }
 REFUSED = {
-    "fp16_opt_level": "fp16_opt_level belonged to Apex and is gone: use fp16 or bf16 instead",
-    "warmup_ratio": "warmup_ratio: give the ratio as warmup_steps, which takes one below 1",
+    "fp16_opt_level": "it belonged to Apex and is gone: use fp16 or bf16 instead",
+    "warmup_ratio": "give the ratio as warmup_steps, which takes one below 1",
 }
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NULL = ("null", "none", "~", "")
@@ -72,18 +72,15 @@ def _converted(field: Setting, text: str) -> Any:
         raise argparse.ArgumentError(None, str(error)) from None
 
 
-def _unknown(key: str, known: Iterable[str]) -> str:
-    if key in REFUSED:
-        return REFUSED[key]
-    nearest = difflib.get_close_matches(key.lower(), list(known), n=1, cutoff=0)
-    return f"unknown setting {key!r}; the nearest is {nearest[0]}"
+class UnknownSettingError(UsageError):
+    pass
 
 
 class _FlatYaml(configargparse.ConfigFileParser):  # type: ignore[misc]
     """Hands values on as they were typed, so that a file and a flag are read by the same rules."""
 
-    def __init__(self, path: Path, wanted: Iterable[str]) -> None:
-        self.path, self.wanted = path, set(wanted)
+    def __init__(self, path: Path, parser: "Parser", wanted: Iterable[str]) -> None:
+        self.path, self.parser, self.wanted = path, parser, set(wanted)
 
     def parse(self, stream: IO[str]) -> dict[str, str | list[str]]:
         try:
@@ -98,14 +95,15 @@ class _FlatYaml(configargparse.ConfigFileParser):  # type: ignore[misc]
         values: dict[str, str | list[str] | None] = {}
         for key_node, node in root.value if root else []:
             try:
-                key = str(key_node.value).replace("-", "_")
-                if key not in ALL_SETTINGS:
-                    raise UsageError(_unknown(key, ALL_SETTINGS))
+                key = self.parser.key_of(str(key_node.value))
                 if key in values:
                     raise UsageError(f"{key} is set twice")
-                values[key] = self._texts(ALL_SETTINGS[key], node)
+                if key in self.parser.known:
+                    values[key] = self._texts(self.parser.known[key], node)
+                elif not self.parser.skims:
+                    raise self.parser.unknown(key, self.parser.known)
             except UsageError as error:
-                raise UsageError(f"{self.path}, line {key_node.start_mark.line + 1}: {error}") from None
+                raise type(error)(f"{self.path}, line {key_node.start_mark.line + 1}: {error}") from None
         return {key: value for key, value in values.items() if key in self.wanted and value is not None}
 
     @staticmethod
@@ -136,7 +134,11 @@ class Parser(configargparse.ArgumentParser):  # type: ignore[misc]
         operand: tuple[str, str] | None,
         groups: Sequence[type[Settings]],
         flags: set[str],
+        task: type[HFTrainerArguments] = HFTrainerArguments,
+        *,
+        skims: bool = False,
     ) -> None:
+        """`task` has the settings of the task that is named. One that `skims` passes over those it does not know."""
         super().__init__(
             prog=f"potluck {command}",
             usage=f"potluck {command} {operand[0] + ' ' if operand else ''}[--setting VALUE ...]",
@@ -148,23 +150,37 @@ class Parser(configargparse.ArgumentParser):  # type: ignore[misc]
         )
         if operand:
             self.add_argument("operand", nargs="?", metavar=operand[0].strip("[]"), help=operand[1])
+        self.known, self.skims = ALL_SETTINGS | {field.name: field for field in task.own()}, skims
+        self._aliases = {alias: name for kind in (*groups, task) for alias, name in kind.aliases.items()}
+        self._refused = REFUSED | {name: why for kind in (*groups, task) for name, why in kind.refused.items()}
         self.fields: dict[str, Setting] = {}
-        for kind in groups:
-            group = self.add_argument_group(kind.__doc__)
-            for field in kind.declared():
+        for title, fields in [(task.__doc__, task.own()), *((kind.__doc__, kind.declared()) for kind in groups)]:
+            group = self.add_argument_group(title)
+            for field in fields:
                 if field.name in flags and field.name not in self.fields:
                     self._add_flag(group, field)
 
+    def key_of(self, typed: str) -> str:
+        key = typed.replace("-", "_")
+        return self._aliases.get(key, key)
+
+    def unknown(self, key: str, known: Iterable[str]) -> UsageError:
+        if key in self._refused:
+            return UsageError(f"{key}: {self._refused[key]}")
+        nearest = difflib.get_close_matches(key.lower(), [*known, *self._aliases], n=1, cutoff=0)
+        return UnknownSettingError(f"unknown setting {key!r}; the nearest is {nearest[0]}")
+
     def _add_flag(self, group: Any, field: Setting) -> None:
         self.fields[field.name] = field
-        notes = [field.spec.help]
+        aliases = [alias for alias, name in self._aliases.items() if name == field.name]
+        notes = [field.spec.help, *(f"(or --{alias})" for alias in aliases)]
         if field.default not in (None, []):
             notes.append(f"(default: {'never' if field.default == NEVER else ' '.join(as_words(field.default))})")
         if field.spec.scope is Scope.RUN:
             notes.append("[run]")
         shapes = {bool: "[true|false]", int: "N", float: "X", str: "|".join(field.choices) or "TEXT"}
         group.add_argument(
-            *dict.fromkeys((f"--{field.name}", f"--{field.name.replace('_', '-')}")),
+            *dict.fromkeys(f"--{name.replace('_', dash)}" for name in (field.name, *aliases) for dash in "_-"),
             dest=field.name,
             type=partial(_converted, field),
             default=argparse.SUPPRESS,
@@ -182,17 +198,21 @@ class Parser(configargparse.ArgumentParser):  # type: ignore[misc]
         text = None
         if config:
             overridden = LENGTHS if self.stated(argv).keys() & set(LENGTHS) else ()  # one length replaces another
-            self._config_file_parser = _FlatYaml(config, self.fields.keys() - set(overridden))
+            self._config_file_parser = _FlatYaml(config, self, self.fields.keys() - set(overridden))
             text = _read_config(config)
         namespace, extra = self.parse_known_args(list(argv), config_file_contents=text)
-        if extra:
+        if self.skims and (flags := {word for word in extra if re.fullmatch(r"--\w[\w-]*", word)}):
+            for unknown in flags:  # so that its value is not taken for the operand
+                self.add_argument(unknown, nargs="?", dest="passed_over")
+            return self.stated(argv, config)
+        if extra and not self.skims:
             flag = next((word for word in extra if word.startswith("-")), None)
             if flag is None:
                 raise UsageError(f"unexpected argument {extra[0]!r}")
-            key = re.sub(r"^-+|=.*", "", flag).replace("-", "_")
-            if key in ALL_SETTINGS and key not in self.fields:
-                raise UsageError(f"--{key} has no effect on {self.prog}; leave it out")
-            raise UsageError(_unknown(key, self.fields))
+            typed = re.sub(r"^-+|=.*", "", flag).replace("-", "_")
+            if self.key_of(typed) in self.known.keys() - self.fields.keys():
+                raise UsageError(f"--{typed} has no effect on {self.prog}; leave it out")
+            raise self.unknown(typed, self.fields)
         values = vars(namespace)
         return {key: self.fields[key].checked(value) if key in self.fields else value for key, value in values.items()}
 

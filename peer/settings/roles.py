@@ -22,7 +22,7 @@ _ONLY_TRAINERS = {
     *("num_tpus", "gpu_memory_threshold", "gpu_check_interval"),
 }
 _DATA = {"dataset", "dataset_config_name", "dataset_split", "columns", "encoding"}
-_TASK = {"task", "task_file", "labels", "mlm_probability", "seq_length", "eval_fraction"}
+TASK_FLAGS = {"task", "task_file", "labels", "mlm_probability", "seq_length", "eval_fraction"}
 _SET_BY_LOCAL = {
     "initial_peers",
     "invite",
@@ -46,7 +46,7 @@ AUX_FLAGS = _names(HFTrainerArguments, CollaborativeArguments, AuxiliaryPeerArgu
 LOCAL_FLAGS = (PEER_FLAGS | AUX_FLAGS | _names(LocalArguments)) - _SET_BY_LOCAL
 EVAL_FLAGS = {
     *_DATA,
-    *_TASK,
+    *TASK_FLAGS,
     *("model_name_or_path", "max_eval_samples", "pad_to_multiple_of"),
     *("device", "fp16", "bf16", "per_device_eval_batch_size"),
 }
@@ -64,7 +64,7 @@ DOCTOR_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | _DATA | {"device", "task", "ta
 RELAY_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"relay_only", "identity_path", "join_file"}
 PLAN_FLAGS = _names(PlanArguments) | {
     *_DATA,
-    *_TASK,
+    *TASK_FLAGS,
     *("json", "model_name_or_path", "model_config_path", "tokenizer_path", "optim", "bandwidth", "bf16"),
     *("lora_r", "lora_target_modules", "seed", "pad_to_multiple_of", "per_device_train_batch_size"),
     *("total_steps", "total_samples", "num_train_epochs", "target_batch_size", "warmup_steps"),

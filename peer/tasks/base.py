@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from potluck.peer.data.records import Record
@@ -23,21 +23,31 @@ class Task(ABC):
     """A subclass needs a `name`, its `columns` and `samples`. The rest suits a model that computes its own loss."""
 
     name: ClassVar[str]
+    version: ClassVar[int | None] = None  # what peers must agree on, in place of a hash of the task's file
+    arguments: ClassVar[type[HFTrainerArguments]] = HFTrainerArguments  # a subclass adds the task's own settings
     model_class: Any = AutoModelForCausalLM
     columns: ClassVar[tuple[str, ...]] = ("text",)
     other_columns: ClassVar[tuple[tuple[str, ...], ...]] = ()  # tried in turn, for data that lacks `columns`
+    mixes_layouts: ClassVar[bool] = False  # whether those are other kinds of record, to be read side by side
     running_text: ClassVar[bool] = False  # whether a record's text may be cut into pieces, and plain text files be read
+    reads_whole_corpus: ClassVar[bool] = False  # whether `study` is called. Every member must then have the same data
     new_head = True  # whether pretrained weights may lack the layers on top
     peft_type: str | None = None
 
     def __init__(self, args: HFTrainerArguments, tokenizer: Any) -> None:
         self.args, self.tokenizer = args, tokenizer
         self.complaints: set[str] = set()  # why records have given no sample, for the user
+        self.step = 0  # of the run, at which the model's weights stand
 
     @classmethod
     def clean(cls, record: Record) -> Record:
         """Sees each record before the run starts. A ValueError is reported with the file and the line."""
         return record
+
+    @classmethod
+    def split_by(cls, record: Record) -> bool | str | None:
+        """Whether a cleaned record is held out, or a text that it shares with those that go the same way."""
+        return None
 
     @classmethod
     def survey(cls, args: HFTrainerArguments, values_in: Callable[[str, int], list[str]]) -> HFTrainerArguments:
@@ -60,9 +70,35 @@ class Task(ABC):
     def check_model(self, model: Any) -> None:  # noqa: B027
         """At the founder. Raises UsageError for a model that would run, but learn the wrong thing."""
 
+    def extend(self, model: Any) -> nn.Module | None:
+        """At every peer. It may freeze weights, and return a module to train with them, as `model.addition`."""
+        return None
+
+    def initialise(self, model: Any) -> None:  # noqa: B027
+        """At the founder, after `extend`. It may change the weights that the run starts from."""
+
+    def learning_rate(self, parameter_name: str) -> float:
+        return self.args.learning_rate
+
+    @property
+    def positions(self) -> int:
+        """The longest input that the model is given."""
+        return self.args.seq_length
+
+    @property
+    def group_size(self) -> int | None:
+        """If a sample's loss depends on the others in its pass: how many every pass must have."""
+        return None
+
+    def study(self, training: Iterable[Record], held_out: Iterable[Record]) -> None:  # noqa: B027
+        """With `reads_whole_corpus`, in every process before its first sample."""
+
     @abstractmethod
     def samples(self, records: list[Record], random: Random) -> Iterable[Sample]:
         """Any number for each record. All peers must get the same, so draw only from `random`."""
+
+    def held_out_samples(self, records: list[Record], random: Random) -> Iterable[Sample]:
+        return self.samples(records, random)
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         """Pads sequences at their ends, and adds an attention mask."""
@@ -100,6 +136,10 @@ class Task(ABC):
     def measure(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         """For held-out data: the loss, and any other means over the batch's weight."""
         return {"loss": self.loss(model, batch)}
+
+    def assess(self, model: Any, samples: Sequence[Sample]) -> dict[str, float]:
+        """Figures that take the held-out samples as a whole, and so are no means over batches."""
+        return {}
 
     def show(self, batch: Batch, row: int) -> dict[str, str]:
         """One sample in words, for `potluck plan --show_batches`."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from potluck.peer.errors import UsageError, reading
 from potluck.peer.settings.arguments import HFTrainerArguments
+from potluck.peer.settings.parsing import ALL_SETTINGS
 from potluck.peer.tasks.base import Task
 from potluck.peer.tasks.causal import CausalLM
 from potluck.peer.tasks.classification import Classification
@@ -55,7 +56,7 @@ def _find(name: str, file: str | None) -> Found:
         kind = installed[name].load()
     if not (_is_task(kind) and kind.name == name):
         raise UsageError(f"the entry point {name} is not a potluck.Task of that name, with a samples method")
-    return Found(kind, _digest(Path(inspect.getfile(kind))))
+    return _found(kind, Path(inspect.getfile(kind)), installed=True)
 
 
 def _is_task(value: object) -> bool:
@@ -68,7 +69,14 @@ def _in_file(name: str, path: Path) -> Found:
     kinds = {getattr(value, "name", None): value for value in defined.values() if _is_task(value)}
     if name not in kinds:
         raise UsageError(f"task_file: {path} defines no potluck.Task with name = {name!r} and a samples method")
-    return Found(kinds[name], _digest(path), installed=False)
+    return _found(kinds[name], path, installed=False)
+
+
+def _found(kind: type[Task], path: Path, *, installed: bool) -> Found:
+    taken = ALL_SETTINGS.keys() - {field.name for field in HFTrainerArguments.declared()}
+    if clash := next((field.name for field in kind.arguments.own() if field.name in taken), None):
+        raise UsageError(f"the task {kind.name} declares {clash}, which is one of Potluck's settings: rename it")
+    return Found(kind, _digest(path) if kind.version is None else f"version {kind.version}", installed)
 
 
 def _digest(path: Path) -> str:

@@ -14,10 +14,13 @@ from potluck.peer.data.corpus import Corpus
 from potluck.peer.data.records import Cutting
 from potluck.peer.data.shelf import Shelf
 from potluck.peer.errors import UsageError
+from potluck.peer.protocol.manifest import FROZEN_FILE
 from potluck.peer.settings.arguments import HFTrainerArguments
 from potluck.peer.tasks.base import Task
 from potluck.peer.tasks.registry import find_task, refuse_idle_settings
-from potluck.peer.training import lora, models
+from potluck.peer.tasks.settings import trainer_arguments
+from potluck.peer.training import additions, lora, models
+from potluck.peer.training.frozen import BASE_CONFIG, Frozen, give_room_to_shared
 from potluck.peer.training.sources import Sources
 
 
@@ -62,17 +65,23 @@ class Blueprint:
         config = models.config_for(task, sources.config, self.cache)
         if not sources.weights:
             model = models.new_model(task, config)
-        elif self.args.lora_r:
-            frozen, folder = lora.Frozen.at(sources.weights, self.cache)
+        elif self.args.freezes_base:
+            frozen, folder = Frozen.at(sources.weights, self.cache)
             model, new = models.frozen_model(task, folder, config, self.run_files)
-            (self.run_files / lora.NAME).write_bytes(msgspec.json.encode(frozen.with_new(new)))
+            (self.run_files / FROZEN_FILE).write_bytes(msgspec.json.encode(frozen.with_new(new)))
         else:
             model, _ = models.pretrained_model(task, sources.weights, config, self.cache)
-        models.check_fit(model, task.tokenizer, self.args.seq_length)
+        models.check_fit(model, task)
         task.check_model(model)
         models.write_config(model, self.run_files)
         models.write_untied(model, task, self.run_files)
-        return lora.adapted(model, task, self.frozen.new) if self.frozen else model
+        model = additions.extended(model, task, self.frozen.new if self.frozen else None)
+        if sources.weights and (Path(sources.weights) / additions.ADDITION).exists():
+            additions.load_addition(model, sources.weights)
+        task.initialise(model)
+        if not self.frozen:
+            additions.write_fixed(model, self.run_files)
+        return model
 
     @functools.cached_property
     def task(self) -> Task:
@@ -80,8 +89,8 @@ class Blueprint:
         return find_task(self.args).kind(self.args, models.run_tokenizer(self.run_files))
 
     @property
-    def frozen(self) -> lora.Frozen | None:
-        return lora.Frozen.read(self.run_files) if self.args.lora_r else None
+    def frozen(self) -> Frozen | None:
+        return Frozen.read(self.run_files) if self.args.freezes_base else None
 
     @property
     def frozen_name(self) -> str | None:
@@ -95,30 +104,32 @@ class Blueprint:
         if frozen := self.frozen:
             folder = frozen.locate(self.args.model_name_or_path, self.cache)
             model, _ = models.frozen_model(self.task, folder, self.config(), self.run_files)
-            return lora.adapted(model, self.task, frozen.new)
+            return additions.extended(model, self.task, frozen.new)
         model = models.new_model(self.task, self.config())
         models.untie(model, self.run_files)
+        additions.read_fixed(additions.extended(model, self.task), self.run_files)
         return model
 
     def holder(self) -> Any:
-        """One that can take in steps and be exported. With LoRA it holds the adapters alone, and cannot compute."""
+        """One that can take in steps and be exported. It lacks frozen pretrained weights, and then cannot compute."""
         if not (frozen := self.frozen):
             return self.model()
         task = self.task
         with torch.device("meta"):
-            model = lora.adapted(models.new_model(task, self.config()), task, frozen.new)
-        lora.give_room_to_shared(model)
+            model = additions.extended(models.new_model(task, self.config()), task, frozen.new)
+        give_room_to_shared(model)
         return model
 
     def export(self, model: Any, target: Path, *, stays_here: bool) -> None:
-        if frozen := self.frozen:
-            own = Path(self.args.model_name_or_path or "").expanduser()
-            known = stays_here and self.args.model_name_or_path and own.is_dir()
-            lora.save(model, target, frozen.repo or (str(own.absolute()) if known else frozen.name), frozen.revision)
-            shutil.copyfile(self.run_files / lora.NAME, target / lora.NAME)
-            shutil.copyfile(self.run_files / "config.json", target / lora.BASE_CONFIG)
+        frozen, own = self.frozen, Path(self.args.model_name_or_path or "").expanduser().absolute()
+        folder = str(own) if stays_here and self.args.model_name_or_path and own.is_dir() else None
+        if frozen and self.args.lora_r:
+            lora.save(model, target, frozen.repo or folder or frozen.name, frozen.revision)
         else:
-            model.save_pretrained(target)
+            additions.save_apart(model, target, with_base=not frozen)
+        if frozen:
+            (target / FROZEN_FILE).write_bytes(msgspec.json.encode(msgspec.structs.replace(frozen, folder=folder)))
+            shutil.copyfile(self.run_files / "config.json", target / BASE_CONFIG)
         models.copy_tokenizer(self.run_files, target)
 
     def packed(self, **changes: object) -> "Packed":
@@ -133,7 +144,7 @@ class Packed(msgspec.Struct):
     cache: str
 
     def unpacked(self) -> Blueprint:
-        return Blueprint(HFTrainerArguments.pick(self.settings), Path(self.run_files), Path(self.cache))
+        return Blueprint(trainer_arguments(self.settings), Path(self.run_files), Path(self.cache))
 
 
 def loaded(model: Any, shards: Iterable[Mapping[str, torch.Tensor]]) -> Any:

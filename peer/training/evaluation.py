@@ -39,9 +39,10 @@ def report(events: Events, step: int, score: Score) -> None:
 
 
 @torch.no_grad()
-def evaluate(task: Task, model: Any, samples: Sequence[Sample], hardware: Hardware) -> Score:
+def evaluate(task: Task, model: Any, samples: Sequence[Sample], hardware: Hardware, step: int = 0) -> Score:
     sums: dict[str, float] = defaultdict(float)
-    training, size, start, total, of_tokens = model.training, task.args.per_device_eval_batch_size, 0, 0, False
+    training, start, total, of_tokens = model.training, 0, 0, False
+    size, task.step = task.group_size or task.args.per_device_eval_batch_size, step
     model.eval()
     try:
         while start < len(samples):
@@ -50,7 +51,7 @@ def evaluate(task: Task, model: Any, samples: Sequence[Sample], hardware: Hardwa
                 with hardware.computing(batch) as on_device:
                     means = task.measure(model, on_device) if (weight := task.weight(batch)) else {}
             except (RuntimeError, MemoryError) as error:
-                if size == 1 or not is_out_of_memory(error):
+                if size == 1 or task.group_size or not is_out_of_memory(error):
                     raise
                 size //= 2
                 continue
@@ -58,7 +59,9 @@ def evaluate(task: Task, model: Any, samples: Sequence[Sample], hardware: Hardwa
                 sums[name] += float(mean) * weight
             start, total = start + size, total + weight
             of_tokens = (labels := batch.get("labels")) is not None and labels.ndim > 1 and labels.dtype == torch.long
+        with hardware.computing({}):
+            assessed = task.assess(model, samples)
     finally:
         model.train(training)
     loss = sums.pop("loss") / total if total else math.nan
-    return Score(loss, total, of_tokens, {name: value / total for name, value in sums.items()})
+    return Score(loss, total, of_tokens, {name: value / total for name, value in sums.items()} | assessed)

@@ -1,22 +1,25 @@
-"""Opening an exported model: for `potluck eval` and `merge`, and the end of `potluck local`."""
+"""Opening an exported model: for `potluck eval` and `merge`, the end of `potluck local`, and recipes' commands."""
 
+import functools
 import math
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
-from potluck.peer.data.corpus import Corpus
+from potluck.peer.data.shelf import Shelf
 from potluck.peer.errors import UsageError, reading
+from potluck.peer.protocol.manifest import FROZEN_FILE
 from potluck.peer.settings.arguments import HFTrainerArguments
 from potluck.peer.tasks.base import Sample, Task
 from potluck.peer.tasks.causal import CausalLM
 from potluck.peer.tasks.registry import find_task
-from potluck.peer.training import lora, models, notes
+from potluck.peer.training import additions, lora, models, notes
 from potluck.peer.training.blueprint import shelf_of, surveyed
 from potluck.peer.training.evaluation import Score, evaluate
+from potluck.peer.training.frozen import BASE_CONFIG, Frozen
 from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.samples import Samples
 
@@ -31,40 +34,78 @@ def _open(folder: Path, args: HFTrainerArguments, cache: Path | None) -> tuple[T
         kind.prepare_tokenizer(tokenizer)
         models.write_tokenizer(tokenizer, Path(scratch))
         task = kind(args, models.run_tokenizer(Path(scratch)))
-    if not notes.holds_adapters(folder):
-        if args.model_name_or_path:
-            raise UsageError(f"model_name_or_path is for the frozen weights under adapters, and {folder} holds none")
+    if (folder / FROZEN_FILE).exists():
+        frozen = Frozen.read(folder)
+        own = args.model_name_or_path or (frozen.folder if frozen.folder and Path(frozen.folder).is_dir() else None)
+        config = models.load_config(str(folder / BASE_CONFIG), None)
+        model, _ = models.frozen_model(task, frozen.locate(own, cache), config, folder)
+    elif args.model_name_or_path:
+        raise UsageError(f"model_name_or_path is for the frozen weights under adapters, and {folder} holds none")
+    else:
         model, new = models.pretrained_model(task, str(folder), models.config_for(task, str(folder), None), None)
         if new:
             raise UsageError(f"{folder} is not a whole model for the task {task.name}: it lacks {new[0]}")
-        return task, model
-    frozen = lora.Frozen.read(folder)
-    with reading(f"the adapters in {folder}"):
-        saved = lora.library().PeftConfig.from_pretrained(folder).base_model_name_or_path
-        own = args.model_name_or_path or (saved if not frozen.repo and Path(saved).is_dir() else None)
-        config = models.load_config(str(folder / lora.BASE_CONFIG), None)
-        model, _ = models.frozen_model(task, frozen.locate(own, cache), config, folder)
-        return task, lora.library().PeftModel.from_pretrained(model, folder)
+    models.check_fit(model, task)
+    if notes.holds_adapters(folder):
+        with reading(f"the adapters in {folder}"):
+            return task, lora.library().PeftModel.from_pretrained(model, folder)
+    if hasattr(additions.extended(model, task), "addition") or (folder / additions.ADDITION).exists():
+        additions.load_addition(model, str(folder))
+    return task, model
 
 
-def evaluate_folder(
-    folder: Path, args: HFTrainerArguments, corpus: Corpus, cache: Path | None = None, *, with_sample: bool = False
-) -> tuple[Score, str]:
-    hardware = Hardware(args)
-    with tempfile.TemporaryDirectory() as scratch:
-        shelf = shelf_of(corpus, args, cache or Path(scratch))
-        task, model = _open(folder, surveyed(args, shelf), cache)
-        models.check_fit(model, task.tokenizer, args.seq_length)
-        samples = Samples(task, shelf, args.seed).held_out()
-    try:
-        score = evaluate(task, model.to(hardware.device), samples, hardware)
-    except torch.OutOfMemoryError:
-        raise UsageError(
-            f"{hardware.device} has too little memory for this model: try --bf16 or --device cpu"
-        ) from None
-    if not math.isfinite(score.loss):
-        raise UsageError(f"the model in {folder} gives a loss that is not finite")
-    return score, _write_sample(task, model, samples[0]) if with_sample and isinstance(task, CausalLM) else ""
+class Exported:
+    """An exported model with its task, under its run's settings and any that are stated. Use it in a `with` block."""
+
+    def __init__(
+        self,
+        folder: str | Path,
+        stated: dict[str, Any],
+        cache: Path | None = None,
+        *,
+        data: bool = True,
+        kind: Any = Task,
+    ) -> None:
+        """Without `data`, only `task` and `model` are of use, and the run's data need not be here. A model of
+        another `kind` of task is refused."""
+        self.folder = Path(folder).expanduser()
+        args, self._scratch = notes.settings_of(self.folder, stated), tempfile.TemporaryDirectory()
+        if not issubclass(find_task(args).kind, kind):
+            raise UsageError(f"{self.folder} holds a model for the task {args.task}, which this command cannot use")
+        self.hardware = Hardware(args)
+        if data:
+            self.shelf: Shelf = shelf_of(notes.corpus_of(self.folder, args), args, cache or Path(self._scratch.name))
+            args = surveyed(args, self.shelf)
+        task, model = _open(self.folder, args, cache)
+        self.task: Any = task
+        try:
+            self.model, task.step = model.to(self.hardware.device).eval(), notes.read(self.folder).step
+        except torch.OutOfMemoryError:
+            raise self._too_large() from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: object, __: object) -> None:
+        self._scratch.cleanup()
+        if isinstance(error, torch.OutOfMemoryError):
+            raise self._too_large() from None
+
+    def _too_large(self) -> UsageError:
+        return UsageError(f"{self.hardware.device} has too little memory for this model: try --bf16 or --device cpu")
+
+    @functools.cached_property
+    def held_out(self) -> list[Sample]:
+        return Samples(self.task, self.shelf, self.task.args.seed).held_out()
+
+    def evaluate(self) -> Score:
+        score = evaluate(self.task, self.model, self.held_out, self.hardware, self.task.step)
+        if not math.isfinite(score.loss):
+            raise UsageError(f"the model in {self.folder} gives a loss that is not finite")
+        return score
+
+    def sample_text(self) -> str:
+        return _write_sample(self.task, self.model, self.held_out[0]) if isinstance(self.task, CausalLM) else ""
 
 
 @torch.no_grad()

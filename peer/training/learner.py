@@ -31,7 +31,7 @@ class Crew(Protocol):
 
     devices: int
 
-    def learn(self, samples: Sequence[Sample], version: object) -> Learnt:
+    def learn(self, samples: Sequence[Sample], step: int, version: object) -> Learnt:
         """Leaves the gradients on the peer's model, whose weights have changed if `version` has."""
 
 
@@ -54,7 +54,7 @@ class Learner:
     def __init__(self, task: Task, model: Any, hardware: Hardware, tell: Callable[..., None]) -> None:
         self._task, self._model, self._hardware, self._tell = task, model, hardware, tell
         self._room = Room.of(hardware.device, task.args.gpu_memory_threshold)
-        size = task.args.per_device_train_batch_size
+        size = task.group_size or task.args.per_device_train_batch_size
         self.size = self._pass_size = 1 if size == "auto" else size
         self._batches, self._shrunk_under = 0, math.inf
         self.pause: Callable[[float], bool] = _sleep  # for so many seconds. False if the batch is no longer wanted
@@ -81,8 +81,8 @@ class Learner:
         for buffer, before in zip(self._model.buffers(), buffers, strict=True):
             buffer.copy_(before)
 
-    def learn(self, samples: Sequence[Sample], version: object = None) -> Learnt:
-        self._batches += 1
+    def learn(self, samples: Sequence[Sample], step: int = 0, version: object = None) -> Learnt:
+        self._task.step, self._batches = step, self._batches + 1
         if self._batches % self._task.args.gpu_check_interval == 0:
             self._room.look()
             if self._room.allowance > _GROWTH * self._shrunk_under:
@@ -133,11 +133,12 @@ class Learner:
         self._model.zero_grad()
         self._room.release()
         self._room.look()
-        if failed_size > 1:
+        if failed_size > 1 and not self._task.group_size:
             self._resize((failed_size + 1) // 2, "is out of memory")
             return False
         if not self._room.crowded:
-            raise UsageError(f"{self._hardware.device} has too little memory for one sample: {SAVINGS}")
+            least = f"a pass of {failed_size} samples, which cannot be split" if failed_size > 1 else "one sample"
+            raise UsageError(f"{self._hardware.device} has too little memory for {least}: {SAVINGS}")
         if not waiting:
             text = f"Waiting for other programs to leave room on {self._hardware.device}; or {SAVINGS}"
             self._tell("paused", text, warning=True)

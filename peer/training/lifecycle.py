@@ -70,7 +70,7 @@ class Lifecycle:
     def _evaluate(self, step: int) -> None:
         if self._runnable and self._workload.corpus(step):
             samples, task = self._workload.samples(step).held_out(), self._workload.blueprint.task
-            report(self._events, step, evaluate(task, self._runnable(), samples, self._hardware))
+            report(self._events, step, evaluate(task, self._runnable(), samples, self._hardware, step))
 
     def _export(self, step: int) -> None:
         workload, target = self._workload, self._membership.folder.model

@@ -47,7 +47,7 @@ def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> 
     lifecycle.before_founding()
     optimizer = CollaborativeOptimizer(
         model,
-        algorithms.from_settings(args, model),
+        algorithms.from_settings(args, model, workload.blueprint.task.learning_rate),
         update_args=workload.update_args,
         on_step=Summary(membership.events, workload.schedule.logging_steps).add,
         frozen=workload.blueprint.frozen_name,
@@ -61,7 +61,7 @@ def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> 
         lifecycle.arrive(participation)
         while args.do_train and not (optimizer.finished or optimizer.global_step >= args.max_steps or stop.requested):
             samples = feed.take(batch_size)
-            learnt = crew.learn(samples, version=_version_of_weights(optimizer))
+            learnt = crew.learn(samples, optimizer.global_step, _version_of_weights(optimizer))
             optimizer.step(batch_size=len(samples), weight=learnt.weight, loss=learnt.loss)
             lifecycle.export_if_due(participation)
             lifecycle.evaluate_if_due(participation)
@@ -79,12 +79,12 @@ def _crew(workload: Workload, model: Any, hardware: Hardware, place: Place) -> t
         first = workload.samples(LATEST).first(_PROBED_SAMPLES)  # tokenized before there is a swarm to keep waiting
         if args.num_tpus:
             crew = XlaDevices(workload.blueprint.task, model)
-        elif args.per_device_train_batch_size == "auto":
+        elif args.per_device_train_batch_size == "auto" and not workload.blueprint.task.group_size:
             passes = _FEWEST_BATCHES[rules.sync] * rules.min_trainers * place.size * args.gradient_accumulation_steps
             learner.find_size(first, most=max(rules.target_batch_size // passes, 1))
             events.emit("batch_size", f"per_device_train_batch_size is {learner.size} here", size=learner.size)
     if place.size > 1:
-        crew = ranks.Ranks(workload.blueprint, model, hardware, learner)
+        crew = ranks.Ranks(workload.blueprint, workload.corpus(LATEST), model, hardware, learner)
     return crew, learner.size * args.gradient_accumulation_steps * crew.devices
 
 

@@ -147,7 +147,7 @@ def pretrained_model(
 
 
 def frozen_model(task: Task, weights: Path, config: Any, run_files: Path) -> tuple[Any, list[str]]:
-    """The model under LoRA's adapters. Only its weights are read from `weights`."""
+    """The model under what is trained. Only its weights are read from `weights`."""
     with reading(f"the generation config in {run_files}"):
         generation = GenerationConfig.from_pretrained(run_files) if (run_files / GENERATION_CONFIG).exists() else None
     dtype = torch.bfloat16 if task.args.bf16 else torch.float32
@@ -183,17 +183,18 @@ def untie(model: Any, folder: Path) -> None:
             setattr(model.get_submodule(module), attribute, copy.deepcopy(model.get_parameter(name)))
 
 
-def check_fit(model: Any, tokenizer: Any, seq_length: int) -> None:
+def check_fit(model: Any, task: Task) -> None:
     rows = model.get_input_embeddings().weight.shape[0]
-    if len(tokenizer) > rows:
-        raise UsageError(f"the tokenizer has {len(tokenizer)} tokens, but the model's vocab_size is {rows}")
-    check_length(model, seq_length)
+    if len(task.tokenizer) > rows:
+        raise UsageError(f"the tokenizer has {len(task.tokenizer)} tokens, but the model's vocab_size is {rows}")
+    check_length(model, task)
 
 
-def check_length(model: Any, seq_length: int) -> None:
+def check_length(model: Any, task: Task) -> None:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if isinstance(positions, int) and (padding := getattr(table, "padding_idx", None)) is not None:
         positions -= padding + 1  # RoBERTa counts from there
-    if isinstance(positions, int) and 0 < positions < seq_length:
-        raise UsageError(f"seq_length is {seq_length}, but the model has only {positions} positions")
+    if isinstance(positions, int) and 0 < positions < task.positions:
+        needs = f", which takes {task.positions}" if task.positions != task.args.seq_length else ""
+        raise UsageError(f"seq_length is {task.args.seq_length}{needs}, but the model has only {positions} positions")

@@ -7,12 +7,15 @@ import msgspec
 
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import UsageError
+from potluck.peer.protocol.manifest import FROZEN_FILE
 from potluck.peer.settings.arguments import HFTrainerArguments
+from potluck.peer.settings.fields import Scope
+from potluck.peer.tasks.settings import arguments_class
 
 NAME = "potluck.json"
 _SETTINGS = (
     *("task", "labels", "mlm_probability"),
-    *("seq_length", "eval_fraction", "max_eval_samples", "per_device_eval_batch_size"),
+    *("seq_length", "eval_fraction", "max_eval_samples", "per_device_eval_batch_size", "total_steps"),
 )
 
 
@@ -23,8 +26,12 @@ class Notes(msgspec.Struct):
     corpus: Corpus | None = None
 
 
+def _names(kind: type[HFTrainerArguments]) -> list[str]:
+    return [*_SETTINGS, *(field.name for field in kind.own() if field.spec.scope is not Scope.MACHINE)]
+
+
 def describe(step: int, args: HFTrainerArguments, corpus: Corpus | None) -> bytes:
-    notes = Notes(1, step, {name: getattr(args, name) for name in _SETTINGS}, corpus)
+    notes = Notes(1, step, {name: getattr(args, name) for name in _names(type(args))}, corpus)
     return msgspec.json.format(msgspec.json.encode(notes))
 
 
@@ -32,8 +39,8 @@ def holds_adapters(folder: Path) -> bool:
     return (folder / "adapter_config.json").is_file()
 
 
-def _read(folder: Path) -> Notes:
-    if not ((folder / "config.json").is_file() or holds_adapters(folder)):
+def read(folder: Path) -> Notes:
+    if not ((folder / "config.json").is_file() or (folder / FROZEN_FILE).is_file() or holds_adapters(folder)):
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
         raise UsageError(f"{folder} {'holds no model' if folder.exists() else 'does not exist'}{hint}")
     if not (folder / NAME).exists():
@@ -48,12 +55,12 @@ def _read(folder: Path) -> Notes:
 
 def settings_of(folder: Path, stated: dict[str, Any]) -> HFTrainerArguments:
     """Those that the model's run evaluated with, under those that the user has stated."""
-    saved = _read(folder).evaluation
-    return HFTrainerArguments.pick({name: saved[name] for name in _SETTINGS if name in saved} | stated)
+    saved = read(folder).evaluation
+    kind = arguments_class({name: saved[name] for name in saved.keys() & {"task"}} | stated)
+    return kind.pick({name: saved[name] for name in _names(kind) if name in saved} | stated)
 
 
-def evaluation_of(folder: Path, stated: dict[str, Any]) -> tuple[HFTrainerArguments, Corpus]:
-    args = settings_of(folder, stated)
-    if not (corpus := Corpus.named_by(args) or _read(folder).corpus):
+def corpus_of(folder: Path, args: HFTrainerArguments) -> Corpus:
+    if not (corpus := Corpus.named_by(args) or read(folder).corpus):
         raise UsageError(f"{folder} does not say which data to evaluate on: name it with --dataset")
-    return args, msgspec.structs.replace(corpus, encoding=stated.get("encoding", corpus.encoding))
+    return msgspec.structs.replace(corpus, encoding=args.stated().get("encoding", corpus.encoding))

@@ -9,6 +9,7 @@ from potluck.peer.errors import UsageError
 from potluck.peer.settings.arguments import BasePeerArguments, CollaborativeArguments, HFTrainerArguments
 from potluck.peer.settings.schedule import check_one_length
 from potluck.peer.storage.folder import Folder
+from potluck.peer.tasks.settings import trainer_arguments
 from potluck.peer.training import notes
 from potluck.peer.training.sources import Sources
 
@@ -23,7 +24,7 @@ class Plan:
 
     @classmethod
     def of(cls, values: dict[str, Any], role: type[BasePeerArguments]) -> Self:
-        trainer_args, peer_args = HFTrainerArguments.pick(values), role.pick(values)
+        trainer_args, peer_args = trainer_arguments(values), role.pick(values)
         folder = Folder(peer_args)
         resuming = folder.holds_state()
         founding = not (peer_args.initial_peers or resuming)

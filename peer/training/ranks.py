@@ -10,15 +10,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.optimizer.tensors import shared_tensors, trainable_in
 from potluck.peer.settings.arguments import HFTrainerArguments
 from potluck.peer.storage.events import logger
 from potluck.peer.tasks.base import Sample
-from potluck.peer.training.blueprint import Blueprint
+from potluck.peer.training.blueprint import Blueprint, shelf_of
 from potluck.peer.training.hardware import Hardware, pick_device
 from potluck.peer.training.launch import Place
 from potluck.peer.training.learner import Learner, Learnt, prepare
+from potluck.peer.training.samples import study
 
 _PATIENCE = datetime.timedelta(days=365)  # the peer may wait for its swarm for any time
 
@@ -51,7 +53,7 @@ class _Group:
         dist.all_gather_object(everyone, own)
         return everyone
 
-    def compute(self, learner: Learner, model: Any, samples: Sequence[Sample], refresh: bool) -> Learnt:
+    def compute(self, learner: Learner, model: Any, samples: Sequence[Sample], step: int, refresh: bool) -> Learnt:
         """Every process calls this at once."""
         trained = trainable_in(model).values()
         if refresh:
@@ -59,7 +61,7 @@ class _Group:
             for work in [dist.broadcast(tensor, 0, self._tensors, async_op=True) for tensor in shared]:
                 work.wait()
         try:
-            own = learner.learn(samples[dist.get_rank() :: dist.get_world_size()])
+            own = learner.learn(samples[dist.get_rank() :: dist.get_world_size()], step)
             reports = self.hear_all((own, [parameter.grad is not None for parameter in trained]))
         except PotluckError as error:
             reports = self.hear_all(error)
@@ -77,19 +79,21 @@ class _Group:
 
 
 class Ranks:
-    def __init__(self, blueprint: Blueprint, model: Any, hardware: Hardware, learner: Learner) -> None:
+    def __init__(
+        self, blueprint: Blueprint, corpus: Corpus | None, model: Any, hardware: Hardware, learner: Learner
+    ) -> None:
         self._model, self._learner, self._version = model, learner, object()
         with _noticing_loss():
             self._group = _Group(blueprint.args, hardware)
             self.devices = dist.get_world_size()
-            self._group.tell(blueprint.packed(per_device_train_batch_size=learner.size))
+            self._group.tell((blueprint.packed(per_device_train_batch_size=learner.size), corpus))
             self._group.hear_all(None)  # they have their models
 
-    def learn(self, samples: Sequence[Sample], version: object) -> Learnt:
+    def learn(self, samples: Sequence[Sample], step: int, version: object) -> Learnt:
         refresh, self._version = version != self._version, version
         with _noticing_loss():
-            self._group.tell((samples, refresh))
-            return self._group.compute(self._learner, self._model, samples, refresh)
+            self._group.tell((samples, step, refresh))
+            return self._group.compute(self._learner, self._model, samples, step, refresh)
 
 
 def _is_loss(error: RuntimeError) -> bool:
@@ -117,15 +121,18 @@ def assist(args: HFTrainerArguments, place: Place) -> None:
         logger.warning("%s", text)
 
     try:
-        blueprint: Blueprint = group.tell().unpacked()
+        packed, corpus = group.tell()
+        blueprint: Blueprint = packed.unpacked()
+        if corpus and blueprint.task.reads_whole_corpus:
+            study(blueprint.task, shelf_of(corpus, blueprint.args, blueprint.cache))
         model = prepare(blueprint.model(), blueprint.task, hardware)
         learner = Learner(blueprint.task, model, hardware, tell)
         torch.manual_seed(int.from_bytes(os.urandom(4)))  # its own dropout
         group.hear_all(None)
         while True:
-            samples, refresh = group.tell()
+            samples, step, refresh = group.tell()
             with contextlib.suppress(PotluckError):  # the peer reports it
-                group.compute(learner, model, samples, refresh)
+                group.compute(learner, model, samples, step, refresh)
     except RuntimeError as error:
         if not _is_loss(error):
             raise

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import hashlib
 import itertools
 import math
@@ -50,6 +51,12 @@ def _in_background(work: Callable[[], T]) -> Future[T]:
     return future
 
 
+def study(task: Task, shelf: Shelf) -> Task:
+    if task.reads_whole_corpus:
+        task.study(shelf.records(held_out=False), shelf.records(held_out=True))
+    return task
+
+
 class Samples:
     def __init__(self, task: Task, shelf: Shelf, seed: object) -> None:
         self.task, self.shelf, self._order = task, shelf, Order(shelf, seed)
@@ -58,21 +65,25 @@ class Samples:
         self._held_out: list[Sample] = []
         self._fruitful, self._tried = False, 0  # whether any record has given a sample, of how many
 
+    @functools.cached_property
+    def _studied(self) -> Task:
+        return study(self.task, self.shelf)
+
     @contextlib.contextmanager
     def _own_task(self) -> Iterator[Task]:
         """A tokenizer cannot be used by two threads at once."""
         try:
             task = self._idle_tasks.get_nowait()
         except queue.Empty:
-            task = copy.copy(self.task)
+            task = copy.copy(self._studied)
             task.tokenizer = copy.deepcopy(self.task.tokenizer)
         yield task
         self._idle_tasks.put(task)
 
-    def _made_from(self, records: list[Record], *key: object) -> list[Sample]:
+    def _made_from(self, records: list[Record], *key: object, held_out: bool = False) -> list[Sample]:
         random = _random(*key)
         with self._own_task() as task:
-            samples = list(task.samples(records, random)) if records else []
+            samples = list((task.held_out_samples if held_out else task.samples)(records, random)) if records else []
         return [samples[index] for index in random.permutation(len(samples))]
 
     def _tokenize(self, number: int) -> Tokenized:
@@ -139,7 +150,8 @@ class Samples:
 
     def barren_share(self) -> float:
         """Of a few records, those that give no sample."""
-        records = [] if self.task.running_text else self._order.part(0).records[:_FEWEST_IN_A_PART]
+        one_by_one = not (self.task.running_text or self.task.reads_whole_corpus)
+        records = self._order.part(0).records[:_FEWEST_IN_A_PART] if one_by_one else []
         return sum(not self._made_from([record]) for record in records) / max(len(records), 1)
 
     def held_out(self) -> list[Sample]:
@@ -147,7 +159,7 @@ class Samples:
         if not self._held_out:
             for index in range(self._order.parts_in(self.shelf.first, held_out=True)):
                 if len(self._held_out) < most:
-                    self._held_out += self._made_from(self._order.held_out(index), "held out", index)
+                    self._held_out += self._made_from(self._order.held_out(index), "held out", index, held_out=True)
             self._held_out = self._held_out[:most]
         if not self._held_out:
             raise self._nothing_in(self.shelf.first.contents.counts[True], "held-out ")

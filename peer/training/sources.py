@@ -22,11 +22,13 @@ class Sources:
     @classmethod
     def of(cls, trainer_args: HFTrainerArguments, peer_args: BasePeerArguments, *, founding: bool) -> Self:
         """A joiner has only those that it stated, to be compared with the run's."""
-        stated, weights = peer_args.stated(), _located("model_name_or_path", trainer_args.model_name_or_path)
+        stated, named = peer_args.stated(), trainer_args.model_name_or_path
+        weights = named and located("model_name_or_path", named)
         if weights and stated.get("model_config_path"):
             raise UsageError("model_name_or_path brings its own config: leave out model_config_path")
-        if founding and trainer_args.lora_r and not weights:
-            raise UsageError("lora_r adapts pretrained weights: name them with model_name_or_path")
+        if founding and trainer_args.freezes_base and not weights:
+            what = "lora_r" if trainer_args.lora_r else trainer_args.task
+            raise UsageError(f"{what} adapts pretrained weights: name them with model_name_or_path")
         idle = [name for name, value in trainer_args.stated().items() if name.startswith("lora_") and value]
         if founding and idle and not trainer_args.lora_r:
             raise UsageError(f"{idle[0]} is set, but lora_r is 0")
@@ -34,20 +36,21 @@ class Sources:
         def source(name: str) -> str | None:
             if not stated.get(name) and (weights or not founding):
                 return weights
-            if located := _located(name, getattr(peer_args, name)):
-                return located
+            if value := getattr(peer_args, name):
+                return located(name, value)
             raise UsageError(f"{name} is not set, and neither is model_name_or_path")
 
         return cls(weights, source("model_config_path"), source("tokenizer_path"))
 
 
-def _located(name: str, value: str | None) -> str | None:
-    if value is None or (name, value) == ("tokenizer_path", BYTES):
+def located(name: str, value: str) -> str:
+    """The path or Hub id that the setting `name` stands for."""
+    if "tokenizer" in name and value == BYTES:
         return value
     if value.startswith(BUILTIN):
-        bundled = {f"{BUILTIN}{path.stem}": path for path in CONFIGS.glob("*.json") if name == "model_config_path"}
+        bundled = {f"{BUILTIN}{path.stem}": path for path in CONFIGS.glob("*.json") if "config" in name}
         if value not in bundled:
-            known = BYTES if name == "tokenizer_path" else ", ".join(bundled) or "none"
+            known = BYTES if "tokenizer" in name else ", ".join(bundled) or "none"
             raise UsageError(f"{name}: there is no {value}; built in: {known}")
         return str(bundled[value])
     if (path := Path(value).expanduser()).exists():

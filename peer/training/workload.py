@@ -75,9 +75,10 @@ class Workload:
                 raise UsageError(
                     f"{name} is {getattr(args, name)} here, but was {founded or 'not set'} in this run: {remedy}"
                 )
-        args = run.complete(args)
-        if find_task(args).digest != run.manifest.settings.get("task_digest"):
-            raise UsageError(f"the code of the task {args.task} differs from its founder's: get the same version")
+        found = find_task(run.complete(args))
+        if found.digest != run.manifest.settings.get("task_digest"):
+            raise UsageError(f"the code of the task {found.kind.name} differs from its founder's: get the same version")
+        args = run.complete(found.kind.arguments.pick(args.stated()))
         self = cls(Blueprint(args, folder.run_files, folder.cache), plan.corpus, membership)
         _check_sources(plan, run, self.blueprint)
         if plan.corpus and not any(self._has_had(stage, plan.corpus) for stage in run.stages if "dataset" in stage):
@@ -154,6 +155,10 @@ class Workload:
             shelf = shelf_of(corpus, self.args, self.blueprint.cache)
         surveyed(self.args, shelf)
         same = shelf.first.contents.digest == described.data_digest
+        if not same and self.blueprint.task.reads_whole_corpus:
+            raise UsageError(
+                f"dataset: {self.args.task} needs the same data at every peer, and {corpus} is not the run's"
+            )
         samples = Samples(self.blueprint.task, shelf, self.args.seed if same else secrets.randbits(64))
         if not same and corpus.kind in ("hub", "shared"):
             text = f"This peer reads {corpus} otherwise than the founder, so it may repeat others' samples"

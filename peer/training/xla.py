@@ -32,13 +32,13 @@ class XlaDevices:
         if len(devices := torch_xla.devices()) < args.num_tpus:
             raise UsageError(f"num_tpus is {args.num_tpus}, but XLA has {len(devices)} devices here")
         self.devices, self._xla, self._model, self._version = args.num_tpus, torch_xla, model, object()
-        self._size: int = args.per_device_train_batch_size
+        self._size: int = task.group_size or args.per_device_train_batch_size
         self._task = copy.copy(task)
         self._task.args = args.changed(pad_to_multiple_of=args.seq_length)  # XLA compiles anew for each shape
         self._copies = [(Hardware(args, device), _copy_on(device, model)) for device in devices[: args.num_tpus]]
 
-    def learn(self, samples: Sequence[Sample], version: object) -> Learnt:
-        task, size = self._task, self._size
+    def learn(self, samples: Sequence[Sample], step: int, version: object) -> Learnt:
+        task, size, self._task.step = self._task, self._size, step
         if version != self._version:
             self._version = version
             self._refresh()

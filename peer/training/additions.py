@@ -1,0 +1,87 @@
+"""What a run adds to a transformers model, or freezes in it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from potluck.peer.errors import UsageError, reading
+from potluck.peer.optimizer.tensors import shared_tensors
+from potluck.peer.storage.hub import asking
+from potluck.peer.tasks.base import Task
+from potluck.peer.training import lora
+
+ADDITION = "addition.safetensors"
+_FIXED = "fixed.safetensors"
+
+
+def extended(model: Any, task: Task, new: list[str] | None = None) -> Any:
+    """`new` are the modules that frozen weights lack."""
+    args = task.args
+    if args.freezes_base and not args.lora_r:
+        model.requires_grad_(False)
+    if (addition := task.extend(model)) is not None:
+        model.addition = addition
+    if args.lora_r:
+        if addition is not None or _fixed_in(model):
+            raise UsageError(f"lora_r is set, but {task.name} with these settings adds or freezes weights itself")
+        model = lora.adapted(model, task, new or [])
+    if args.freezes_base:  # what is shared must not depend on this peer's precision
+        for tensor in (*shared_tensors(model).values(), *model.buffers()):
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.float()
+    return model
+
+
+def _fixed_in(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter.data for name, parameter in model.named_parameters() if not parameter.requires_grad}
+
+
+def write_fixed(model: nn.Module, run_files: Path) -> None:
+    """Weights that a task has frozen among trained ones are sent once, with the run's files."""
+    if fixed := _fixed_in(model):
+        save_file(fixed, run_files / _FIXED)
+
+
+def read_fixed(model: nn.Module, run_files: Path) -> None:
+    if fixed := _fixed_in(model):
+        _fill(fixed, run_files / _FIXED)
+
+
+def _tensors_of(addition: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.data for name, tensor in (shared_tensors(addition) | _fixed_in(addition)).items()}
+
+
+def save_apart(model: Any, target: Path, *, with_base: bool) -> None:
+    """So that `from_pretrained` finds only what it knows."""
+    target.mkdir(parents=True, exist_ok=True)
+    if with_base:
+        base = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("addition.")}
+        model.save_pretrained(target, state_dict=base)
+    if hasattr(model, "addition"):
+        save_file({name: tensor.cpu() for name, tensor in _tensors_of(model.addition).items()}, target / ADDITION)
+
+
+def load_addition(model: Any, source: str) -> None:
+    """From an exported model: a folder or a Hub id."""
+    from huggingface_hub import hf_hub_download
+
+    if not hasattr(model, "addition"):
+        raise UsageError(f"{source} holds {ADDITION}, which these settings have no use for: give those of its run")
+    path = Path(source).expanduser() / ADDITION
+    if not path.parent.is_dir():
+        with asking(ADDITION, source, "read"):
+            path = Path(hf_hub_download(source, ADDITION))
+    _fill(_tensors_of(model.addition), path)
+
+
+@torch.no_grad()
+def _fill(tensors: dict[str, Tensor], path: Path) -> None:
+    with reading(str(path)):
+        saved = load_file(path)
+    for name in sorted(tensors.keys() | saved.keys()):
+        if name not in tensors or name not in saved or saved[name].shape != tensors[name].shape:
+            raise UsageError(f"{path} was made for another model, or with other settings: they differ in {name}")
+        tensors[name].copy_(saved[name])

@@ -1,0 +1,25 @@
+"""What a task of your own, and its commands, may need beside `potluck.Task`."""
+
+from potluck.peer.data.records import Record
+from potluck.peer.tasks.base import IGNORED, Batch, Random, Sample, check_texts
+from potluck.peer.tasks.causal import CausalLM, NextToken, encodings
+from potluck.peer.training.additions import load_addition
+from potluck.peer.training.exported import Exported
+from potluck.peer.training.models import load_config, load_tokenizer, quiet_transformers
+
+__all__ = [
+    "IGNORED",
+    "Batch",
+    "CausalLM",
+    "Exported",
+    "NextToken",
+    "Random",
+    "Record",
+    "Sample",
+    "check_texts",
+    "encodings",
+    "load_addition",
+    "load_config",
+    "load_tokenizer",
+    "quiet_transformers",
+]

@@ -1,0 +1,53 @@
+"""A run's founding, training and export in this process, with no swarm."""
+
+import itertools
+
+from swarm import flags
+
+from potluck import TrainingPeerArguments
+from potluck.cli import read_command
+from potluck.peer.optimizer import algorithms
+from potluck.peer.optimizer.tensors import trainable_in
+from potluck.peer.training import notes
+from potluck.peer.training.blueprint import Blueprint, shelf_of
+from potluck.peer.training.evaluation import evaluate
+from potluck.peer.training.hardware import Hardware
+from potluck.peer.training.learner import Learner, prepare
+from potluck.peer.training.plan import Plan
+from potluck.peer.training.samples import Samples
+
+
+def command(*words, **settings):
+    found, values = read_command([*map(str, words), *flags(settings)])
+    found.run(values, None)
+
+
+class Alone:
+    def __init__(self, folder, *config, **settings):
+        settings = {"device": "cpu", "dataloader_num_workers": 0, "output_dir": folder} | settings
+        plan = Plan.of(read_command(["peer", *config, *flags(settings)])[1], TrainingPeerArguments)
+        shelf = shelf_of(plan.corpus, plan.trainer_args, folder / "cache")
+        self.folder, self.corpus, self.step = folder, plan.corpus, 0
+        self.blueprint = Blueprint.begun(plan.trainer_args, plan.sources, shelf, folder / "files", folder / "cache")
+        self.task, self.hardware = self.blueprint.task, Hardware(plan.trainer_args)
+        self.model = prepare(self.blueprint.found(plan.sources), self.task, self.hardware)
+        self.samples = Samples(self.task, shelf, 0)
+        self.learner = Learner(self.task, self.model, self.hardware, print)
+        build = algorithms.from_settings(self.task.args, self.model, self.task.learning_rate)
+        self.optimizer = build(list(trainable_in(self.model).values()))
+
+    def train(self, steps):
+        stream = self.samples.in_order()
+        for _ in range(steps):
+            self.learner.learn(list(itertools.islice(stream, self.learner.size)), self.step)
+            self.optimizer.step()
+            self.step += 1
+        return self
+
+    def score(self):
+        return evaluate(self.task, self.model, self.samples.held_out(), self.hardware, self.step)
+
+    def export(self):
+        self.blueprint.export(self.model, target := self.folder / "model", stays_here=True)
+        (target / notes.NAME).write_bytes(notes.describe(self.step, self.task.args, self.corpus))
+        return target
