@@ -17,8 +17,15 @@ demo: install
 	rm -rf outputs/demo
 	$(BIN)/potluck local configs/tiny-lm.yaml --peers 3 --output_dir outputs/demo
 
+RECIPE_DEMOS := demo-codeparrot demo-compression demo-glen
+.PHONY: $(RECIPE_DEMOS)
+$(RECIPE_DEMOS): demo-%: install
+	rm -rf outputs/$@ && mkdir -p outputs/$@
+	cd outputs/$@ && PATH="$(abspath $(BIN)):$$PATH" "$(CURDIR)/benchmarks/recipes/$*.sh" $(FLAGS)
+
 # The tests that start no swarm use the time that the swarms spend waiting.
-NO_SWARM := $(foreach name,algorithms codecs data fuzz hardware planning protocol round settings simulation tasks,tests/test_$(name).py)
+NO_SWARM := $(foreach name,algorithms codecs codeparrot compression data fuzz glen hardware planning protocol round \
+	settings simulation tasks,tests/test_$(name).py)
 
 test: install
 	$(MAKE) --jobs 2 --keep-going --no-print-directory test-parts test-swarms

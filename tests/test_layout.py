@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -13,23 +14,37 @@ from potluck.peer.network import daemon
 from potluck.peer.network.exchange import Exchange
 from potluck.peer.network.gate import Gate
 from potluck.peer.storage.keyring import load_key
+from potluck.peer.tasks.registry import BUILT_IN
+from potluck.peer.tasks.settings import PLAIN_TASKS
 
 PEER = Path(__file__).parent.parent / "peer"
 LAYERS = ["errors", "startup", "settings", "protocol", "codecs", "storage", "network", "optimizer"]
 LAYERS += ["data", "tasks", "training"]
 
 
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        yield from [node.module] if isinstance(node, ast.ImportFrom) else []
+        yield from [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
 def test_imports_go_one_way():
     for path in PEER.glob("*/*.py"):
         layer = path.parent.name
-        for node in ast.walk(ast.parse(path.read_text())):
-            modules = [node.module] if isinstance(node, ast.ImportFrom) else []
-            modules += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            for parts in (module.split(".") for module in modules):
-                assert parts[0] != "hivemind" or layer == "network", path
-                if parts[0] == "potluck":
-                    assert parts[1] == "peer", path
-                    assert LAYERS.index(parts[2]) <= LAYERS.index(layer), path
+        for parts in (module.split(".") for module in imports_of(path)):
+            assert parts[0] != "hivemind" or layer == "network", path
+            if parts[0] == "potluck":
+                assert parts[1] == "peer", path
+                assert LAYERS.index(parts[2]) <= LAYERS.index(layer), path
+
+
+def test_recipes_use_only_the_public_interface_and_the_core_knows_none_of_them():
+    for path in PEER.parent.glob("recipes/*/*.py"):
+        allowed = ("potluck", "potluck.tasks", "potluck.commands", f"potluck.recipes.{path.parent.name}")
+        assert {".".join(name.split(".")[:3]) for name in imports_of(path) if name.startswith("potluck")} <= {*allowed}
+    for path in (path for core in ("peer/**/*.py", "aux/**/*.py", "potluck/*.py") for path in PEER.parent.glob(core)):
+        assert not re.search(r"\bglen\b|codeparrot|compressor|potluck\.recipes", path.read_text(), re.I), path
+    assert set(PLAIN_TASKS) == set(BUILT_IN)
 
 
 @pytest.mark.parametrize(

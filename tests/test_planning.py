@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from pathlib import Path
 
 import pytest
 import tiny
@@ -103,7 +104,13 @@ def test_a_plan_shows_batches_with_what_is_scored(plan, tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
-def test_every_bundled_config_suits_its_task_and_data(path, tmp_path):
+def test_every_bundled_config_suits_its_task_and_data(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # with what a recipe's earlier commands leave there
+    for folder in ("codeparrot-clean", "codeparrot-model", "outputs/glen-1/model"):
+        Path(folder).mkdir(parents=True)
+    tiny.write_rows(Path("codeparrot-clean/a.jsonl"), ({"content": n} for n in range(5)))
+    Path("documents.tsv").write_text("docid\ttext\n1\tred\n2\tblue\n3\tpink\n")
+    Path("queries.tsv").write_text("query\tdocid\ncat\t1\nfox\t2\n")
     values = read_command(["peer", path.stem, "--output_dir", str(tmp_path)])[1]
     founding = Plan.of(values, TrainingPeerArguments)
     refuse_idle_settings(founding.trainer_args)

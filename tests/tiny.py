@@ -91,3 +91,21 @@ def model(task, kind, **more):
     built = config(kind, **more)
     built.update(task.model_settings())
     return models.new_model(task, built)
+
+
+def collection(folder):
+    """For retrieval: a document for each colour and animal, and queries that name the two among digits."""
+    generator, pairs = random.Random(0), [(colour, animal) for colour in COLOURS for animal in ANIMALS]
+    documents = [{"docid": f"{c}-{a}", "text": f"the {c} {a} the {c} {n % 3}"} for n, (c, a) in enumerate(pairs)]
+    queries = [
+        {"query": f"{a} {generator.randrange(99)} {c}", "docid": f"{c}-{a}", "split": "train" if n else "test"}
+        for c, a in pairs
+        for n in range(8)
+    ]
+    return [write_rows(folder / "documents.jsonl", documents), write_rows(folder / "queries.jsonl", queries)]
+
+
+def repeating(count):
+    """Texts of 12 tokens that keep to one word, so that only the context tells what a window starts with."""
+    words = COLOURS + ANIMALS
+    return [{"text": f"{words[n % 8]} " * 12 + " " * (n // 8)} for n in range(count)]

@@ -1,0 +1,58 @@
+"""A model's completions of a function."""
+
+import re
+import sys
+
+import torch
+from transformers import GenerationConfig
+
+from potluck import UsageError
+from potluck.recipes.codeparrot.arguments import HumanEvalArguments
+from potluck.recipes.codeparrot.folders import model_folder
+from potluck.tasks import Exported
+
+_STOPS = ["\nclass", "\ndef", "\n#", "\n@", "\nprint", "\nif"]  # unindented, so the function has ended
+
+
+def first_block(completion: str) -> str:
+    return re.split("|".join(_STOPS), completion)[0].rstrip()
+
+
+class Writer:
+    def __init__(self, args: HumanEvalArguments) -> None:
+        device = "auto" if args.device_int is None else "cpu" if args.device_int < 0 else f"cuda:{args.device_int}"
+        stated = {"device": device, "task": "causal-lm", "seq_length": 2}
+        with Exported(model_folder(args.model_ckpt), stated, data=False) as exported:
+            self._args, self._model, self._tokenizer = args, exported.model, exported.task.tokenizer
+        if (end := self._tokenizer.eos_token_id) is None:
+            raise UsageError(f"model_ckpt: the tokenizer of {args.model_ckpt} has no end-of-text token")
+        self._settings = {"eos_token_id": end, "pad_token_id": end, "do_sample": args.do_sample, "stop_strings": _STOPS}
+        if args.do_sample:
+            self._settings |= {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p}
+        self._model.generation_config = GenerationConfig()  # a penalty of the model's own would change the figures
+        torch.manual_seed(args.seed)
+
+    def completions(self, prompt: str) -> list[str]:
+        args, tokenizer, texts = self._args, self._tokenizer, list[str]()
+        ids = [tokenizer.eos_token_id, *tokenizer(prompt, add_special_tokens=False).input_ids]
+        if len(ids) + args.max_new_tokens > (
+            most := getattr(self._model.config, "max_position_embeddings", sys.maxsize)
+        ):
+            raise UsageError(
+                f"a prompt of {len(ids)} tokens and max_new_tokens, {args.max_new_tokens}, are more than the "
+                f"model's {most} positions"
+            )
+        count = args.n_samples if args.do_sample else 1
+        for done in range(0, count, args.batch_size):
+            inputs = torch.tensor([ids] * min(args.batch_size, count - done), device=self._model.device)
+            written = self._model.generate(
+                input_ids=inputs,
+                attention_mask=torch.ones_like(inputs),
+                max_new_tokens=args.max_new_tokens,
+                tokenizer=tokenizer,
+                **self._settings,
+            )
+            # With the prompt, since some tokenizers drop a text's first space.
+            given, *whole = tokenizer.batch_decode([ids, *written.tolist()], skip_special_tokens=True)
+            texts += [first_block(text[len(given) :]) for text in whole]
+        return texts

@@ -1,0 +1,1 @@
+"""Extensible Tokenization: a small model compresses the context that a frozen decoder reads."""

@@ -1,0 +1,103 @@
+"""The settings of a run, and of the commands."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from potluck import HFTrainerArguments, UsageError
+from potluck.commands import CommandGroup, Scope, Settings, Subcommand, setting
+
+RUN = Scope.RUN
+
+
+def _check_ratio(text: str) -> None:
+    if not (text.isascii() and text.isdecimal() and 0 < int(text) < 2**20):
+        raise ValueError(f"expected whole numbers, such as 2 4 8, got {text!r}")
+
+
+@dataclass(kw_only=True)
+class CompressionArguments(HFTrainerArguments):
+    """Context compression"""
+
+    aliases: ClassVar = {"dataset_list": "dataset", "dataset_save_dir": "cache_dir"}
+    refused: ClassVar = {
+        "dtype": "precision is each peer's own: use bf16 or fp16",
+        "device_map": "a peer computes on one device, or with a process for each: use device",
+        "use_flash_attention_2": "torch takes its own flash attention wherever it can",
+    }
+
+    super_tokenizer_name_or_path: str | None = setting(
+        None, "The compressor to start from: a run's model, as a folder or a Hub id. Unset means the decoder's layers"
+    )
+    super_tokenizer_num_hidden_layers: int = setting(8, "Layers that the compressor copies", RUN, least=1)
+    super_tokenizer_max_length: int = setting(4096, "Most tokens that the compressor reads at once", RUN, least=1)
+    is_model_frozen: bool = setting(True, "With false, the decoder is trained and exchanged too", RUN)
+    compression_ratios: list[str] = setting(
+        ["2", "4", "8", "16", "32"], "Tokens to a vector. Each sample draws one of these", RUN, check=_check_ratio
+    )
+    window_size: int = setting(
+        512, "Tokens that the decoder reads as they are, after the compressed ones", RUN, least=2
+    )
+
+    @property
+    def freezes_base(self) -> bool:
+        return self.is_model_frozen
+
+    @property
+    def ratios(self) -> list[int]:
+        return sorted(set(map(int, self.compression_ratios)))
+
+
+@dataclass(kw_only=True)
+class _ModelArguments(Settings):
+    super_tokenizer_name_or_path: str = setting("outputs/model", "The folder of a run's model")
+    model_name_or_path: str | None = setting(None, "Your copy of the frozen decoder, if the run's is not at hand")
+    device: str = setting("auto", "Where to compute: cpu, cuda, cuda:1, mps")
+    bf16: bool = setting(False, "Compute in bfloat16")
+    encoding: str = setting("utf-8", "Encoding of the files")
+
+
+@dataclass(kw_only=True)
+class GenerationArguments(_ModelArguments):
+    """Generation"""
+
+    context: str | None = setting(None, "The text file to compress")
+    question: str | None = setting(None, "What to ask about it. Without one, the text is continued")
+    compression_ratio: int | None = setting(None, "Unset means the lowest that leaves a quarter of max_length", least=1)
+    do_sample: bool = setting(False, "Sample, instead of taking the likeliest token")
+    num_return_sequences: int = setting(1, "Texts to generate", least=1, most=1024)
+    max_length: int = setting(1024, "Most positions, of the compressed context, the question and the result", least=2)
+    seed: int = setting(42, "Seeds the sampling", least=0, below=2**32)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.context:
+            raise UsageError("name the text to compress, as in: --context notes.txt")
+        if self.num_return_sequences > 1 and not self.do_sample:
+            raise UsageError("num_return_sequences is above 1, but without do_sample they would all be the same")
+
+
+@dataclass(kw_only=True)
+class PerplexityArguments(_ModelArguments):
+    """Perplexity"""
+
+    aliases: ClassVar = {"dataset_list": "dataset"}
+
+    dataset: list[str] = setting([], "Texts to measure on, all of them; unset means the run's held-out ones")
+    columns: list[str] = setting([], "Your names for their columns, as in text=body")
+    max_eval_samples: int = setting(512, "Most samples. Unless stated, the run's", least=2)
+    per_device_eval_batch_size: int = setting(1, "Samples in one pass. Unless stated, the run's", least=1)
+
+
+COMMANDS = CommandGroup(
+    "Generate from compressed context, and measure what it is worth",
+    {
+        "generate": Subcommand(
+            "Continue a text, or answer a question about it", GenerationArguments, f"{__package__}.commands:generate"
+        ),
+        "perplexity": Subcommand(
+            "Print the perplexity of the same tokens after their own compressed context, and after others",
+            PerplexityArguments,
+            f"{__package__}.commands:perplexity",
+        ),
+    },
+)
