@@ -64,7 +64,9 @@ def test_each_task_learns(swarm, data, capsys, task, kind, more, most):
 
 
 def test_the_docs_own_task_learns_from_each_members_own_data(swarm):
-    example = re.search(r"```python\n(.*?)```", (Path(__file__).parent.parent / "docs/tasks.md").read_text(), re.S)[1]
+    example = re.search(r"```python\n(.*?)```", (Path(__file__).parent.parent / "docs/own-task.md").read_text(), re.S)[
+        1
+    ]
     for name, text in (
         ("task.py", example),
         ("windows.py", example.replace("\n", "\r\n")),
