@@ -2,7 +2,7 @@
 # values are in the comments.
 experiment_prefix: codeparrot
 task: codeparrot
-model_ckpt: codeparrot-model
+model_ckpt: ./codeparrot-model
 dataset_name_train: codeparrot-clean
 seq_length: 128             # 1024
 seed: 1

@@ -3,7 +3,8 @@ experiment_prefix: glen-2
 task: glen-2
 load_pretrained_st5_checkpoint: outputs/glen-1/model
 dataset: [documents.tsv, queries.tsv]
-max_input_length: 64
+max_input_length: 156
+p_max_len: 64
 freeze_embeds: true
 train_n_passages: 2
 grad_cache: true

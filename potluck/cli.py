@@ -26,7 +26,7 @@ from potluck.peer.settings.arguments import (
     TrainingPeerArguments,
 )
 from potluck.peer.settings.fields import Settings
-from potluck.peer.settings.parsing import Parser, UnknownSettingError, find_config
+from potluck.peer.settings.parsing import ALL_SETTINGS, Parser, UnknownSettingError, find_config
 from potluck.peer.startup import slow_imports
 from potluck.peer.tasks.settings import arguments_class
 from potluck.peer.training.launch import Place
@@ -217,8 +217,8 @@ def _parser_for_task(name: str, argv: Sequence[str]) -> Parser:
     if command.operand is _CONFIG and (operand := skimmer.stated(argv)["operand"]):
         with contextlib.suppress(UsageError):  # it may be the second value of a flag that is not known yet
             config = find_config(operand)
-    task = arguments_class(skimmer.stated(argv, config))
-    own = {field.name for field in task.own() if command.flags >= roles.TASK_FLAGS}
+    task = arguments_class(skimmer.stated(argv, config), must_exist=True)
+    own = {field.name for field in task.own() if command.flags >= roles.TASK_FLAGS} - ALL_SETTINGS.keys()
     return Parser(name, command.summary, command.operand, command.groups, command.flags | own, task)
 
 

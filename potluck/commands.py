@@ -17,7 +17,7 @@ from potluck.peer.startup import slow_imports
 from potluck.peer.storage.events import printable
 from potluck.peer.storage.files import atomically, hash_of
 from potluck.peer.storage.hub import asking
-from potluck.peer.training.sources import located
+from potluck.peer.training.sources import located, model_folder
 from potluck.tables import table
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "hub_rows",
     "in_steps",
     "located",
+    "model_folder",
     "printable",
     "reading",
     "rows_of",

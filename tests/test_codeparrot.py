@@ -43,13 +43,14 @@ def test_cleaning_keeps_one_copy_of_each_good_file(capsys, hub):
     Path("project").mkdir()
     for number, data in enumerate(files):
         Path(f"project/{number:02d}.py").write_bytes(data)
-    Path("project/settings.json").write_text("{not json")
-    tiny.write_rows(Path("project/more.jsonl"), ({"Content": f"z = {n % 150}\n"} for n in range(200)))
+    Path("project/chat.json").write_text('[{"content": "no code"}]')
+    for number in range(200):
+        Path(f"project/more-{number:03d}.py").write_text(f"z = {number % 150}\n")
     limits = {"dataset_name": "project", "line_max": 50, "line_mean": 30, "samples_per_file": 100}
     command("codeparrot", "clean", num_workers=2, **limits)
     kept = good + [f"z = {n}\n" for n in range(150)]
     assert shards("codeparrot-clean") == [kept[:100], kept[100:]]
-    summary, _, _, *dropped = capsys.readouterr().out.splitlines()
+    _, summary, _, _, *dropped = capsys.readouterr().out.splitlines()
     assert summary == "154 of 211 files are in codeparrot-clean, in 2 shards"
     assert [line.split()[-1] for line in dropped] == ["51", *"111111"]
     with pytest.raises(UsageError, match="codeparrot-clean exists"):
@@ -147,6 +148,8 @@ def test_a_models_completions_are_seeded_and_follow_the_sampling_settings(pipeli
     assert len(set(sampled)) == 11
     assert sampled == completions("b", n_samples=11, temperature=1)
     assert completions("c", n_samples=10, top_k=1) == 10 * completions("d", do_sample=False)
+    with pytest.raises(UsageError, match="more than the model's 512 positions"):
+        command(*CONSENT, model_ckpt="codeparrot-model", n_samples=10**5)
 
 
 @needs("bwrap")

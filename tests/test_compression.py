@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from potluck import UsageError
 from potluck.peer.optimizer.tensors import shared_tensors, trainable_in
 from potluck.peer.training.blueprint import loaded
+from potluck.recipes.compression.task import with_other_contexts
 
 SMALL = {"task": "compression", "seq_length": 12, "window_size": 4, "compression_ratios": [2, 4], "eval_fraction": 0.2}
 SMALL |= {"super_tokenizer_num_hidden_layers": 1, "per_device_train_batch_size": 16, "per_device_eval_batch_size": 16}
@@ -22,7 +23,9 @@ def founded(folder, rows, kind="llama", **settings):
     torch.manual_seed(0)
     decoder = AutoModelForCausalLM.from_config(tiny.config(kind, num_hidden_layers=2, initializer_range=0.3))
     sources = {"model_name_or_path": tiny.pretrained(folder / "base", decoder)}
-    return Alone(folder / "run", dataset=tiny.write_rows(folder / "data.jsonl", rows), **SMALL | sources | settings)
+    return Alone(
+        folder / "run", **SMALL | sources | {"dataset": tiny.write_rows(folder / "data.jsonl", rows)} | settings
+    )
 
 
 def plain_loss(decoder, cases):
@@ -95,6 +98,17 @@ def test_it_learns_to_carry_the_context_and_the_commands_use_it(tmp_path, capsys
     (later := tmp_path / "later").mkdir()
     resumed = founded(later, tiny.repeating(160), model_name_or_path=decoder.folder / "model", **model)
     assert resumed.score().loss == pytest.approx(after.loss)
+    with pytest.raises(UsageError, match="trained with other frozen weights"):
+        founded(later, tiny.repeating(160), **model)
+
+
+def test_the_pieces_of_a_file_are_one_document(tmp_path):
+    for name in ("cat", "dog"):
+        (tmp_path / f"{name}.txt").write_text(f"the {name}\n" * 2000)
+    run = founded(tmp_path, [], dataset="cat.txt, dog.txt", dataset_save_dir=tmp_path, eval_fraction=0.5)
+    swapped = with_other_contexts(run.samples.held_out())
+    assert len(swapped) > 300
+    assert all(max(sample["input_ids"] % 16) != max(sample["context_ids"] % 16) for sample in swapped)
 
 
 def test_a_decoder_that_is_not_frozen_is_trained_and_exported_beside_the_compressor(tmp_path, capsys):

@@ -209,6 +209,13 @@ def test_a_decoder_that_reads_tokens_ranks_by_their_chances(tmp_path):
     assert task.retrieve(model, task.index(model), ["red"]) == [np.argsort(scores).tolist()]
 
 
+def test_an_identifiers_length_follows_either_setting(tmp_path):
+    assert founded(tmp_path, 1, id_class="t5_bm25_truncate_5").task.args.keywords == 5
+    assert founded(tmp_path, 1, max_output_length=4).task.args.keywords == 2
+    with pytest.raises(UsageError, match="max_output_length must be 7"):
+        founded(tmp_path, 1, id_class="t5_bm25_truncate_5", max_output_length=5)
+
+
 def test_held_out_queries_are_never_trained_on(tmp_path):
     (tmp_path / "d.tsv").write_text("ID\tBody\n1\tred cat\n2\tblue dog\n")
     rows = [f"{n} cat,{docid}" for n in range(40) for docid in (1, 2)]
@@ -244,6 +251,8 @@ def test_a_faulty_collection_is_refused(tmp_path, rows, words):
         ("peer glen-1 --per_device_train_batch_size auto", "expected a whole number"),
         ("peer glen-1 --query_type gtq_docs", "expected some of gtq"),
         ("status glen-1 --Rdrop 1", "has no effect on potluck status"),
+        ("peer --grad_cache", "If it is a task's own, add --task"),
+        ("peer --task glen2 --grad_cache", "glen2 is not among"),
         ("glen serach", "one of the commands index, search, evaluate"),
     ],
 )

@@ -1,5 +1,6 @@
 """What each task scores, and the models that it builds."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -8,9 +9,12 @@ import pytest
 import tiny
 import torch
 import transformers
+from alone import Alone
+from transformers import MarianConfig, MarianMTModel
 
 from potluck import BasePeerArguments, HFTrainerArguments, UsageError
-from potluck.peer.optimizer.tensors import ModelTensors, shared_tensors
+from potluck.cli import read_command
+from potluck.peer.optimizer.tensors import ModelTensors, shared_tensors, trainable_in
 from potluck.peer.tasks.registry import find_task
 from potluck.peer.training import exported, models, notes
 from potluck.peer.training.blueprint import Blueprint, loaded
@@ -271,3 +275,36 @@ def test_a_task_is_found_through_an_entry_point(tmp_path, monkeypatch):
     assert installed.digest == find_task(HFTrainerArguments(task="echo", task_file=tmp_path / "lab_tasks.py")).digest
     with pytest.raises(UsageError, match="is not among"):
         find_task(HFTrainerArguments(task="lab_tasks:Echo"))
+
+
+@pytest.mark.parametrize("lora_r", [0, 2])
+def test_weights_that_a_model_freezes_itself_stay_frozen_at_every_peer(tmp_path, lora_r):
+    sizes = {
+        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = MarianConfig(vocab_size=len(tiny.WORDS), d_model=8, pad_token_id=0, decoder_start_token_id=0, **sizes)
+    sources = {"model_name_or_path": tiny.pretrained(tmp_path / "base", MarianMTModel(config)), "lora_r": lora_r}
+    run = Alone(tmp_path, task="seq2seq", dataset=tiny.write_rows(tmp_path / "a.jsonl", tiny.rows(9)), **sources)
+    trained = trainable_in(run.model).keys()
+    assert trained == trainable_in(run.blueprint.model()).keys() == trainable_in(run.blueprint.holder()).keys()
+    assert not any("positions" in name for name in trained)
+
+
+@pytest.mark.parametrize(
+    ("before", "declaration", "words"),
+    [
+        ("@dataclass(kw_only=True)", "margin: float = setting(0.5, 'Help')", None),
+        ("", "margin: float = setting(0.5, 'Help')", "needs @dataclass"),
+        ("@dataclass(kw_only=True)", "margin: float = 0.5", "must be declared with setting"),
+        ("@dataclass(kw_only=True)", "margin: list[int] = setting([], 'Help')", "must be a bool, int"),
+        ("@dataclass(kw_only=True)", "sync: str = setting('a', 'Help')", "one of Potluck's settings"),
+    ],
+)
+def test_a_task_file_declares_its_own_settings(tmp_path, before, declaration, words):
+    (path := tmp_path / "task.py").write_text(
+        "from __future__ import annotations\nfrom dataclasses import dataclass\nimport potluck, potluck.tasks\n"
+        f"from potluck.commands import setting\n{before}\nclass Own(potluck.HFTrainerArguments):\n    {declaration}\n"
+        "class Mine(potluck.tasks.CausalLM):\n    name, arguments = 'mine', Own\n"
+    )
+    with pytest.raises(UsageError, match=words) if words else contextlib.nullcontext():
+        assert read_command(["peer", "--margin", "2", "--task", "mine", "--task_file", str(path)])[1]["margin"] == 2

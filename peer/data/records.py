@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from potluck.peer.settings.arguments import column_pair
 Record = dict[str, Any]
 Entry = tuple[bool, bytes]  # whether a record is held out, and its JSON
 CONTINUES = "continues"  # marks a piece of text that does not end its document
+DOCUMENT = "document"  # a number that all the pieces of one text have, if the task asks for it
 _LONGEST_LINE = 200  # characters by which the held-out end of a file may start early
 HELD_OUT = "held-out"  # in the names of shared files
 
@@ -30,6 +32,7 @@ class Schema(Protocol):
     other_columns: tuple[tuple[str, ...], ...]
     mixes_layouts: bool
     running_text: bool
+    numbers_documents: bool
 
     def clean(self, record: Record) -> Record: ...
 
@@ -107,6 +110,8 @@ class Reader:
     def _cleaned(self, record: Record, place: str) -> tuple[Record, bytes]:
         try:
             cleaned = self._schema.clean(record)
+            if "text" in cleaned and self._schema.numbers_documents:
+                cleaned = cleaned | {DOCUMENT: zlib.crc32(cleaned["text"].encode())}
             return cleaned, msgspec.json.encode(cleaned)
         except (ValueError, TypeError) as error:
             raise UsageError(f"{place}: {one_line(error)}") from None
@@ -146,10 +151,12 @@ class Reader:
         """A short file is held out or not, like a row. Of any other, the end is."""
         if not self._schema.running_text:
             raise UsageError(f"{path} is read as plain text, but {self._needs()}, in JSON Lines, JSON, CSV or Parquet")
-        encoding = self._corpus.encoding
-        length = sum(map(len, files.text_of(path, encoding)))
+        encoding, length, number = self._corpus.encoding, 0, 0
+        for text in files.text_of(path, encoding):
+            length, number = length + len(text), zlib.crc32(text.encode(), number)
+        whole = {DOCUMENT: number} if self._schema.numbers_documents else {}
         if length <= self._cutting.piece_characters and not is_alone:
-            pieces = self._pieces(files.text_of(path, encoding))
+            pieces = self._pieces(files.text_of(path, encoding), whole)
             yield from ((lot_of(piece) < self._cutting.eval_fraction, piece) for piece in pieces)
             return
 
@@ -161,11 +168,11 @@ class Reader:
                 left = max(left - len(text), 0)
 
         for held_out, half in itertools.groupby(halves(), key=lambda item: item[0]):
-            yield from ((held_out, piece) for piece in self._pieces((text for _, text in half), ends=held_out))
+            yield from ((held_out, piece) for piece in self._pieces((text for _, text in half), whole, ends=held_out))
 
-    def _pieces(self, texts: Iterable[str], whole: Record | None = None, *, ends: bool = True) -> Iterator[bytes]:
+    def _pieces(self, texts: Iterable[str], whole: Record, *, ends: bool = True) -> Iterator[bytes]:
         """Of one document. Each keeps the other columns of the `whole` record."""
-        size, rest, whole = self._cutting.piece_characters, "", whole or {}
+        size, rest = self._cutting.piece_characters, ""
         for text in texts:
             rest, start = rest + text, 0
             while len(rest) - start > size:

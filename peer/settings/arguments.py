@@ -1,6 +1,5 @@
 """Every setting, with its default and its help."""
 
-import dataclasses
 import re
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -127,8 +126,7 @@ class HFTrainerArguments(Settings):
     @classmethod
     def own(cls) -> list[Setting]:
         """Those that a task's subclass adds, or declares anew."""
-        common = dataclasses.fields(HFTrainerArguments)
-        return [Setting.of(field) for field in dataclasses.fields(cls) if field not in common]
+        return [field for field in cls.declared() if field not in HFTrainerArguments.declared()]
 
 
 @dataclass(kw_only=True)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import functools
 import math
 import os
 import types
@@ -53,13 +54,16 @@ class Setting:
     steps_or_ratio: bool
 
     @classmethod
-    def of(cls, field: dataclasses.Field[Any]) -> Self:
-        is_union = typing.get_origin(field.type) in (types.UnionType, typing.Union)
-        kinds: tuple[Any, ...] = typing.get_args(field.type) if is_union else (field.type,)
+    def of(cls, field: dataclasses.Field[Any], annotation: Any) -> Self:
+        is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+        kinds: tuple[Any, ...] = typing.get_args(annotation) if is_union else (annotation,)
         named = next((typing.get_args(kind) for kind in kinds if typing.get_origin(kind) is Literal), ())
         many, chosen = (typing.get_origin(kinds[0]) is origin for origin in (list, Literal))
         steps_or_ratio = int in kinds and float in kinds
-        assert callable(field.default_factory)
+        if not (callable(field.default_factory) and "spec" in field.metadata):
+            raise UsageError(f"{field.name} must be declared with setting(default, help)")
+        if not (chosen or kinds[0] in (*_KIND_NAMES, list[str])):
+            raise UsageError(f"{field.name} must be a bool, int, float, str, list[str] or Literal, or None")
         return cls(
             field.name,
             field.default_factory(),
@@ -139,8 +143,12 @@ class Settings:
             setattr(self, field.name, field.checked(getattr(self, field.name)))
 
     @classmethod
-    def declared(cls) -> list[Setting]:
-        return [Setting.of(field) for field in dataclasses.fields(cls)]
+    @functools.cache
+    def declared(cls) -> tuple[Setting, ...]:
+        if any(isinstance(value, dataclasses.Field) for value in vars(cls).values()):
+            raise UsageError(f"{cls.__name__} needs @dataclass(kw_only=True)")
+        annotations = typing.get_type_hints(cls)
+        return tuple(Setting.of(field, annotations[field.name]) for field in dataclasses.fields(cls))
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:

@@ -41,6 +41,9 @@ ALL_SETTINGS = {
 REFUSED = {
     "fp16_opt_level": "it belonged to Apex and is gone: use fp16 or bf16 instead",
     "warmup_ratio": "give the ratio as warmup_steps, which takes one below 1",
+    **dict.fromkeys(("do_eval", "evaluation_strategy", "eval_strategy"), "a run is evaluated every eval_steps"),
+    "save_strategy": "the model is written on leaving, and every save_steps",
+    "overwrite_output_dir": "the same command resumes a run: choose another output_dir for a new one",
 }
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NULL = ("null", "none", "~", "")
@@ -167,8 +170,10 @@ class Parser(configargparse.ArgumentParser):  # type: ignore[misc]
     def unknown(self, key: str, known: Iterable[str]) -> UsageError:
         if key in self._refused:
             return UsageError(f"{key}: {self._refused[key]}")
-        nearest = difflib.get_close_matches(key.lower(), [*known, *self._aliases], n=1, cutoff=0)
-        return UnknownSettingError(f"unknown setting {key!r}; the nearest is {nearest[0]}")
+        nearest = difflib.get_close_matches(key.lower(), [*known, *self._aliases], n=1, cutoff=0)[0]
+        is_typo = difflib.get_close_matches(key.lower(), [nearest], cutoff=0.8)
+        hint = ". If it is a task's own, add --task" if "task" in self.fields and not is_typo else ""
+        return UnknownSettingError(f"unknown setting {key!r}; the nearest is {nearest}{hint}")
 
     def _add_flag(self, group: Any, field: Setting) -> None:
         self.fields[field.name] = field

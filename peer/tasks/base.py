@@ -30,6 +30,7 @@ class Task(ABC):
     other_columns: ClassVar[tuple[tuple[str, ...], ...]] = ()  # tried in turn, for data that lacks `columns`
     mixes_layouts: ClassVar[bool] = False  # whether those are other kinds of record, to be read side by side
     running_text: ClassVar[bool] = False  # whether a record's text may be cut into pieces, and plain text files be read
+    numbers_documents: ClassVar[bool] = False  # whether each such piece says which "document" it is from
     reads_whole_corpus: ClassVar[bool] = False  # whether `study` is called. Every member must then have the same data
     new_head = True  # whether pretrained weights may lack the layers on top
     peft_type: str | None = None

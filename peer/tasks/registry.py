@@ -74,7 +74,9 @@ def _in_file(name: str, path: Path) -> Found:
 
 def _found(kind: type[Task], path: Path, *, installed: bool) -> Found:
     taken = ALL_SETTINGS.keys() - {field.name for field in HFTrainerArguments.declared()}
-    if clash := next((field.name for field in kind.arguments.own() if field.name in taken), None):
+    with reading(f"the settings of the task {kind.name}"):
+        own = kind.arguments.own()
+    if clash := next((field.name for field in own if field.name in taken), None):
         raise UsageError(f"the task {kind.name} declares {clash}, which is one of Potluck's settings: rename it")
     return Found(kind, _digest(path) if kind.version is None else f"version {kind.version}", installed)
 

@@ -9,7 +9,7 @@ from potluck.peer.startup import slow_imports
 PLAIN_TASKS = ("causal-lm", "masked-lm", "seq2seq", "instruction", "classification")
 
 
-def arguments_class(values: Mapping[str, Any]) -> type[HFTrainerArguments]:
+def arguments_class(values: Mapping[str, Any], *, must_exist: bool = False) -> type[HFTrainerArguments]:
     named = HFTrainerArguments.pick({name: values[name] for name in values.keys() & {"task", "task_file"}})
     if named.task in PLAIN_TASKS:
         return HFTrainerArguments
@@ -19,6 +19,8 @@ def arguments_class(values: Mapping[str, Any]) -> type[HFTrainerArguments]:
     try:
         return find_task(named).kind.arguments
     except UnknownTaskError:  # an auxiliary peer can do without the code, and all others say that it is missing
+        if must_exist:
+            raise
         return HFTrainerArguments
 
 

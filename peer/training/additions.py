@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -12,22 +13,24 @@ from potluck.peer.optimizer.tensors import shared_tensors
 from potluck.peer.storage.hub import asking
 from potluck.peer.tasks.base import Task
 from potluck.peer.training import lora
+from potluck.peer.training.frozen import Frozen
 
 ADDITION = "addition.safetensors"
 _FIXED = "fixed.safetensors"
 
 
-def extended(model: Any, task: Task, new: list[str] | None = None) -> Any:
-    """`new` are the modules that frozen weights lack."""
+def extended(model: Any, task: Task, frozen: Frozen | None = None) -> Any:
     args = task.args
     if args.freezes_base and not args.lora_r:
         model.requires_grad_(False)
+    fixed = _fixed_in(model).keys()
     if (addition := task.extend(model)) is not None:
-        model.addition = addition
+        model.addition, model.addition_is_for = addition, frozen.digest if frozen else ""
     if args.lora_r:
-        if addition is not None or _fixed_in(model):
-            raise UsageError(f"lora_r is set, but {task.name} with these settings adds or freezes weights itself")
-        model = lora.adapted(model, task, new or [])
+        if addition is not None or _fixed_in(model).keys() != fixed:
+            what = f"freezes {min(_fixed_in(model).keys() - fixed)}" if addition is None else "adds a module"
+            raise UsageError(f"lora_r chooses what is trained, but with these settings {task.name} {what}")
+        model = lora.adapted(model, task, frozen.new if frozen else [])
     if args.freezes_base:  # what is shared must not depend on this peer's precision
         for tensor in (*shared_tensors(model).values(), *model.buffers()):
             if tensor.is_floating_point():
@@ -61,7 +64,18 @@ def save_apart(model: Any, target: Path, *, with_base: bool) -> None:
         base = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("addition.")}
         model.save_pretrained(target, state_dict=base)
     if hasattr(model, "addition"):
-        save_file({name: tensor.cpu() for name, tensor in _tensors_of(model.addition).items()}, target / ADDITION)
+        tensors = {name: tensor.cpu() for name, tensor in _tensors_of(model.addition).items()}
+        save_file(tensors, target / ADDITION, {"frozen": model.addition_is_for})
+
+
+def comes_with(model: Any, source: str) -> bool:
+    """Whether these pretrained weights have an addition. The Hub is asked only if the model has one too."""
+    from huggingface_hub import file_exists
+
+    if Path(source).is_dir() or not hasattr(model, "addition"):
+        return (Path(source) / ADDITION).exists()
+    with asking("model_name_or_path", source, "read"):
+        return file_exists(source, ADDITION)
 
 
 def load_addition(model: Any, source: str) -> None:
@@ -74,6 +88,10 @@ def load_addition(model: Any, source: str) -> None:
     if not path.parent.is_dir():
         with asking(ADDITION, source, "read"):
             path = Path(hf_hub_download(source, ADDITION))
+    with reading(str(path)), safe_open(path, "pt") as file:
+        theirs = (file.metadata() or {}).get("frozen")
+    if theirs and model.addition_is_for and theirs != model.addition_is_for:
+        raise UsageError(f"{source} was trained with other frozen weights than model_name_or_path's")
     _fill(_tensors_of(model.addition), path)
 
 

@@ -71,12 +71,13 @@ class Blueprint:
             (self.run_files / FROZEN_FILE).write_bytes(msgspec.json.encode(frozen.with_new(new)))
         else:
             model, _ = models.pretrained_model(task, sources.weights, config, self.cache)
+            models.freeze_as_built(model, task)
         models.check_fit(model, task)
         task.check_model(model)
         models.write_config(model, self.run_files)
         models.write_untied(model, task, self.run_files)
-        model = additions.extended(model, task, self.frozen.new if self.frozen else None)
-        if sources.weights and (Path(sources.weights) / additions.ADDITION).exists():
+        model = additions.extended(model, task, self.frozen)
+        if sources.weights and additions.comes_with(model, sources.weights):
             additions.load_addition(model, sources.weights)
         task.initialise(model)
         if not self.frozen:
@@ -104,7 +105,7 @@ class Blueprint:
         if frozen := self.frozen:
             folder = frozen.locate(self.args.model_name_or_path, self.cache)
             model, _ = models.frozen_model(self.task, folder, self.config(), self.run_files)
-            return additions.extended(model, self.task, frozen.new)
+            return additions.extended(model, self.task, frozen)
         model = models.new_model(self.task, self.config())
         models.untie(model, self.run_files)
         additions.read_fixed(additions.extended(model, self.task), self.run_files)
@@ -116,7 +117,7 @@ class Blueprint:
             return self.model()
         task = self.task
         with torch.device("meta"):
-            model = additions.extended(models.new_model(task, self.config()), task, frozen.new)
+            model = additions.extended(models.new_model(task, self.config()), task, frozen)
         give_room_to_shared(model)
         return model
 

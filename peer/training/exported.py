@@ -34,8 +34,7 @@ def _open(folder: Path, args: HFTrainerArguments, cache: Path | None) -> tuple[T
         kind.prepare_tokenizer(tokenizer)
         models.write_tokenizer(tokenizer, Path(scratch))
         task = kind(args, models.run_tokenizer(Path(scratch)))
-    if (folder / FROZEN_FILE).exists():
-        frozen = Frozen.read(folder)
+    if frozen := Frozen.read(folder) if (folder / FROZEN_FILE).exists() else None:
         own = args.model_name_or_path or (frozen.folder if frozen.folder and Path(frozen.folder).is_dir() else None)
         config = models.load_config(str(folder / BASE_CONFIG), None)
         model, _ = models.frozen_model(task, frozen.locate(own, cache), config, folder)
@@ -49,7 +48,7 @@ def _open(folder: Path, args: HFTrainerArguments, cache: Path | None) -> tuple[T
     if notes.holds_adapters(folder):
         with reading(f"the adapters in {folder}"):
             return task, lora.library().PeftModel.from_pretrained(model, folder)
-    if hasattr(additions.extended(model, task), "addition") or (folder / additions.ADDITION).exists():
+    if hasattr(additions.extended(model, task, frozen), "addition") or (folder / additions.ADDITION).exists():
         additions.load_addition(model, str(folder))
     return task, model
 
@@ -71,7 +70,9 @@ class Exported:
         self.folder = Path(folder).expanduser()
         args, self._scratch = notes.settings_of(self.folder, stated), tempfile.TemporaryDirectory()
         if not issubclass(find_task(args).kind, kind):
-            raise UsageError(f"{self.folder} holds a model for the task {args.task}, which this command cannot use")
+            ours = (self.folder / notes.NAME).exists()
+            cause = f"is of the task {args.task}" if ours else "does not say which task it is of"
+            raise UsageError(f"the model in {self.folder} {cause}, so this command cannot use it")
         self.hardware = Hardware(args)
         if data:
             self.shelf: Shelf = shelf_of(notes.corpus_of(self.folder, args), args, cache or Path(self._scratch.name))

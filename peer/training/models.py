@@ -176,6 +176,14 @@ def write_untied(model: Any, task: Task, folder: Path) -> None:
     (folder / _UNTIED).write_text(json.dumps(sorted(apart)), "utf-8")
 
 
+def freeze_as_built(model: Any, task: Task) -> None:
+    """Loading weights thaws those that a model freezes itself, such as Marian's table of positions."""
+    with torch.device("meta"):
+        built = new_model(task, copy.deepcopy(model.config))
+    for name, parameter in built.named_parameters():
+        model.get_parameter(name).requires_grad_(parameter.requires_grad)
+
+
 def untie(model: Any, folder: Path) -> None:
     with reading("the run's list of untied weights"):
         for name in json.loads((folder / _UNTIED).read_bytes()):

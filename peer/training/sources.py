@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Self
 
 from potluck.peer.errors import UsageError
+from potluck.peer.protocol.manifest import FROZEN_FILE
 from potluck.peer.settings.arguments import BasePeerArguments, HFTrainerArguments
 from potluck.peer.settings.bundled import BUILTIN, CONFIGS
+from potluck.peer.storage.hub import asking
 
 BYTES = f"{BUILTIN}bytes"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -26,6 +28,10 @@ class Sources:
         weights = named and located("model_name_or_path", named)
         if weights and stated.get("model_config_path"):
             raise UsageError("model_name_or_path brings its own config: leave out model_config_path")
+        if founding and weights and (Path(weights) / FROZEN_FILE).exists():
+            raise UsageError(
+                f"model_name_or_path: {weights} lacks its frozen weights. Adapters need potluck merge first"
+            )
         if founding and trainer_args.freezes_base and not weights:
             what = "lora_r" if trainer_args.lora_r else trainer_args.task
             raise UsageError(f"{what} adapts pretrained weights: name them with model_name_or_path")
@@ -58,6 +64,17 @@ def located(name: str, value: str) -> str:
     if is_hub_id(value):
         return value
     raise UsageError(f"{name}: {value} does not exist")
+
+
+def model_folder(name: str, value: str) -> Path:
+    """Of a model that may be on the Hub."""
+    from huggingface_hub import snapshot_download
+
+    if Path(source := located(name, value)).exists():
+        return Path(source)
+    with asking(name, source, "read"):
+        wanted = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+        return Path(snapshot_download(source, allow_patterns=wanted, ignore_patterns="*/*"))
 
 
 def is_hub_id(value: str) -> bool:

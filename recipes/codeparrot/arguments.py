@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from potluck import HFTrainerArguments, UsageError
-from potluck.commands import CommandGroup, Settings, Subcommand, setting
+from potluck.commands import CommandGroup, Scope, Settings, Subcommand, setting
 
 _CORPUS = "Folders or files of Python source; JSON Lines, JSON, CSV or Parquet files; or a Hub data set"
 _MODEL = "The model: a folder or a Hub id"
@@ -14,6 +14,8 @@ _PUSH = "Also upload it, to a private Hub repository of the folder's name"
 
 @dataclass(kw_only=True)
 class TrainingArguments(HFTrainerArguments):
+    """CodeParrot"""
+
     aliases: ClassVar = {
         "model_ckpt": "model_name_or_path",
         "save_dir": "output_dir",
@@ -30,6 +32,9 @@ class TrainingArguments(HFTrainerArguments):
         "shuffle_buffer": "all the data is shuffled, by seed",
         "resume_from_checkpoint": "the same command resumes, or name a backup with state_path",
     }
+
+    seq_length: int = setting(1024, "Tokens in a block", Scope.RUN, least=2, most=2**24)
+    learning_rate: float = setting(2e-4, "Learning rate at the end of the warm-up", Scope.RUN, above=0)
 
 
 @dataclass(kw_only=True)
@@ -58,7 +63,7 @@ class TokenizerArguments(_CorpusArguments):
     base_tokenizer: str = setting("openai-community/gpt2", "A byte-level one, whose rules and special tokens are kept")
     vocab_size: int = setting(32_768, "Tokens, with the 256 bytes and the special ones", least=257, most=2**22)
     n_examples: int = setting(200_000, "Learn from this many files at most, the first ones", least=1)
-    tokenizer_name: str = setting("codeparrot-tokenizer", "The folder to write")
+    tokenizer_name: str = setting("./codeparrot-tokenizer", "The folder to write")
     push_to_hub: bool = setting(False, _PUSH)
 
 
@@ -67,7 +72,7 @@ class InitializationArguments(Settings):
     """New model"""
 
     config_name: str = setting("openai-community/gpt2-large", "Its config: a file, a Hub id, or builtin:small-gpt2")
-    tokenizer_name: str = setting("codeparrot-tokenizer", "Its tokenizer: a folder or a Hub id")
+    tokenizer_name: str = setting("./codeparrot-tokenizer", "Its tokenizer: a folder or a Hub id")
     model_name: str = setting("codeparrot-model", "The folder to write")
     seed: int = setting(1, "Seeds the weights", least=0, below=2**32)
     push_to_hub: bool = setting(False, _PUSH)
@@ -77,11 +82,13 @@ class InitializationArguments(Settings):
 class EvaluationArguments(Settings):
     """Perplexity"""
 
-    model_ckpt: str = setting("outputs/model", _MODEL)
+    refused: ClassVar = {"seed": "the blocks are the same each time, so that models can be compared"}
+
+    model_ckpt: str = setting("./outputs/model", _MODEL)
     dataset_name: list[str] = setting([], "Files or a Hub data set, all measured; unset means the run's held-out files")
     batch_size: int = setting(2, "Blocks in one pass", least=1, most=2**20)
     max_eval_steps: int = setting(-1, "Most passes; -1 means all the data", least=-1, most=10**6)
-    seq_length: int | None = setting(None, "Tokens in a block; unset means the run's, or 512", least=2, most=2**24)
+    seq_length: int | None = setting(None, "Tokens in a block; unset means the run's, or 1024", least=2, most=2**24)
     device: str = setting("auto", "Where to compute: cpu, cuda, cuda:1, mps")
 
     def __post_init__(self) -> None:
@@ -98,7 +105,7 @@ class HumanEvalArguments(Settings):
     completions: Literal["model", "canonical", "empty"] = setting(
         "model", "The other two check the harness: all of the first must pass, and none of the second"
     )
-    model_ckpt: str = setting("outputs/model", _MODEL)
+    model_ckpt: str = setting("./outputs/model", _MODEL)
     num_tasks: int | None = setting(None, "Take only the first problems", least=1, most=164)
     n_samples: int = setting(200, "Completions for each problem", least=1, most=10**5)
     do_sample: bool = setting(True, "With false, take the likeliest token, and make one completion")

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from potluck.commands import asking, located, unused_path
+from potluck.commands import asking, unused_path
 
 
 @contextlib.contextmanager
@@ -29,12 +29,3 @@ def _push(folder: Path) -> None:
         repo = hub.create_repo(folder.name, private=True).repo_id  # fails if it exists, so that nothing is replaced
         hub.upload_folder(repo_id=repo, folder_path=folder, commit_message=f"Add {folder.name}")
     print(f"Uploaded to {repo}, which is private")
-
-
-def model_folder(model_ckpt: str) -> str:
-    from huggingface_hub import snapshot_download
-
-    if Path(source := located("model_ckpt", model_ckpt)).exists():
-        return source
-    with asking("model_ckpt", source, "read"):
-        return snapshot_download(source, allow_patterns=["*.json", "*.safetensors", "*.txt"], ignore_patterns="*/*")

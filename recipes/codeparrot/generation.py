@@ -7,8 +7,8 @@ import torch
 from transformers import GenerationConfig
 
 from potluck import UsageError
+from potluck.commands import model_folder
 from potluck.recipes.codeparrot.arguments import HumanEvalArguments
-from potluck.recipes.codeparrot.folders import model_folder
 from potluck.tasks import Exported
 
 _STOPS = ["\nclass", "\ndef", "\n#", "\n@", "\nprint", "\nif"]  # unindented, so the function has ended
@@ -19,10 +19,10 @@ def first_block(completion: str) -> str:
 
 
 class Writer:
-    def __init__(self, args: HumanEvalArguments) -> None:
+    def __init__(self, args: HumanEvalArguments, prompts: list[str]) -> None:
         device = "auto" if args.device_int is None else "cpu" if args.device_int < 0 else f"cuda:{args.device_int}"
         stated = {"device": device, "task": "causal-lm", "seq_length": 2}
-        with Exported(model_folder(args.model_ckpt), stated, data=False) as exported:
+        with Exported(model_folder("model_ckpt", args.model_ckpt), stated, data=False) as exported:
             self._args, self._model, self._tokenizer = args, exported.model, exported.task.tokenizer
         if (end := self._tokenizer.eos_token_id) is None:
             raise UsageError(f"model_ckpt: the tokenizer of {args.model_ckpt} has no end-of-text token")
@@ -30,18 +30,22 @@ class Writer:
         if args.do_sample:
             self._settings |= {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p}
         self._model.generation_config = GenerationConfig()  # a penalty of the model's own would change the figures
-        torch.manual_seed(args.seed)
-
-    def completions(self, prompt: str) -> list[str]:
-        args, tokenizer, texts = self._args, self._tokenizer, list[str]()
-        ids = [tokenizer.eos_token_id, *tokenizer(prompt, add_special_tokens=False).input_ids]
-        if len(ids) + args.max_new_tokens > (
+        longest = max(len(self._ids(prompt)) for prompt in prompts)
+        if longest + args.max_new_tokens > (
             most := getattr(self._model.config, "max_position_embeddings", sys.maxsize)
         ):
             raise UsageError(
-                f"a prompt of {len(ids)} tokens and max_new_tokens, {args.max_new_tokens}, are more than the "
+                f"a prompt of {longest} tokens and max_new_tokens, {args.max_new_tokens}, are more than the "
                 f"model's {most} positions"
             )
+        torch.manual_seed(args.seed)
+
+    def _ids(self, prompt: str) -> list[int]:
+        return [self._tokenizer.eos_token_id, *self._tokenizer(prompt, add_special_tokens=False).input_ids]
+
+    def completions(self, prompt: str) -> list[str]:
+        args, tokenizer, texts = self._args, self._tokenizer, list[str]()
+        ids = self._ids(prompt)
         count = args.n_samples if args.do_sample else 1
         for done in range(0, count, args.batch_size):
             inputs = torch.tensor([ids] * min(args.batch_size, count - done), device=self._model.device)

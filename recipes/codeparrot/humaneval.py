@@ -35,19 +35,19 @@ def problems() -> list[Problem]:
     return [row for _, row in rows_of(path, "utf-8", lambda _: True)]
 
 
-def _writer(args: HumanEvalArguments) -> Callable[[Problem], list[str]]:
+def _writer(args: HumanEvalArguments, chosen: list[Problem]) -> Callable[[Problem], list[str]]:
     """For what follows a problem's stripped prompt."""
     if args.completions == "model":
         from potluck.recipes.codeparrot.generation import Writer  # the other two do without torch
 
-        writer = Writer(args)
+        writer = Writer(args, [problem["prompt"].strip() for problem in chosen])
         return lambda problem: writer.completions(problem["prompt"].strip())
     return lambda problem: ["\n" + problem["canonical_solution"] * (args.completions == "canonical")]
 
 
 def _outcomes(args: HumanEvalArguments, sandbox: Sandbox) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-    chosen, write = problems()[: args.num_tasks], _writer(args)
-    pool = ThreadPoolExecutor(args.num_workers or os.cpu_count())
+    chosen = problems()[: args.num_tasks]
+    write, pool = _writer(args, chosen), ThreadPoolExecutor(args.num_workers or os.cpu_count())
     try:
         for problem in tqdm(chosen, unit="problem", disable=None, leave=False):
             completions, tests = write(problem), f"\n\n{problem['test']}\n\ncheck({problem['entry_point']})\n"

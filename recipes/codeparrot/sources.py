@@ -1,13 +1,12 @@
 """The source files in a corpus, each whole."""
 
 import importlib.util
-import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from potluck import HFTrainerArguments, UsageError
-from potluck.commands import Corpus, format_of, hub_rows, rows_of
+from potluck.commands import Corpus, format_of, hub_rows, printable, rows_of
 
 MOST_BYTES = 2**23
 
@@ -22,22 +21,19 @@ def texts_in(dataset: list[str], column: str) -> Iterator[str | None]:
         )
         return
     paths = corpus.files()
-    if not any(path.suffix.lower() == ".py" or format_of(path) for path in paths):
+    code, tables = [path for path in paths if path.suffix.lower() == ".py"], list(filter(format_of, paths))
+    if not (code or tables):
         raise UsageError(f"dataset_name: {corpus} holds neither .py files nor JSON Lines, JSON, CSV or Parquet")
-    has_source = any(path.suffix.lower() == ".py" for path in paths)
-    for path in paths:
-        if path.suffix.lower() == ".py":
-            yield _source_in(path)
-        elif format_of(path):
-            rows = rows_of(path, "utf-8", lambda names: column.casefold() in map(_folded, names))
-            texts = _column_of(rows, column, str(path))
-            try:
-                first = list(itertools.islice(texts, 1))
-            except UsageError:
-                if has_source:  # a project's own data and settings
-                    continue
-                raise
-            yield from itertools.chain(first, texts)
+    if code and tables:  # a project's own data, which may be private
+        print(
+            printable(
+                f"Reading only the .py files. Name tables alone to read them: {len(tables):,}, such as {tables[0]}"
+            )
+        )
+    yield from map(_source_in, code)
+    for path in [] if code else tables:
+        rows = rows_of(path, "utf-8", lambda names: _folded(column) in map(_folded, names))
+        yield from _column_of(rows, column, str(path))
 
 
 def _folded(name: str) -> str:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from potluck.commands import model_folder
 from potluck.recipes.codeparrot.arguments import EvaluationArguments, TrainingArguments
-from potluck.recipes.codeparrot.folders import model_folder
 from potluck.tasks import CausalLM, Exported, Record, check_texts
 
 _ALL = 10**12
@@ -31,5 +31,5 @@ def perplexity(args: EvaluationArguments) -> None:
     }
     stated |= {"dataset": args.dataset_name, "eval_fraction": 1} if args.dataset_name else {}
     stated |= {"seq_length": args.seq_length} if args.seq_length else {}
-    with Exported(model_folder(args.model_ckpt), stated) as exported:
+    with Exported(model_folder("model_ckpt", args.model_ckpt), stated) as exported:
         print(exported.evaluate())

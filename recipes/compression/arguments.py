@@ -1,12 +1,18 @@
 """The settings of a run, and of the commands."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 from potluck import HFTrainerArguments, UsageError
 from potluck.commands import CommandGroup, Scope, Settings, Subcommand, setting
 
 RUN = Scope.RUN
+_REFUSED = {
+    "dtype": "precision is each machine's own: use bf16",
+    "device_map": "a process computes on one device: use device",
+    "use_flash_attention_2": "torch takes its own flash attention wherever it can",
+}
 
 
 def _check_ratio(text: str) -> None:
@@ -18,13 +24,16 @@ def _check_ratio(text: str) -> None:
 class CompressionArguments(HFTrainerArguments):
     """Context compression"""
 
-    aliases: ClassVar = {"dataset_list": "dataset", "dataset_save_dir": "cache_dir"}
-    refused: ClassVar = {
-        "dtype": "precision is each peer's own: use bf16 or fp16",
-        "device_map": "a peer computes on one device, or with a process for each: use device",
-        "use_flash_attention_2": "torch takes its own flash attention wherever it can",
-    }
+    aliases: ClassVar = {"dataset_list": "dataset"}
+    refused: ClassVar = _REFUSED
 
+    seq_length: int = setting(
+        4096, "Most tokens in one sample, with those that are compressed", RUN, least=2, most=2**24
+    )
+    learning_rate: float = setting(1e-4, "Learning rate at the end of the warm-up", RUN, above=0)
+    dataset_save_dir: str | None = setting(
+        None, "The folder in which dataset's names lie. They may be joined by commas"
+    )
     super_tokenizer_name_or_path: str | None = setting(
         None, "The compressor to start from: a run's model, as a folder or a Hub id. Unset means the decoder's layers"
     )
@@ -38,6 +47,12 @@ class CompressionArguments(HFTrainerArguments):
         512, "Tokens that the decoder reads as they are, after the compressed ones", RUN, least=2
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        folder, listed = Path(self.dataset_save_dir or "").expanduser().absolute(), self.dataset
+        names = [name.strip() for each in listed for name in ([each] if (folder / each).exists() else each.split(","))]
+        self.dataset = [str(folder / name) if self.dataset_save_dir else name for name in names if name]
+
     @property
     def freezes_base(self) -> bool:
         return self.is_model_frozen
@@ -49,7 +64,9 @@ class CompressionArguments(HFTrainerArguments):
 
 @dataclass(kw_only=True)
 class _ModelArguments(Settings):
-    super_tokenizer_name_or_path: str = setting("outputs/model", "The folder of a run's model")
+    refused: ClassVar = _REFUSED
+
+    super_tokenizer_name_or_path: str = setting("./outputs/model", "A run's model: a folder or a Hub id")
     model_name_or_path: str | None = setting(None, "Your copy of the frozen decoder, if the run's is not at hand")
     device: str = setting("auto", "Where to compute: cpu, cuda, cuda:1, mps")
     bf16: bool = setting(False, "Compute in bfloat16")

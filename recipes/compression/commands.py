@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from potluck import UsageError
-from potluck.commands import printable, table, text_of
+from potluck.commands import model_folder, printable, table, text_of
 from potluck.recipes.compression.arguments import GenerationArguments, PerplexityArguments
 from potluck.recipes.compression.task import Compression, with_other_contexts
 from potluck.tasks import Exported
@@ -55,7 +55,7 @@ def prompt_embeddings(task: Compression, model: Any, context: list[int], questio
 
 @torch.no_grad()
 def generate(args: GenerationArguments) -> None:
-    with Exported(args.super_tokenizer_name_or_path, _stated(args), data=False, kind=Compression) as exported:
+    with _opened(args) as exported:
         task, model = exported.task, exported.model
         if args.max_length > _positions(model):
             raise UsageError(f"max_length is {args.max_length}, but the model has only {_positions(model)} positions")
@@ -78,14 +78,15 @@ def generate(args: GenerationArguments) -> None:
         print("", *map(printable, text.splitlines()), sep="\n")
 
 
-def _stated(args: GenerationArguments | PerplexityArguments) -> dict[str, Any]:
-    return {name: value for name, value in args.stated().items() if name != "super_tokenizer_name_or_path"}
+def _opened(args: GenerationArguments | PerplexityArguments, **more: Any) -> Exported:
+    stated = args.stated() | more | {"super_tokenizer_name_or_path": None}
+    folder = model_folder("super_tokenizer_name_or_path", args.super_tokenizer_name_or_path)
+    return Exported(folder, stated, data=isinstance(args, PerplexityArguments), kind=Compression)
 
 
 @torch.no_grad()
 def perplexity(args: PerplexityArguments) -> None:
-    stated = _stated(args) | ({"eval_fraction": 1} if args.dataset else {})
-    with Exported(args.super_tokenizer_name_or_path, stated, kind=Compression) as exported:
+    with _opened(args, **{"eval_fraction": 1} if args.dataset else {}) as exported:
         task, model, samples = exported.task, exported.model, exported.held_out
         if not with_other_contexts(samples):
             raise UsageError("dataset: the samples are all from one document, and the comparison needs two")

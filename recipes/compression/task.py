@@ -26,7 +26,7 @@ class Compression(NextToken):
     arguments = CompressionArguments
     columns = ("context", "question", "answer")
     other_columns = (("text",),)
-    running_text = True
+    running_text = numbers_documents = True
     args: CompressionArguments
 
     def __init__(self, args: CompressionArguments, tokenizer: Any) -> None:
@@ -43,8 +43,7 @@ class Compression(NextToken):
 
     @classmethod
     def clean(cls, record: Record) -> Record:
-        check_texts(record, *record)
-        return record | {"document": _document_of(record)}
+        return check_texts(record, *record)
 
     @classmethod
     def split_by(cls, record: Record) -> str | None:
@@ -87,28 +86,21 @@ class Compression(NextToken):
     def samples(self, records: list[Record], random: Random) -> Iterable[Sample]:
         self.complaints.add(f"a text must be longer, and a question shorter, than window_size, {self.args.window_size}")
         for record in records:
-            made = self._blocks(record, random) if "text" in record else self._answered(record, random)
-            for ids, ratio, first, window, unscored in made:
-                if unscored < len(ids):
-                    labels = np.where(np.arange(len(ids)) < unscored, IGNORED, ids)
-                    windows = {"ratio": ratio, "first": first, "window": window}
-                    yield {
-                        "input_ids": np.array(ids, np.int32),
-                        "labels": labels,
-                        "document": _document_of(record),
-                    } | windows
+            yield from self._blocks(record, random) if "text" in record else self._answered(record, random)
 
-    def _blocks(self, record: Record, random: Random) -> Iterator[tuple[list[int], int, int, int, int]]:
+    def _blocks(self, record: Record, random: Random) -> Iterator[Sample]:
         ids, length, window = self.ids(record["text"]), self.args.seq_length, self.args.window_size
         for start in range(0, len(ids), length):
-            yield ids[start : start + length], int(random.choice(self.args.ratios)), window, window, window
+            shape = {"ratio": int(random.choice(self.args.ratios)), "first": window, "window": window}
+            yield from _scored_after(window, ids[start : start + length], document=record["document"], **shape)
 
-    def _answered(self, record: Record, random: Random) -> Iterator[tuple[list[int], int, int, int, int]]:
+    def _answered(self, record: Record, random: Random) -> Iterator[Sample]:
         """One window: what the ratio leaves over of the context, the question, and the answer."""
         args, question, ratio = self.args, self.question_ids(record["question"]), int(random.choice(self.args.ratios))
         tail = [*question, *self.ids(record["answer"]), self.tokenizer.eos_token_id][: args.window_size]
-        context = self.ids(record["context"])[: args.seq_length - len(tail)]
-        yield context + tail, ratio, len(context) // ratio * ratio, args.seq_length, len(context) + len(question)
+        context, document = self.ids(record["context"])[: args.seq_length - len(tail)], record["context"].encode()
+        shape = {"ratio": ratio, "first": len(context) // ratio * ratio, "window": args.seq_length}
+        return _scored_after(len(context) + len(question), context + tail, document=zlib.crc32(document), **shape)
 
     def begun(self, model: Any, embeddings: Tensor) -> Tensor:
         """After a first token, which predicts the next where there is no context. Many models also fail without one."""
@@ -185,11 +177,10 @@ class Compression(NextToken):
         return super().show(batch, row) | {"ratio": str(int(batch["ratio"][row]))}
 
 
-def _document_of(record: Record) -> int:
-    """A piece of a plain text file does not say which it is from, and counts as a document."""
-    if "document" in record:
-        return int(record["document"])
-    return zlib.crc32(record["text" if "text" in record else "context"].encode())
+def _scored_after(unscored: int, ids: list[int], **more: int) -> Iterator[Sample]:
+    if unscored < len(ids):
+        labels = np.where(np.arange(len(ids)) < unscored, IGNORED, ids)
+        yield {"input_ids": np.array(ids, np.int32), "labels": labels, **more}
 
 
 def with_other_contexts(samples: Sequence[Sample]) -> list[Sample]:

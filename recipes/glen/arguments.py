@@ -39,6 +39,10 @@ class GlenArguments(HFTrainerArguments):
     }
     refused: ClassVar = {
         "negatives_x_device": "peers share no negatives: raise per_device_train_batch_size, with grad_cache",
+        **dict.fromkeys(("test100", "small_set"), "name smaller files in dataset, or lower max_eval_samples"),
+        **dict.fromkeys(("gen_method", "early_stopping"), "search is a beam over the index: see num_return_sequences"),
+        "metric_for_best_model": "a run ends with its last weights: keep others with save_steps and backups",
+        "negative_passage_no_shuffle": "negatives come from the documents, and from no list: see negative_passage_type",
         "val_check_interval": "intervals count steps: give eval_steps, or a ratio of the run",
         **dict.fromkeys(
             ("num_layers", "num_decoder_layers", "d_ff", "d_model", "num_heads", "d_kv", "tie_word_embeddings"),
@@ -46,6 +50,7 @@ class GlenArguments(HFTrainerArguments):
         ),
     }
 
+    seq_length: int = setting(156, "Most tokens of a document, or of an input in phase 1", RUN, least=2, most=2**24)
     per_device_train_batch_size: int = setting(
         128, "Queries in one pass. They are each other's negatives, so no peer may differ", RUN, least=2, most=2**16
     )
@@ -66,6 +71,11 @@ class GlenArguments(HFTrainerArguments):
     def keywords(self) -> int:
         return keywords_in(self.id_class)
 
+    def refuse_if_stated(self, why: str, *names: str) -> None:
+        """A founder's, since a joiner has all the run's settings."""
+        if idle := sorted(self.stated().keys() & set(names)):
+            raise UsageError(f"{idle[0]} has no effect, since {why}")
+
     def takes(self, query_type: str) -> bool:
         return query_type in self.query_type.split("_")
 
@@ -74,12 +84,15 @@ class GlenArguments(HFTrainerArguments):
 class PhaseOneArguments(GlenArguments):
     """GLEN, phase 1"""
 
-    max_output_length: int = setting(5, "Most tokens in an identifier, with a counter and the end", RUN, least=3)
-    decoder_learning_rate: float = setting(1e-4, "learning_rate is for the encoder and embeddings", RUN, above=0)
+    learning_rate: float = setting(2e-4, "For the encoder and the embeddings", RUN, above=0)
+    max_output_length: int | None = setting(
+        None, "Most tokens in an identifier: its keywords, a counter and the end", RUN, least=3, most=101
+    )
+    decoder_learning_rate: float = setting(1e-4, "For the rest", RUN, above=0)
     decoder_input: Literal["doc_rep", "doc_id"] = setting(
         "doc_rep", "What a decoder step reads: the last hidden state, or the last token", RUN
     )
-    length_penalty: float | None = setting(None, "doc_id: divide scores by length to this power; unset means 0.8", RUN)
+    length_penalty: float = setting(0.8, "doc_id: divide scores by length to this power", RUN)
     Rdrop: float = setting(0.15, "Weight of the contrastive loss between an input's two views", RUN, least=0)
     aug_query: bool = setting(True, "Give each input a second view", RUN)
     aug_query_type: Literal["corrupted_query", "aug_query"] = setting(
@@ -96,13 +109,14 @@ class PhaseOneArguments(GlenArguments):
 
     @property
     def keywords(self) -> int:
-        return min(super().keywords, self.max_output_length - 2)
+        return self.max_output_length - 2 if self.max_output_length else super().keywords
 
 
 @dataclass(kw_only=True)
 class PhaseTwoArguments(GlenArguments):
     """GLEN, phase 2"""
 
+    learning_rate: float = setting(5e-5, "Learning rate at the end of the warm-up", RUN, above=0)
     query_type: str = setting("gtq", "As in phase 1", RUN, check=_check_query_type)
     q_max_len: int = setting(32, "Most tokens of a query", RUN, least=2)
     p_max_len: int | None = setting(None, "Most tokens of a document in training; unset means seq_length", RUN, least=2)
@@ -138,15 +152,18 @@ class PhaseTwoArguments(GlenArguments):
 
 @dataclass(kw_only=True)
 class _ModelArguments(Settings):
-    infer_dir: str = setting("outputs/model", "The model of either phase")
+    aliases: ClassVar = {"dataset_name": "dataset", "max_input_length": "seq_length"}
+    refused: ClassVar = {"infer_ckpt": "name the model's folder with infer_dir", "logs_dir": "use res1_save_path"}
+
+    infer_dir: str = setting("./outputs/model", "The model of either phase, or any T5: a folder or a Hub id")
+    task: Literal["glen-1", "glen-2"] | None = setting(None, "Keyword or learned identifiers; unset means the run's")
+    seq_length: int | None = setting(None, "Most tokens of a text; unset means the run's", least=2)
     device: str = setting("auto", "Where to compute: cpu, cuda, cuda:1, mps")
     per_device_eval_batch_size: int = setting(64, "Texts in one pass", least=1, most=2**20)
 
 
 @dataclass(kw_only=True)
 class _DataArguments(_ModelArguments):
-    aliases: ClassVar = {"dataset_name": "dataset"}
-
     dataset: list[str] = setting([], "Files of documents and of queries; unset means the run's")
     columns: list[str] = setting([], "Your names for their columns, as in text=body")
     encoding: str = setting("utf-8", "Their encoding")
@@ -183,9 +200,11 @@ class SearchArguments(_SearchArguments):
 class EvaluateArguments(_DataArguments, _SearchArguments):
     """Evaluation"""
 
-    task: Literal["glen-1", "glen-2"] | None = setting(None, "Keyword or learned identifiers; unset means the run's")
-    eval_fraction: float = setting(
-        0.05, "Share held out of the queries that name no split. Unless stated, the run's", above=0, most=1
+    eval_fraction: float | None = setting(
+        None,
+        "Share to measure of the queries that name no split; unset means the run's, or all of dataset",
+        above=0,
+        most=1,
     )
     num_return_sequences: int = setting(100, _RESULTS, least=1, most=10_000)
     res1_save_path: str | None = setting(None, "Write each query's ranking to this file, as JSON Lines")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from potluck import UsageError
-from potluck.commands import atomically, hash_of, printable, reading, table, unused_path
+from potluck.commands import atomically, hash_of, model_folder, printable, reading, table, unused_path
 from potluck.recipes.glen import bm25
 from potluck.recipes.glen.arguments import EvaluateArguments, IndexArguments, SearchArguments
 from potluck.recipes.glen.keywords import ENDED
@@ -31,9 +31,11 @@ class _IndexFile(msgspec.Struct):
 
 
 def _opened(args: IndexArguments | SearchArguments | EvaluateArguments, **more: Any) -> tuple[Exported, Glen]:
-    stated = {name: value for name, value in args.stated().items() if value is not None}
-    stated |= {"per_device_eval_batch_size": args.per_device_eval_batch_size} | more
-    exported = Exported(args.infer_dir, stated, data=not isinstance(args, SearchArguments), kind=Glen)
+    given = args.stated() | {"per_device_eval_batch_size": args.per_device_eval_batch_size} | more
+    stated = {name: value for name, value in given.items() if value is not None}
+    exported = Exported(
+        model_folder("infer_dir", args.infer_dir), stated, data=not isinstance(args, SearchArguments), kind=Glen
+    )
     if "reranking" in stated and not isinstance(exported.task, PhaseTwo):
         raise UsageError("reranking is for phase 2: no two documents share a keyword identifier")
     return exported, exported.task
@@ -87,7 +89,8 @@ def search(args: SearchArguments) -> None:
 def evaluate(args: EvaluateArguments) -> None:
     path = unused_path("res1_save_path", args.res1_save_path) if args.res1_save_path else None
     depth = args.num_return_sequences
-    exported, task = _opened(args, num_return_sequences=depth, max_eval_samples=1)
+    share = args.eval_fraction or (1 if args.dataset else None)
+    exported, task = _opened(args, num_return_sequences=depth, max_eval_samples=1, eval_fraction=share)
     with exported:
         exported.held_out  # noqa: B018 - reads the collection, and refuses one with nothing held out
         collection, built = task.collection, task.index(exported.model)

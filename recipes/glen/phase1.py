@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from potluck import UsageError
 from potluck.recipes.glen import decoding
-from potluck.recipes.glen.arguments import PhaseOneArguments
+from potluck.recipes.glen.arguments import PhaseOneArguments, keywords_in
 from potluck.recipes.glen.collection import token_ids
 from potluck.recipes.glen.keywords import ENDED
 from potluck.recipes.glen.search import Floats, Index, Ints, by_depth
@@ -19,7 +19,6 @@ from potluck.tasks import Batch, Random, Sample
 
 _VIEW_CHARACTERS = 100
 _INPUT_DROPOUT = 0.1
-_LENGTH_PENALTY = 0.8
 
 
 class PhaseOne(Glen):
@@ -30,10 +29,12 @@ class PhaseOne(Glen):
     def check_model(self, model: Any) -> None:
         super().check_model(model)
         args = self.args
-        if args.decoder_input == "doc_rep" and args.length_penalty is not None:
-            raise UsageError("length_penalty is for decoder_input: doc_id")
-        if not args.aug_query and (idle := sorted({"Rdrop", "aug_query_type"} & args.stated().keys())):
-            raise UsageError(f"{idle[0]} is for an input's second view, but aug_query is false")
+        if args.decoder_input == "doc_rep":
+            args.refuse_if_stated("decoder_input is doc_rep", "length_penalty")
+        if not args.aug_query:
+            args.refuse_if_stated("aug_query is false", "Rdrop", "aug_query_type")
+        if "id_class" in args.stated() and (count := keywords_in(args.id_class)) != args.keywords:
+            raise UsageError(f"id_class has {count} keywords, so max_output_length must be {count + 2}, or left out")
 
     def initialise(self, model: Any) -> None:
         for name, pretrained in (("encoder", self.args.pretrain_encoder), ("decoder", self.args.pretrain_decoder)):
@@ -85,8 +86,7 @@ class PhaseOne(Glen):
         return Index(self.collection.keywords)
 
     def rankings(self, model: Any, index: Index, ids: Tensor, mask: Tensor) -> Iterator[list[int]]:
-        args = self.args
-        penalty = _LENGTH_PENALTY if args.length_penalty is None else args.length_penalty
+        args, penalty = self.args, self.args.length_penalty
         for log_chances in self._scorers(model, ids, mask, index.leaves.shape[1]):
             leaves, scores = index.best(log_chances, self.beam_width)
             if args.decoder_input == "doc_id":

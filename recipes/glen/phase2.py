@@ -30,6 +30,11 @@ class PhaseTwo(Glen):
 
     def check_model(self, model: Any) -> None:
         super().check_model(model)
+        if not self.args.do_docid_temperature_annealing:
+            why = "do_docid_temperature_annealing is false"
+            self.args.refuse_if_stated(why, "docid_temperature_steps", "docid_temperature_min")
+        if self.args.train_n_passages == 1:
+            self.args.refuse_if_stated("train_n_passages is 1", "negative_passage_type")
         if (self.args.p_max_len or 0) > self.args.seq_length:
             raise UsageError(f"p_max_len is above seq_length, {self.args.seq_length}, at which documents are indexed")
 
