@@ -35,7 +35,7 @@ class Hub:
                 self.send_header("Content-Length", len(data))
                 self.send_header("ETag", f'"{hashlib.sha1(data).hexdigest()}"')
                 self.send_header("X-Repo-Commit", head)
-                if status == 404:
+                if status == 404 and not hub.is_mirror:
                     self.send_header("X-Error-Code", "EntryNotFound" if hub.commits or repo else "RepoNotFound")
                 self.end_headers()
                 self.wfile.write(data * (self.command != "HEAD"))
@@ -54,6 +54,7 @@ class Hub:
     def reset(self):
         self.commits, self.private, self._blobs = [], None, {}
         self.public, self._versions, self.requests = {}, {}, []
+        self.is_mirror = False  # whose 404 does not say what is missing
         self.troubles = []  # what the next attempts to commit meet: a status, or "hang"
 
     @property

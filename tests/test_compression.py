@@ -102,6 +102,14 @@ def test_it_learns_to_carry_the_context_and_the_commands_use_it(tmp_path, capsys
         founded(later, tiny.repeating(160), **model)
 
 
+def test_a_decoder_can_come_from_a_mirror_of_the_hub(tmp_path, hub):
+    local = founded(tmp_path, tiny.repeating(80))
+    hub.public["lab/base"] = {path.name: path.read_bytes() for path in (tmp_path / "base").iterdir()}
+    hub.is_mirror = True
+    (later := tmp_path / "later").mkdir()
+    assert founded(later, tiny.repeating(80), model_name_or_path="lab/base").score().loss == local.score().loss
+
+
 def test_the_pieces_of_a_file_are_one_document(tmp_path):
     for name in ("cat", "dog"):
         (tmp_path / f"{name}.txt").write_text(f"the {name}\n" * 2000)

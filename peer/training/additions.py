@@ -70,12 +70,13 @@ def save_apart(model: Any, target: Path, *, with_base: bool) -> None:
 
 def comes_with(model: Any, source: str) -> bool:
     """Whether these pretrained weights have an addition. The Hub is asked only if the model has one too."""
-    from huggingface_hub import file_exists
+    from huggingface_hub import HfApi
 
     if Path(source).is_dir() or not hasattr(model, "addition"):
         return (Path(source) / ADDITION).exists()
     with asking("model_name_or_path", source, "read"):
-        return file_exists(source, ADDITION)
+        # `file_exists` raises on a mirror, whose 404 does not say what is missing.
+        return any(file.rfilename == ADDITION for file in HfApi().model_info(source).siblings or ())
 
 
 def load_addition(model: Any, source: str) -> None:

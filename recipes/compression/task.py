@@ -115,38 +115,26 @@ class Compression(NextToken):
         return torch.cat([model.addition(self.begun(model, span))[:, 1:] for span in spans], 1)
 
     def summed_loss(self, model: Any, batch: Batch, context: Context = "compressed") -> Tensor:
-        ids, labels = batch["input_ids"], batch["labels"]
-        shapes = zip(
-            *(each.tolist() for each in (batch["first"], batch["attention_mask"].sum(1), batch["window"])), strict=True
-        )
-        windows = [
-            (row, start, min(start + size, length))
-            for row, (first, length, size) in enumerate(shapes)
-            for start in range(first, length, size)
-        ]
+        ids, labels, windows = batch["input_ids"], batch["labels"], _windows(batch)
         embeddings, ratios = model.get_input_embeddings()(ids), batch["ratio"].tolist()
         if context == "compressed":
-            outputs = self.compressor_outputs(
-                model, batch.get("context_ids", ids)[:, : max(1, *(w[1] for w in windows))]
-            )
+            longest = max(1, *(start for _, start, _ in windows))
+            outputs = self.compressor_outputs(model, batch.get("context_ids", ids)[:, :longest])
         alike: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)  # by their contexts' length, to save padding
         for row, start, stop in windows:
             ratio = ratios[row]
             if context == "compressed":
                 before = outputs[row, ratio - 1 : start : ratio]
             else:
-                before = embeddings[
-                    row, {"none": start, "truncated": start - start // ratio, "full": 0}[context] : start
-                ]
+                kept = {"none": 0, "truncated": start // ratio, "full": start}[context]
+                before = embeddings[row, start - kept : start]
             alike[len(before)].append((torch.cat([before, embeddings[row, start : stop - 1]]), labels[row, start:stop]))
         return torch.stack([self._decoded_loss(model, *zip(*rows, strict=True)) for rows in alike.values()]).sum()
 
     def _decoded_loss(self, model: Any, inputs: Sequence[Tensor], labels: Sequence[Tensor]) -> Tensor:
         targets = nn.utils.rnn.pad_sequence(list(labels), batch_first=True, padding_value=IGNORED)
-        embeddings, width = (
-            self.begun(model, nn.utils.rnn.pad_sequence(list(inputs), batch_first=True)),
-            targets.shape[1],
-        )
+        embeddings = self.begun(model, nn.utils.rnn.pad_sequence(list(inputs), batch_first=True))
+        width = targets.shape[1]
         logits = model(inputs_embeds=embeddings, use_cache=False, logits_to_keep=width).logits[:, -width:]
         return nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
 
@@ -175,6 +163,16 @@ class Compression(NextToken):
 
     def show(self, batch: Batch, row: int) -> dict[str, str]:
         return super().show(batch, row) | {"ratio": str(int(batch["ratio"][row]))}
+
+
+def _windows(batch: Batch) -> list[tuple[int, int, int]]:
+    """The row, start and stop of each window that is scored."""
+    firsts, lengths, sizes = batch["first"].tolist(), batch["attention_mask"].sum(1).tolist(), batch["window"].tolist()
+    return [
+        (row, start, min(start + size, length))
+        for row, (first, length, size) in enumerate(zip(firsts, lengths, sizes, strict=True))
+        for start in range(first, length, size)
+    ]
 
 
 def _scored_after(unscored: int, ids: list[int], **more: int) -> Iterator[Sample]:

@@ -72,22 +72,23 @@ class PhaseTwo(Glen):
         count = min(self.args.train_n_passages - 1, len(seen) - len(relevant))
         return sorted(np.argpartition(-nearness, count)[:count].tolist())
 
-    def loss(self, model: Any, batch: Batch) -> Tensor:
-        args, positives = self.args, batch["document"].tolist()
+    def _candidates(self, batch: Batch, *, training: bool) -> tuple[list[int], Tensor, Tensor]:
+        """The documents of a pass, the place of each query's own, and a mask of its other relevant ones."""
+        positives, device = batch["document"].tolist(), batch["document"].device
         relevant = [
             {document} if query == NO_QUERY else self.collection.queries[query].relevant
             for document, query in zip(positives, batch["query"].tolist(), strict=True)
         ]
-        by_prefix = (
-            model.training and args.negative_passage_type == "self"
-        )  # the held-out loss is the same at every peer
+        # Only while training, so that the held-out loss is the same at every peer.
+        by_prefix = training and self.args.negative_passage_type == "self"
         drawn = zip(positives, relevant, batch["lot"].tolist(), strict=True)
         documents = sorted({*positives, *(n for each in drawn for n in self.negatives(*each, by_prefix=by_prefix))})
-        own = torch.tensor([documents.index(document) for document in positives], device=model.device)
-        also_right = [
-            [n != own_n and n in right for n in documents] for own_n, right in zip(positives, relevant, strict=True)
-        ]
+        own = [documents.index(document) for document in positives]
+        others = [[n != one and n in right for n in documents] for one, right in zip(positives, relevant, strict=True)]
+        return documents, torch.tensor(own, device=device), torch.tensor(others, device=device)
 
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        args, (documents, own, also_right) = self.args, self._candidates(batch, training=model.training)
         length, end = args.p_max_len or args.seq_length, self.tokenizer.eos_token_id
         texts = [np.append(self.collection.tokens[document][:-1][: length - 1], end) for document in documents]
         encode_queries, encode_documents = (functools.partial(f, model) for f in (self._of_queries, self._of_documents))
@@ -99,7 +100,7 @@ class PhaseTwo(Glen):
             self.last_seen[documents] = identifiers.cpu().numpy()
 
         scores = decoding.product(vectors.flatten(1), soft.flatten(1).T) / args.num_multi_vectors
-        scores = scores.masked_fill(torch.tensor(also_right, device=scores.device), -torch.inf)
+        scores = scores.masked_fill(also_right, -torch.inf)
         logits, wanted = self._logits(model, vectors), identifiers[own]
         ranking = nn.functional.cross_entropy(scores / args.softmax_temperature, own)
         generating = nn.functional.cross_entropy(logits.flatten(0, 1) / args.softmax_temperature, wanted.flatten())
