@@ -1,4 +1,4 @@
-# GLEN's first phase, sized for a few hundred documents on CPUs. docs/glen.md has the files, and the paper's settings.
+# GLEN's first phase, sized for a few hundred documents on CPUs. docs/glen.md describes the files.
 experiment_prefix: glen-1
 task: glen-1
 model_name_or_path: google-t5/t5-small

@@ -35,7 +35,8 @@ def plain_loss(decoder, cases):
     table, losses = decoder.get_input_embeddings().weight, []
     for context, ratio, window, scored in cases:
         outputs = short(torch.tensor([[5, *context]]), use_cache=False).last_hidden_state[0, ratio::ratio]
-        vectors = outputs / outputs.square().mean(1, keepdim=True).sqrt() * table.square().mean().sqrt()
+        added = 0.1 * outputs / outputs.square().mean(1, keepdim=True).sqrt() * table.square().mean().sqrt()
+        vectors = table[context[ratio - 1 :: ratio]] + added
         logits = decoder(inputs_embeds=torch.cat([table[5:6], vectors, table[window]])[None]).logits[0]
         losses += [-logits[-1 - back].log_softmax(0)[window[-back]] for back in range(1, scored + 1)]
     return torch.stack(losses).mean().item(), len(losses)
@@ -71,10 +72,8 @@ def test_it_learns_to_carry_the_context_and_the_commands_use_it(tmp_path, capsys
     ).train(40)
     run = founded(tmp_path, tiny.repeating(160), model_name_or_path=decoder.export(), learning_rate=0.01)
     before, after = run.score(), run.train(60).score()
-    assert after.loss < before.loss
-    assert after.figures["perplexity"] < 0.8 * min(
-        after.others[f"perplexity_with{x}"] for x in ("out_context", "_another")
-    )
+    controls = [after.others["perplexity_without_context"], after.others["perplexity_with_another"]]
+    assert after.figures["perplexity"] < 0.8 * min(before.figures["perplexity"], *controls)
     assert all(torch.equal(p, run.model.get_parameter(name)) for name, p in decoder.model.named_parameters())
 
     run.model = loaded(run.blueprint.holder(), [shared_tensors(run.model)])  # as an auxiliary peer exports it
@@ -87,9 +86,9 @@ def test_it_learns_to_carry_the_context_and_the_commands_use_it(tmp_path, capsys
     assert len(rows) == 6
     assert rows["Its own, compressed"] < min(rows["None"], rows["Another document's, compressed"])
     for word in ("fox", "pink"):
-        (context := tmp_path / "context.txt").write_text(f"{word} " * 16)
+        (context := tmp_path / "context.txt").write_text(f"{word} the " * 8)
         command("compression", "generate", context=context, max_length=9, **model)
-        assert capsys.readouterr().out.startswith(f"16 tokens in 5 positions, at a ratio of 4\n\n{word} {word}")
+        assert capsys.readouterr().out.startswith(f"16 tokens in 5 positions, at a ratio of 4\n\n{word} the {word}")
     command("compression", "generate", "--do_sample", context=context, num_return_sequences=3, max_length=14, **model)
     assert capsys.readouterr().out.count("\n\n") == 3
     with pytest.raises(UsageError, match="take 5 positions, and max_length is 5"):

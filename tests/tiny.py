@@ -106,6 +106,6 @@ def collection(folder):
 
 
 def repeating(count):
-    """Texts of 12 tokens that keep to one word, so that only the context tells what a window starts with."""
+    """Texts of 12 tokens. Only the context tells what a window starts with, and no even token of it does."""
     words = COLOURS + ANIMALS
-    return [{"text": f"{words[n % 8]} " * 12 + " " * (n // 8)} for n in range(count)]
+    return [{"text": f"{words[n % 8]} the " * 6 + " " * (n // 8)} for n in range(count)]

@@ -10,6 +10,7 @@ from transformers import AutoModel
 from potluck import UsageError
 
 _MEASURED_TOKENS = 4096
+_FIRST_SCALE = 0.1  # of an embedding's size
 
 
 class Compressor(nn.Module):
@@ -31,13 +32,14 @@ class Compressor(nn.Module):
         table = decoder.get_input_embeddings()
         with torch.no_grad():
             embeddings = table(torch.arange(min(len(table.weight), _MEASURED_TOKENS), device=table.weight.device))
-            self.scale = nn.Parameter(embeddings.float().square().mean().sqrt().repeat(embeddings.shape[1]))
+            size = embeddings.float().square().mean().sqrt()
+            self.scale = nn.Parameter((_FIRST_SCALE * size).repeat(embeddings.shape[1]))
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """An output for each input, which depends on it and those before it."""
+        """Each input, plus what it and those before it add. Without the input, a short run only sets the tone."""
         outputs = self.body(inputs_embeds=embeddings.float(), use_cache=False).last_hidden_state.float()
-        scaled: Tensor = nn.functional.rms_norm(outputs, outputs.shape[-1:]) * self.scale
-        return scaled.to(embeddings.dtype)
+        added: Tensor = nn.functional.rms_norm(outputs, outputs.shape[-1:]) * self.scale
+        return (embeddings + added).to(embeddings.dtype)
 
 
 def turn_off_dropout(model: nn.Module) -> None:
