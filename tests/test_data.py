@@ -17,7 +17,7 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from potluck import UsageError
+from potluck import Task, UsageError
 from potluck.peer.data import files, shelf
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.data.order import Order, shuffled
@@ -181,9 +181,14 @@ def test_each_row_is_read_by_the_columns_that_it_fills(tmp_path):
 
 
 def test_shared_records_are_not_cleaned_twice(tmp_path):
-    halving = types.SimpleNamespace(name="a", columns=("label",), other_columns=(), running_text=False)
-    halving.clean = lambda record: {"label": float(record["label"]) / 2}
-    cutting, path = Cutting(halving, 8, 0.5), tiny.write_rows(tmp_path / "a.jsonl", ({"label": n} for n in range(9)))
+    class Halving(Task):
+        name, columns = "a", ("label",)
+
+        @classmethod
+        def clean(cls, record):
+            return {"label": float(record["label"]) / 2}
+
+    cutting, path = Cutting(Halving, 8, 0.5), tiny.write_rows(tmp_path / "a.jsonl", ({"label": n} for n in range(9)))
     described, paths = describe(shelf.Shelf(Corpus("files", (path,)), cutting, tmp_path), True, 0, tmp_path)
     received = shelf.Shelf(Corpus("shared", tuple(map(str, paths))), cutting, tmp_path)
     assert received.first.contents.digest == described["data_digest"]
@@ -226,6 +231,8 @@ def test_memory_does_not_grow_with_the_data(tmp_path):
         import resource, sys, types, pathlib
         from potluck.peer.data import corpus, order, records, shelf
         schema = types.SimpleNamespace(name="a", columns=("text",), other_columns=(), running_text=True, clean=dict)
+        schema.mixes_layouts = schema.numbers_documents = False
+        schema.split_by = lambda record: None
         cutting = records.Cutting(schema, 512, 0.05)
         for path in sys.argv[1:]:
             found = shelf.Shelf(corpus.Corpus("files", (path,)), cutting, pathlib.Path(path).parent)
