@@ -7,7 +7,6 @@ import json
 import lzma
 import subprocess
 import sys
-import types
 from collections import Counter
 
 import datasets
