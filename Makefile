@@ -23,9 +23,9 @@ $(RECIPE_DEMOS): demo-%: install
 	rm -rf outputs/$@ && mkdir -p outputs/$@
 	cd outputs/$@ && PATH="$(abspath $(BIN)):$$PATH" "$(CURDIR)/benchmarks/recipes/$*.sh" $(FLAGS)
 
-# The tests that start no swarm use the time that the swarms spend waiting.
-NO_SWARM := $(foreach name,algorithms codecs codeparrot compression data fuzz glen hardware planning protocol round \
-	settings simulation tasks,tests/test_$(name).py)
+# The tests that train at most one peer use the time that the swarms spend waiting.
+NO_SWARM := $(foreach name,algorithms codecs codeparrot compression data fuzz glen hardware layout optimizer planning \
+	protocol round settings simulation tasks,tests/test_$(name).py)
 
 test: install
 	$(MAKE) --jobs 2 --keep-going --no-print-directory test-parts test-swarms

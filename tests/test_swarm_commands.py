@@ -141,11 +141,11 @@ def test_a_signal_leaves_no_process_behind(swarm, text, number):
     # SIGKILL goes to `local`, whose children have children too, and then to a trainer itself.
     settings, swarm.warm = QUICK | {"dataset": text, "total_steps": 100_000}, False
     peer = swarm.command("peer", "peer", "tiny-lm", sync="local", **settings)
-    peer.wait_for_step(2)
     victims = [peer]
     if number == signal.SIGKILL:
         victims.append(swarm.command("run", "local", "tiny-lm", peers=1, **settings))
         wait_until(lambda: "step 2/" in victims[1].output, "the local swarm's second step")
+    peer.wait_for_step(2)
     tree = [process for victim in victims for process in victim.tree()]
     assert sum(process.name() == "p2pd" for process in tree) == 2 * len(victims) - 1
     for victim in victims:
