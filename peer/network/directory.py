@@ -12,9 +12,10 @@ from hivemind.p2p import PeerID
 
 from potluck.peer.network.gate import Gate
 from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.messages import Metrics, Presence
 from potluck.peer.protocol.signing import Key, peer_id_of, verify
 
-T = TypeVar("T")
+T = TypeVar("T", Presence, Metrics)
 _MOST_RECORD_BYTES = 8192
 _LOOKUP_SECONDS = 30
 
@@ -76,7 +77,7 @@ class Directory:
         if peer_id not in self._node.protocol.routing_table:
             await self._node.protocol.call_ping(peer_id)
 
-    async def publish(self, value: msgspec.Struct, lifetime: float) -> bool:
+    async def publish(self, value: Presence | Metrics, lifetime: float) -> bool:
         storing = self._node.store(
             self._key(type(value)), msgspec.msgpack.encode(value), time.time() + lifetime, str(self._node.peer_id)
         )
@@ -98,5 +99,5 @@ class Directory:
                 continue  # one peer's rubbish must not hide the others
         return values
 
-    def _key(self, kind: type) -> str:
-        return f"{self._prefix}.{kind.__name__.lower()}"
+    def _key(self, kind: type[Presence | Metrics]) -> str:
+        return f"{self._prefix}.{kind.dht_key}"

@@ -21,6 +21,7 @@ from potluck.peer.protocol.messages import Greeting, Hello
 from potluck.peer.settings import multiaddrs
 
 _GREETING, _WHO_IS_IT = "potluck.hello", "potluck.who"
+_REFUSED = "RefusedError"
 _P2P_PROTOCOL = b"\xa5\x03"
 _DIAL_SECONDS = 10.0
 _DIAL_BACK_SECONDS = 4.0
@@ -42,6 +43,10 @@ class SilentError(UnreachableError):
 
 class RefusedError(UnreachableError):
     """A peer answered, and one of the two does not belong to the other's run."""
+
+    def __repr__(self) -> str:
+        """hivemind sends this to the caller, which knows a refusal by the first word."""
+        return f"{_REFUSED}({str(self)!r})"
 
 
 # All the ways in which another peer, or the way to it, can fail a call.
@@ -233,7 +238,7 @@ class Gate(P2P):  # type: ignore[misc]
             return await call()
         except (P2PDaemonError, P2PHandlerError, ControlFailure) as error:
             self.admitted.pop(str(peer_id), None)  # it may come back at another address, or in another run
-            if RefusedError.__name__ in str(error):
+            if _REFUSED in str(error):
                 await self.admit(str(peer_id))  # to be told why
             raise
 

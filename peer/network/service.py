@@ -41,6 +41,11 @@ class Service(ServicerBase):  # type: ignore[misc]
         self._exchange_begun = Signal()
         gate.on_oversized = lambda peer: self._exchange and self._exchange.refuse_oversized(peer)
 
+    @classmethod
+    def _get_handle_name(cls, namespace: str | None, method_name: str) -> str:
+        """hivemind would name each call after this class."""
+        return f"Service.{method_name}" if namespace is None else f"{namespace}::Service.{method_name}"
+
     def route_parts_to(self, exchange: Any) -> None:
         if self._exchange:
             self._exchange.abandon()

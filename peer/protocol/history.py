@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from msgspec import Meta, Struct
 
@@ -74,6 +74,8 @@ class Offence(Struct, frozen=True):
 
 
 class Record(Struct, frozen=True):
+    purpose: ClassVar[str] = "record"
+
     step: Count
     parent: Hash
     leader: PeerId

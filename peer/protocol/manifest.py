@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -73,6 +73,8 @@ class Rollback(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True):
+    purpose: ClassVar[str] = "manifest"
+
     protocol: int
     nonce: bytes
     revision: Count

@@ -1,6 +1,6 @@
 """What peers say to each other. Decoding into these types is the first check on all that is received."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -21,7 +21,7 @@ AddressBook = Annotated[dict[PeerId, Addresses], Meta(max_length=1024)]
 
 
 class Message(Struct, frozen=True, tag=True, omit_defaults=True):
-    pass
+    """Each kind spells out its tag, so that renaming the class changes no byte."""
 
 
 class Greeting(Struct, frozen=True):
@@ -79,7 +79,7 @@ class Outcome(Struct, frozen=True):
     fault: Fault = "stream"
 
 
-class Standing(Message, frozen=True):
+class Standing(Message, frozen=True, tag="Standing"):
     """All that the leader needs to know of a member. Each one replaces the last, so none has to arrive."""
 
     serial: Count
@@ -103,7 +103,7 @@ class Standing(Message, frozen=True):
     leaving: bool = False
 
 
-class Directive(Message, frozen=True):
+class Directive(Message, frozen=True, tag="Directive"):
     """The state of the round, as its leader tells it to one member."""
 
     serial: Count
@@ -121,26 +121,26 @@ class Directive(Message, frozen=True):
     last_failure: Text | None = None
 
 
-class Committed(Message, frozen=True):
+class Committed(Message, frozen=True, tag="Committed"):
     record: Signed
 
 
-class NotLeading(Message, frozen=True):
+class NotLeading(Message, frozen=True, tag="NotLeading"):
     pass
 
 
-class NoPlace(Message, frozen=True):
+class NoPlace(Message, frozen=True, tag="NoPlace"):
     pass
 
 
-class Twin(Message, frozen=True):
+class Twin(Message, frozen=True, tag="Twin"):
     """Another process with the caller's identity was here first."""
 
 
 Verdict = Directive | Committed | NotLeading | NoPlace | Twin
 
 
-class Status(Message, frozen=True):
+class Status(Message, frozen=True, tag="Status"):
     """Where a peer stands. It asks for another's by sending its own."""
 
     profile: Profile
@@ -153,41 +153,41 @@ class Status(Message, frozen=True):
     addresses: AddressBook = {}
 
 
-class Ping(Message, frozen=True):
+class Ping(Message, frozen=True, tag="Ping"):
     """Is answered with a number that changes when the peer restarts."""
 
 
-class Pursuing(Message, frozen=True):
+class Pursuing(Message, frozen=True, tag="Pursuing"):
     """Tells a leader how far the caller has come in catching up."""
 
     step: Count
 
 
-class AskRoster(Message, frozen=True):
+class AskRoster(Message, frozen=True, tag="AskRoster"):
     pass
 
 
-class AskSummary(Message, frozen=True):
+class AskSummary(Message, frozen=True, tag="AskSummary"):
     pass
 
 
-class DialBack(Message, frozen=True):
+class DialBack(Message, frozen=True, tag="DialBack"):
     """Asks whether the addresses in the caller's greeting can be dialled."""
 
 
-class AskManifest(Message, frozen=True):
+class AskManifest(Message, frozen=True, tag="AskManifest"):
     pass
 
 
-class AskId(Message, frozen=True):
+class AskId(Message, frozen=True, tag="AskId"):
     step: Count
 
 
-class AskEvidence(Message, frozen=True):
+class AskEvidence(Message, frozen=True, tag="AskEvidence"):
     shared: Count
 
 
-class Announce(Message, frozen=True):
+class Announce(Message, frozen=True, tag="Announce"):
     manifest: Signed
 
 
@@ -206,15 +206,15 @@ Question = (
 )
 
 
-class WantFile(Message, frozen=True):
+class WantFile(Message, frozen=True, tag="WantFile"):
     name: FileName
 
 
-class WantSnapshot(Message, frozen=True):
+class WantSnapshot(Message, frozen=True, tag="WantSnapshot"):
     pass
 
 
-class WantStep(Message, frozen=True):
+class WantStep(Message, frozen=True, tag="WantStep"):
     step: Count
     parent: Hash
 
@@ -233,12 +233,16 @@ class Parcel(Struct, frozen=True):
 class Presence(Struct, frozen=True):
     """A peer's entry in the DHT."""
 
+    dht_key: ClassVar[str] = "presence"
+
     addresses: Addresses
     revision: Count
 
 
 class Metrics(Struct, frozen=True):
     """What a trainer publishes about itself in the DHT."""
+
+    dht_key: ClassVar[str] = "metrics"
 
     step: Count
     loss: Finite | None

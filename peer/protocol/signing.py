@@ -1,7 +1,7 @@
 """Keys in libp2p's format, the peer ids that they imply, and signed JSON."""
 
 import hashlib
-from typing import Self, TypeVar
+from typing import ClassVar, Protocol, Self, TypeVar
 
 import base58
 import msgspec
@@ -11,8 +11,14 @@ from cryptography.hazmat.primitives.asymmetric import ed25519, padding, rsa
 
 from potluck.peer.errors import DamagedError
 
-T = TypeVar("T")
 _RSA, _ED25519 = 0, 1
+
+
+class Signable(Protocol):
+    purpose: ClassVar[str]  # is signed with the value, so changing it would void every stored signature
+
+
+T = TypeVar("T", bound=Signable)
 
 
 def digest(data: bytes) -> str:
@@ -63,7 +69,7 @@ class Signed(msgspec.Struct, frozen=True):
     signature: bytes
 
     def open(self, kind: type[T]) -> T:
-        name = kind.__name__.lower()
+        name = kind.purpose
         if not verify(self.key, name, self.payload.encode(), self.signature):
             raise DamagedError(f"a {name} has a false signature")
         try:
@@ -112,6 +118,6 @@ class Key:
             return self._private.sign(message, padding.PKCS1v15(), hashes.SHA256())
         return self._private.sign(message)
 
-    def seal(self, value: msgspec.Struct) -> Signed:
+    def seal(self, value: Signable) -> Signed:
         payload = msgspec.json.encode(value)
-        return Signed(payload.decode(), self.public, self.sign(type(value).__name__.lower(), payload))
+        return Signed(payload.decode(), self.public, self.sign(value.purpose, payload))
