@@ -10,7 +10,7 @@ from potluck.aux.repository import STATE, repo_id_of
 from potluck.aux.workers.upload import ATTEMPTS, Order
 from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.optimizer.participation import Participation
-from potluck.peer.optimizer.replica import SpoiltError
+from potluck.peer.optimizer.saving import Save, SpoiltError
 from potluck.peer.protocol.history import Step
 from potluck.peer.settings.arguments import AuxiliaryPeerArguments, HFTrainerArguments
 from potluck.peer.settings.schedule import in_steps
@@ -32,6 +32,7 @@ class Publisher:
         self._stage = self._folder.root / Path(args.local_path).expanduser() / UPLOAD_FOLDER
         self._interval = _USUAL_INTERVAL if args.upload_interval is None else args.upload_interval
         self._every = in_steps(args.save_checkpoint_step_interval, self._replica.run.total_steps)
+        self._save: Save | None = None  # the job begins once this is written
         self._job: Job | None = None
         self._step: Step | None = None  # of the last upload that was begun
         self._failure: Answer | None = None  # of that upload
@@ -49,7 +50,7 @@ class Publisher:
     def tend(self) -> None:
         self._collect()
         replica = self._replica
-        if self._job or not (self._due or self._failure) or time.monotonic() < self._not_before:
+        if self._job or self._save or not (self._due or self._failure) or time.monotonic() < self._not_before:
             return
         # The last step waits for its held-out loss.
         if replica.weights and replica.run.accepts(replica.history.head) and not self._participation.engine.ended:
@@ -61,7 +62,14 @@ class Publisher:
         self._step, self._failure = self._replica.history.head, None
         self._due, self._revision = False, self._replica.run.manifest.revision
         try:
-            self._replica.save_copy(self._stage / STATE)
+            self._save = self._replica.save_copy(self._stage / STATE)
+        except SpoiltError as error:
+            self._failed(Answer(failure=one_line(error)))
+
+    def _start_job(self, save: Save) -> None:
+        self._save = None
+        try:
+            save.check()
             self._job = Job(Order.__module__, self._order(), self._folder.jobs_log)
         except (PotluckError, OSError, SpoiltError) as error:
             return self._failed(Answer(failure=one_line(error)))
@@ -85,6 +93,8 @@ class Publisher:
         )
 
     def _collect(self) -> None:
+        if self._save and self._save.done.is_set():
+            self._start_job(self._save)
         if not (self._job and self._step):
             return
         answer = self._job.answer() or (Answer(failure="it hung") if time.monotonic() > self._deadline else None)
@@ -115,7 +125,7 @@ class Publisher:
             self.close()
             self._events.say(f"Uploading step {self._replica.history.step}; Ctrl-C skips that")
             self._begin()
-        while self._job:
+        while self._job or self._save:
             time.sleep(0.1)
             self._collect()
         if self._failure:

@@ -74,11 +74,11 @@ def _serve_model(plan: Plan, membership: Membership, host: Host) -> None:
     else:
         model = blueprint.holder()
         if workload.founding_model is not None:
-            loaded(model, [shared_tensors(workload.take_model())])
+            loaded(model, shared_tensors(workload.take_model()))
             release_freed_memory()
 
     def runnable() -> Any:
-        return loaded(blueprint.model(), [shared_tensors(model)]).to(hardware.device) if blueprint.frozen else model
+        return loaded(blueprint.model(), shared_tensors(model)).to(hardware.device) if blueprint.frozen else model
 
     # Measuring takes the frozen weights too, for a while, so it has to be asked for.
     evaluates = not blueprint.frozen or "eval_steps" in workload.args.stated()

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from potluck.peer.errors import UsageError
+from potluck.peer.optimizer.packing import type_of
 from potluck.peer.optimizer.tensors import ModelTensors
 from potluck.peer.protocol.manifest import ModelSpec, TensorSpec
 
@@ -15,7 +15,4 @@ def skeleton_of(spec: ModelSpec) -> ModelTensors:
 
 
 def _zeros(spec: TensorSpec) -> torch.Tensor:
-    dtype = getattr(torch, spec.dtype, None)
-    if not isinstance(dtype, torch.dtype):
-        raise UsageError(f"the run's {spec.name} has the type {spec.dtype}, which this torch does not know")
-    return torch.zeros(spec.shape, dtype=dtype)
+    return torch.zeros(spec.shape, dtype=type_of(spec))

@@ -25,6 +25,12 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has a class for it. The words are those of MPS, the CPU and cuBLAS."""
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
+
+
 @contextlib.contextmanager
 def reading(what: str) -> Iterator[None]:
     try:

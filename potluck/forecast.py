@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from potluck.peer.codecs.scheme import codec_of
+from potluck.peer.codecs.scheme import codec_of, merge_of
 from potluck.peer.settings.arguments import CollaborativeArguments, PlanArguments
 
 # Fitted to `make bench`.
@@ -67,8 +67,9 @@ class Swarm:
     def _loads(self, rules: CollaborativeArguments, parameters: int) -> tuple[_Load, _Load, _Load]:
         """A client's, a dialable trainer's, and the auxiliary peer's."""
         codec, trainers, share = codec_of(rules), self.args.peers, self._trainers_share()
-        own, whole = (_ON_THE_WIRE * codec.usual_bytes(parameters, senders) for senders in (1, trainers))
-        back = whole - own if codec.gathers(trainers) else whole
+        merge = merge_of(codec)
+        own, whole = (_ON_THE_WIRE * merge.result_bytes(parameters, senders) for senders in (1, trainers))
+        back = whole - own if merge.gathers(trainers) else whole
         rest = 1 - share * (trainers - self.args.clients)
         dialable = _Load(
             (1 - share) * own + share * ((trainers - 1) * back + self.with_aux * whole),

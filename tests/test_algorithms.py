@@ -35,7 +35,7 @@ def test_each_optimizer_learns_and_goes_on_exactly_from_its_stored_state(optim):
     twin, twins_inner = learner(copy.deepcopy(model))
     tensors = {}
     described = packing.split(inner.state(), tensors, "state")
-    twins_inner.load(packing.join(described, packing.unshard(data for _, data in packing.shards("state", tensors))))
+    twins_inner.load(packing.join(described, copy.deepcopy(tensors)))
     rebuilt = Inner(algorithms.from_spec(inner.spec), list(twin.parameters()))
     rebuilt.check_same(inner.spec)
     assert learn(twin, twins_inner) == learn(model, inner)

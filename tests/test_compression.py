@@ -76,7 +76,7 @@ def test_it_learns_to_carry_the_context_and_the_commands_use_it(tmp_path, capsys
     assert after.figures["perplexity"] < 0.8 * min(before.figures["perplexity"], *controls)
     assert all(torch.equal(p, run.model.get_parameter(name)) for name, p in decoder.model.named_parameters())
 
-    run.model = loaded(run.blueprint.holder(), [shared_tensors(run.model)])  # as an auxiliary peer exports it
+    run.model = loaded(run.blueprint.holder(), shared_tensors(run.model))  # as an auxiliary peer exports it
     model = {"super_tokenizer_name_or_path": run.export()}
     assert [path.name for path in (run.folder / "model").glob("*.safetensors")] == ["addition.safetensors"]
     command("eval", run.folder / "model")

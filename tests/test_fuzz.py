@@ -1,7 +1,6 @@
 """Every decoder that we wrote gives a value or its own refusal, whatever the bytes. test_codecs.py has the codecs."""
 
 import contextlib
-import io
 import json
 
 import msgspec
@@ -14,7 +13,7 @@ from msgspec.structs import replace
 from runs import HASH, KEYS, A, B, make_run, make_step, member
 
 from potluck import UsageError
-from potluck.peer.codecs.scheme import Extras, Scheme, result_hash
+from potluck.peer.codecs.scheme import Extras, Scheme
 from potluck.peer.optimizer import packing
 from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.invites import Invite
@@ -23,7 +22,9 @@ from potluck.peer.protocol.screening import objections
 from potluck.peer.protocol.signing import Key, Signed, verify
 from potluck.peer.settings import multiaddrs
 from potluck.peer.storage.archive import Archive, Index, write_archive
+from potluck.peer.storage.hashing import piece_hash, root_hash
 from potluck.peer.storage.journal import Journal
+from potluck.peer.storage.spool import Spool
 
 thorough = settings(max_examples=300)
 ATOMS = st.none() | st.booleans() | st.integers(-2, 2**64) | st.floats() | st.sampled_from(["", "local", "../x", HASH])
@@ -117,25 +118,34 @@ def test_multiaddrs(data):
 def test_extras(data):
     scheme, part = Scheme(RUN), msgspec.msgpack.encode(Extras(b"\x80", {0: np.ones(2).tobytes()}))
     with contextlib.suppress(UsageError):
-        result, _ = scheme.reduce(scheme.part_count - 1, [damaged(data.draw, part)], np.ones(1, "f4"))
+        result = scheme.reduce(scheme.part_count - 1, [damaged(data.draw, part)], [1.0]).part
         for buffer in scheme.extras_in([damaged(data.draw, result)], 1)[0].buffers.values():
             assert np.isfinite(np.frombuffer(buffer)).sum() == 2
 
 
-@thorough
-@given(VALUES, st.data())
-def test_optimizer_state(description, data):
-    ((_, shard),) = packing.shards("shared", {"": torch.ones(2)})
-    with contextlib.suppress(UsageError):
-        state = packing.join(description, packing.unshard([damaged(data.draw, shard)]))
-        assert packing.split(state, {}, "") is not None or state is None
+def test_optimizer_state(tmp_path):
+    path, history = tmp_path / "state.zip", History.starting_with(STEP).save()
+    shapes = st.lists(st.sampled_from([0, 1, 2, 64, 2**62]), max_size=3).map(tuple)
+    types = st.sampled_from(["float32", "bool", "qint8", "nn", "complex128", "bits2x4"])
+
+    @thorough
+    @given(VALUES, st.lists(st.builds(TensorSpec, st.sampled_from(["", "x"]), shapes, types), max_size=2))
+    def check(description, specs):
+        index = Index(2, 0, HASH, RUN.signed, history, None, {"shared": description}, {}, {"shared": tuple(specs)})
+        write_archive(path, index, [("shared/00000", bytes(256))])
+        with contextlib.suppress(UsageError):
+            state = packing.read_state(Archive.open(path), "shared", torch.device("cpu"))
+            assert packing.split(state, {}, "") is not None or state is None
+
+    check()
 
 
 def test_journal_entries_and_backups(tmp_path):
-    step = Step.open(KEYS[0].seal(replace(STEP.record, result=result_hash([b"part"]))))
-    Journal(tmp_path).write(step, [b"part"])
+    step = Step.open(KEYS[0].seal(replace(STEP.record, result=root_hash([piece_hash(b"part")]))))
+    (result := Spool.create(tmp_path)).put(0, b"part")
+    Journal(tmp_path).write(step, result)
     entry, path = next(tmp_path.glob("*.step")).read_bytes(), tmp_path / "state.zip"
-    index = Index(1, 0, HASH, RUN.signed, History.starting_with(step).save(), None, {}, {})
+    index = Index(2, 0, HASH, RUN.signed, History.starting_with(step).save(), None, {}, {})
     write_archive(path, index, [("weights/0", b"weights")])
     backup = path.read_bytes()
     headers = backup.index(b"PK\x01\x02")
@@ -143,8 +153,9 @@ def test_journal_entries_and_backups(tmp_path):
     @settings(max_examples=600)
     @given(st.data())
     def check(data):
+        path.write_bytes(damaged(data.draw, entry))
         with contextlib.suppress(UsageError):
-            read, result = Journal(tmp_path).unpack(io.BytesIO(damaged(data.draw, entry)), 0, HASH)
+            read, result = Journal(tmp_path).unpack(path, 0, HASH)
             assert (read, list(result)) == (step, [b"part"])
         parts = (backup[:100], backup[100:headers], backup[headers:])
         which = data.draw(st.integers(0, 2))

@@ -8,14 +8,22 @@ import zipfile
 
 import pytest
 import torch
-from swarm import LOOPBACK
+from swarm import LOOPBACK, wait_until
 from toy import Toy, loss_at
 
 from potluck import CollaborativeArguments, CollaborativeOptimizer, TrainingPeerArguments, UpdateArguments, UsageError
-from potluck.peer.optimizer import packing
+from potluck.peer.optimizer import device, gradients
 from potluck.peer.optimizer.steering import Steering
-from potluck.peer.storage import spool
+from potluck.peer.storage import archive
 from potluck.peer.storage.archive import Archive
+
+
+@pytest.fixture(autouse=True)
+def small_shards(monkeypatch):
+    """So that a toy's tensors lie across shards and chunks, as a large model's do."""
+    monkeypatch.setattr(archive, "SHARD_BYTES", 2**13)
+    monkeypatch.setattr(device, "_HOST_CHUNK_VALUES", 2**12)
+    monkeypatch.setattr(gradients, "_STEP_VALUES", 2**11)
 
 
 def adamw(params):
@@ -65,6 +73,7 @@ def test_nothing_changes_the_result_of_gradient_steps(tmp_path):
         troubled(torch.full((4, 16), torch.nan)).sum().backward()
         optimizer.step(batch_size=4)
         train(troubled, optimizer, 2, first=2)
+        wait_until(lambda: len(events(folder, "backup")) == 2, "the backup")
         troubled.hidden.weight.data[0, 0] = torch.inf
         train(troubled, optimizer, 1, first=99)
         train(troubled, optimizer, 2, first=4)
@@ -168,8 +177,8 @@ def test_a_step_that_diverges_stops_the_peer_and_spares_its_backup(tmp_path):
         train(model, optimizer, 20)
     backup = tmp_path / "state.zip"
     assert Archive.open(backup).verified().history.step == 1
-    with zipfile.ZipFile(backup) as archive:
-        assert {name.rpartition(".")[2] for name in archive.namelist()} == {"json", "safetensors"}
+    with zipfile.ZipFile(backup) as stored:
+        assert {name.partition("/")[0] for name in stored.namelist()} == {"state.json", "weights"}
 
     (tmp_path / "journal" / "snapshot.zip").unlink()
     backup.write_bytes(damaged := backup.read_bytes()[:-100])
@@ -197,9 +206,7 @@ def test_a_diverged_run_is_rolled_back_with_default_settings(tmp_path):
     assert events(tmp_path, "step")[-1]["learning_rate"] == pytest.approx(1e-2)
 
 
-def test_the_model_keeps_what_the_codec_holds_back_and_what_is_large_goes_through_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "_IN_MEMORY_BYTES", 100)
-    monkeypatch.setattr(packing, "_SHARD_BYTES", 1000)
+def test_the_model_keeps_what_the_codec_holds_back(tmp_path, monkeypatch):
     model, plain, start = Toy(), Toy(), Toy().hidden.weight
     reference = adamw([p for p in plain.parameters() if p.requires_grad])
     for batch in range(2):

@@ -11,10 +11,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 from swarm import LOOPBACK, POTLUCK, assert_one_history, is_running, wait_until
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from potluck.peer.optimizer.packing import read_section
+from potluck.peer.storage.archive import Archive
 
 QUICK = {"seq_length": 32, "target_batch_size": 16, "per_device_train_batch_size": 4, "max_eval_samples": 64}
 
@@ -27,9 +29,7 @@ def text(tmp_path):
 
 
 def tensors_in(backup, section):
-    with zipfile.ZipFile(backup) as archive:
-        files = [archive.read(name) for name in archive.namelist() if name.startswith(f"{section}/")]
-    return {name: tensor for data in files for name, tensor in safetensors.torch.load(data).items()}
+    return read_section(Archive.open(backup).verified(), section)
 
 
 def test_local_trains_a_model_that_opens_and_can_go_on(swarm):

@@ -83,8 +83,8 @@ def test_each_reason_for_not_joining_has_its_own_message(swarm):
     assert "its id is wrong" in wrong.wait_for("waiting")["message"]
     assert not wrong.stop().events("ready")
 
-    newer = swarm.command("newer", "aux", **address, env=FAULTY | {"FAULT_PROTOCOL": "2"})
-    assert "speaks protocol 1, not 2: install Potluck 0." in newer.finish(2).output
+    newer = swarm.command("newer", "aux", **address, env=FAULTY | {"FAULT_PROTOCOL": "3"})
+    assert "speaks protocol 2, not 3: install Potluck 0." in newer.finish(2).output
 
     backup = (other.finish().folder / "state.zip").read_bytes()
     assert "in another run" in swarm.command("other", "aux", initial_peers=maddr).finish(2).output

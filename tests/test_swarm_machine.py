@@ -60,7 +60,7 @@ def test_a_peer_that_cannot_go_on_says_why(swarm):
 
 def test_a_kill_during_a_save_and_a_truncated_backup_lose_no_step(swarm):
     peer = swarm.script("peer", rounds={"target_batch_size": 8}, peer={"backup_every_steps": 1})
-    peer.wait_for_step(3)
+    peer.wait_for("backup", lambda event: event["step"] == 3)
     backup, partial = peer.folder / "state.zip", peer.folder / "state.zip.partial"
 
     def caught_saving():
@@ -70,7 +70,7 @@ def test_a_kill_during_a_save_and_a_truncated_backup_lose_no_step(swarm):
 
     wait_until(caught_saving, "a save")
     peer.signal_tree(signal.SIGKILL)
-    assert Archive.open(backup).verified().history.step == max(peer.steps) - 1
+    assert Archive.open(backup).verified().history.step >= peer.events("backup")[-1]["step"]
     backup.write_bytes(backup.read_bytes()[:5000])
 
     back = swarm.again(peer)

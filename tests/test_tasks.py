@@ -143,7 +143,7 @@ def test_a_joiner_rebuilds_a_checkpoint_whose_head_is_untied_and_ignores_what_co
     config = blueprint.run_files / "config.json"
     unsafe = '{"attn_implementation": "a/b", "auto_map": {"AutoConfig": "x.Y"}, "transformers_weights": "a",'
     config.write_text(config.read_text().replace("{", unsafe, 1))
-    rebuilt = loaded(blueprint.model(), [shared_tensors(model)])
+    rebuilt = loaded(blueprint.model(), shared_tensors(model))
     assert not hasattr(rebuilt.config, "transformers_weights")
     batch = blueprint.task.collate(made(blueprint.task, *tiny.rows(3)))
     assert torch.equal(rebuilt.eval()(**batch).logits, original.eval()(**batch).logits)
@@ -168,12 +168,12 @@ def test_adapters_are_all_that_is_shared_and_open_with_peft_or_merged(tmp_path, 
     batch = blueprint.task.collate(made(blueprint.task, *tiny.rows(3)))
     shared = {name: torch.randn_like(value) / 9 for name, value in shared_tensors(model).items()}
     assert all("lora_" in name or "modules_to_save" in name for name in shared)
-    expected = loaded(model, [shared]).eval()(**batch).logits
+    expected = loaded(model, shared).eval()(**batch).logits
 
     other = Blueprint(blueprint.args.changed(seed=1), blueprint.run_files, blueprint.cache)  # nothing random is frozen
-    assert torch.equal(loaded(other.model(), [shared]).eval()(**batch).logits, expected)
+    assert torch.equal(loaded(other.model(), shared).eval()(**batch).logits, expected)
     half = Blueprint(blueprint.args.changed(bf16=True), blueprint.run_files, blueprint.cache).model()
-    holder = loaded(blueprint.holder(), [shared])
+    holder = loaded(blueprint.holder(), shared)
     assert {p.dtype for p in half.parameters() if not p.requires_grad} == {torch.bfloat16}
     assert all(p.is_meta != p.requires_grad for p in holder.parameters())
     assert len({ModelTensors.of(each, blueprint.frozen_name).spec for each in (model, half, holder)}) == 1

@@ -20,14 +20,16 @@ class Order(msgspec.Struct):
 def _evaluate(order: Order, _: Worker) -> object:
     with slow_imports():
         from potluck.peer.optimizer import packing
-        from potluck.peer.training.blueprint import Packed, loaded, shelf_of
+        from potluck.peer.optimizer.tensors import shared_tensors
+        from potluck.peer.storage.archive import Archive
+        from potluck.peer.training.blueprint import Packed, shelf_of
         from potluck.peer.training.evaluation import evaluate
         from potluck.peer.training.hardware import Hardware
         from potluck.peer.training.samples import Samples
 
     blueprint = Packed(**order.blueprint).unpacked()
     args, hardware = blueprint.args, Hardware(blueprint.args)
-    model = loaded(blueprint.model(), (packing.unshard([path.read_bytes()]) for path in Path(order.weights).iterdir()))
+    packing.read_weights(Archive.open(Path(order.weights)), shared_tensors(model := blueprint.model()))
     samples = Samples(blueprint.task, shelf_of(order.corpus, args, blueprint.cache), args.seed).held_out()
     return evaluate(blueprint.task, model.to(hardware.device), samples, hardware, order.step)
 

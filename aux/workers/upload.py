@@ -2,7 +2,6 @@
 
 import shutil
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,26 +38,20 @@ def _write_model(archive: Archive, order: Order) -> None:
         from safetensors.torch import save_file
 
         from potluck.peer.optimizer import packing
-        from potluck.peer.optimizer.tensors import all_finite
+        from potluck.peer.optimizer.tensors import shared_tensors
 
-    folder, trained = Path(order.folder), {spec.name for spec in archive.run.manifest.model.parameters}
-
-    def shards() -> Iterator[dict[str, Any]]:
-        for data in archive.read_all("weights/"):
-            shard = packing.unshard([data])
-            if not all_finite(shard[name] for name in trained & shard.keys()):
-                raise PotluckError("the weights are not finite")
-            yield shard
-
+    folder = Path(order.folder)
     if order.settings is None:
-        save_file({name: tensor for shard in shards() for name, tensor in shard.items()}, folder / "model.safetensors")
+        tensors = packing.read_section(archive, "weights") | packing.read_section(archive, "buffers")
+        save_file(tensors, folder / "model.safetensors")
         return
     with slow_imports():
         from potluck.peer.training import notes
-        from potluck.peer.training.blueprint import Packed, loaded
+        from potluck.peer.training.blueprint import Packed
 
     blueprint = Packed(order.settings, order.run_files, order.folder).unpacked()
-    blueprint.export(loaded(blueprint.holder(), shards()), folder, stays_here=False)
+    packing.read_weights(archive, shared_tensors(model := blueprint.holder()))
+    blueprint.export(model, folder, stays_here=False)
     (folder / notes.NAME).write_bytes(notes.describe(archive.history.step, blueprint.args, corpus=None))
 
 

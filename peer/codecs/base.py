@@ -1,16 +1,17 @@
-"""What every codec does, to one part of a flat float32 vector."""
+"""What every codec does, to a stretch of a flat float32 vector."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch import Tensor
 
 from potluck.peer.errors import DamagedError
 
-Vector = NDArray[np.float32]
 ALIGNMENT = 64  # every tensor starts at a multiple of this, so that no scale is shared by two tensors
 
 
@@ -29,54 +30,65 @@ def sent_by(sender: int) -> Iterator[None]:
         raise MalformedPartError(sender, error) from None
 
 
+class Quantized(NamedTuple):
+    """The form in which `size` values cross between a device and its host."""
+
+    codes: Tensor
+    scales: Tensor
+    size: int
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> "Quantized":
+        return Quantized(move(self.codes), move(self.scales), self.size)
+
+
 class Codec(ABC):
     usual_part: int  # in values
 
-    def gathers(self, senders: int) -> bool:
-        """Whether a result is a bundle of the contributions."""
-        return False
+    @abstractmethod
+    def quantize(self, values: Tensor) -> Quantized:
+        """Of finite values, on their device."""
 
     @abstractmethod
-    def encode(self, values: Vector) -> bytes: ...
+    def dequantize(self, quantized: Quantized) -> Tensor: ...
 
     @abstractmethod
-    def decode(self, data: bytes, size: int) -> Vector:
-        """Finite values, or DamagedError."""
+    def pack(self, quantized: Quantized, length: int) -> Iterator[bytes]:
+        """A part for each `length` values."""
 
     @abstractmethod
-    def most_bytes(self, size: int, senders: int) -> int:
-        """The longest that a result can be."""
-
-    def usual_bytes(self, size: int, senders: int) -> int:
-        return self.most_bytes(size, senders)
+    def unpack(self, parts: Sequence[bytes], sizes: Sequence[int]) -> Quantized:
+        """Consecutive parts as one. Raises DamagedError for a malformed one."""
 
     @abstractmethod
-    def reduce(self, parts: Sequence[bytes], shares: Vector, size: int) -> tuple[bytes, list[float]]:
-        """From one part of each contribution, the bytes that every member receives, and each one's sum of squares."""
+    def most_bytes(self, size: int) -> int:
+        """The longest that a part can be."""
 
-    @abstractmethod
-    def decode_result(self, data: bytes, shares: Vector, size: int) -> Vector: ...
+    def add_to(self, target: Tensor, quantized: Quantized, factor: float) -> None:
+        """If it runs out of memory, `target` is as it was."""
+        target.add_(self.dequantize(quantized), alpha=factor)
+
+    def encode(self, values: Tensor) -> bytes:
+        return next(self.pack(self.quantize(values), len(values)))
+
+    def decode(self, part: bytes, size: int) -> Tensor:
+        return self.dequantize(self.unpack([part], [size]))
 
 
-def to_bfloat16(values: Vector, *, round_up: bool = False) -> NDArray[np.uint16]:
+def to_bfloat16(values: Tensor, *, round_up: bool = False) -> Tensor:
     """The upper halves of non-negative floats: float32's range in two bytes."""
-    halves = (values.view(np.uint32) + np.uint32(0xFFFF if round_up else 0x8000)) >> 16
-    return np.asarray(np.minimum(halves, 0x7F7F), "<u2")
+    return ((values.view(torch.int32) + (0xFFFF if round_up else 0x8000)) >> 16).clamp_(max=0x7F7F).short()
 
 
-def from_bfloat16(halves: NDArray[np.uint16]) -> Vector:
-    return (halves.astype(np.uint32) << 16).view(np.float32)
+def from_bfloat16(halves: Tensor) -> Tensor:
+    return (halves.int() << 16).view(torch.float32)
 
 
-def squares(values: Vector) -> float:
-    with np.errstate(all="ignore"):
-        return min(float(np.einsum("i,i", values, values)), 1e100)
-
-
-def finite(values: Vector) -> Vector:
-    if not np.isfinite(values).all():
+def squares(values: Tensor) -> float:
+    """Raises DamagedError if a value is not finite."""
+    norm = float(torch.linalg.vector_norm(values))
+    if not (math.isfinite(norm) or values.isfinite().all()):
         raise DamagedError("it holds values that are not finite")
-    return values
+    return min(norm**2, 1e100)
 
 
 def bundle(parts: Sequence[bytes]) -> bytes:

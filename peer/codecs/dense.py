@@ -1,97 +1,83 @@
-"""Codecs that send every value. A reducer averages them, and encodes the average once for everyone."""
+"""Codecs that send every value. A part is its blocks' codes, and then a scale for each block."""
 
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch import Tensor
 
-from potluck.peer.codecs.base import ALIGNMENT, Codec, Vector, finite, from_bfloat16, sent_by, squares, to_bfloat16
+from potluck.peer.codecs.base import ALIGNMENT, Codec, Quantized, from_bfloat16, to_bfloat16
 from potluck.peer.errors import DamagedError
 
-_EVERY_FLOAT16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)  # twice as fast as a cast
 
-
-def _float16_bits(values: Vector) -> NDArray[np.uint16]:
-    """Of values within its range. NumPy's own cast takes several times as long."""
-    bits = (values * np.float32(2.0**-112)).view(np.uint32)  # which lines the exponents up
-    return ((bits + 0x1000) >> 13 & 0x7FFF | bits >> 16 & 0x8000).astype("<u2")
-
-
-def _peaks(values: Vector) -> Vector:
-    """Each block's largest magnitude. Non-negative floats rank as their bits do, and those compare faster."""
-    peaks: Vector = np.abs(values).view(np.int32).reshape(-1, ALIGNMENT).max(axis=1).view(np.float32)
-    return peaks
+def _power_of_two(exponents: Tensor) -> Tensor:
+    """From their bits, since a device's pow need not be exact."""
+    return ((exponents + 127) << 23).view(torch.float32)
 
 
 class DenseCodec(Codec):
     usual_part = 2**15
-    bytes_per_block: int
+    code_type: torch.dtype
+    scale_type: torch.dtype
+    scales_per_block = 1
 
-    @abstractmethod
-    def _unpack(self, data: bytes, blocks: int) -> Vector: ...
+    def most_bytes(self, size: int) -> int:
+        return size * self.code_type.itemsize + size // ALIGNMENT * self.scales_per_block * self.scale_type.itemsize
 
-    def most_bytes(self, size: int, senders: int) -> int:
-        return size // ALIGNMENT * self.bytes_per_block
+    def pack(self, quantized: Quantized, length: int) -> Iterator[bytes]:
+        codes, scales, blocks = quantized.codes.numpy(), quantized.scales.numpy(), length // ALIGNMENT
+        for start in range(0, len(codes), blocks):
+            yield b"".join(section[start : start + blocks].reshape(-1).data for section in (codes, scales))
 
-    def decode(self, data: bytes, size: int) -> Vector:
-        if len(data) != self.most_bytes(size, 1):
-            raise DamagedError(f"it has {len(data)} bytes instead of {self.most_bytes(size, 1)}")
-        with np.errstate(all="ignore"):
-            return finite(self._unpack(data, size // ALIGNMENT).reshape(-1))
-
-    def reduce(self, parts: Sequence[bytes], shares: Vector, size: int) -> tuple[bytes, list[float]]:
-        mean, measured = np.zeros(size, np.float32), []
-        for sender, part in enumerate(parts):
-            with sent_by(sender):
-                values = self.decode(part, size)
-            mean += values * shares[sender]
-            measured.append(squares(values))
-        return self.encode(mean), measured
-
-    def decode_result(self, data: bytes, shares: Vector, size: int) -> Vector:
-        return self.decode(data, size)
+    def unpack(self, parts: Sequence[bytes], sizes: Sequence[int]) -> Quantized:
+        codes, scales = [], []
+        for part, size in zip(parts, sizes, strict=True):
+            if len(part) != self.most_bytes(size):
+                raise DamagedError(f"it has {len(part)} bytes instead of {self.most_bytes(size)}")
+            raw, end = np.frombuffer(part, np.uint8), size * self.code_type.itemsize
+            codes.append(raw[:end])
+            scales.append(raw[end:])
+        return Quantized(
+            torch.from_numpy(np.concatenate(codes)).view(self.code_type).view(-1, ALIGNMENT),
+            torch.from_numpy(np.concatenate(scales)).view(self.scale_type)[:, None],
+            sum(sizes),
+        )
 
 
 class Float32(DenseCodec):
-    bytes_per_block = 4 * ALIGNMENT
+    code_type, scale_type, scales_per_block = torch.float32, torch.uint8, 0
 
-    def encode(self, values: Vector) -> bytes:
-        return values.astype("<f4", copy=False).tobytes()
+    def quantize(self, values: Tensor) -> Quantized:
+        return Quantized(values.view(-1, ALIGNMENT), values.new_empty(0, dtype=self.scale_type), len(values))
 
-    def _unpack(self, data: bytes, blocks: int) -> Vector:
-        return np.frombuffer(data, "<f4")
+    def dequantize(self, quantized: Quantized) -> Tensor:
+        return quantized.codes.view(-1)
 
 
 class Float16(DenseCodec):
     """Each block is scaled by a power of two to the top of float16's range, so nothing overflows or flushes to 0."""
 
-    bytes_per_block = 2 * ALIGNMENT + 1
+    code_type, scale_type = torch.float16, torch.int8
 
-    def encode(self, values: Vector) -> bytes:
-        blocks = values.reshape(-1, ALIGNMENT)
-        exponents = np.clip(np.frexp(_peaks(values))[1] - 15, -126, 113)
-        scaled = blocks * np.ldexp(np.float32(1), -exponents)[:, None]
-        return bytes(_float16_bits(scaled).tobytes() + exponents.astype(np.int8).tobytes())
+    def quantize(self, values: Tensor) -> Quantized:
+        blocks = values.view(-1, ALIGNMENT)
+        peaks = blocks.abs().amax(1, keepdim=True)
+        exponents = ((peaks.view(torch.int32) >> 23) - 127 - 14).clamp_(-126, 113)
+        return Quantized((blocks * _power_of_two(-exponents)).half(), exponents.to(torch.int8), len(values))
 
-    def _unpack(self, data: bytes, blocks: int) -> Vector:
-        scaled = _EVERY_FLOAT16.take(np.frombuffer(data, "<u2", blocks * ALIGNMENT)).reshape(blocks, ALIGNMENT)
-        scaled *= np.ldexp(np.float32(1), np.frombuffer(data, np.int8, offset=2 * scaled.size))[:, None]
-        return scaled
+    def dequantize(self, quantized: Quantized) -> Tensor:
+        return quantized.codes.float().mul_(_power_of_two(quantized.scales.int())).view(-1)
 
 
 class Int8(DenseCodec):
     """Each block is rounded to 255 even levels between its own extremes."""
 
-    bytes_per_block = ALIGNMENT + 2
+    code_type, scale_type = torch.int8, torch.int16
 
-    def encode(self, values: Vector) -> bytes:
-        blocks = values.reshape(-1, ALIGNMENT)
-        scales = np.maximum(to_bfloat16(_peaks(values) / np.float32(127), round_up=True), 1)
-        levels = np.rint(blocks / from_bfloat16(scales)[:, None])
-        return bytes(levels.astype(np.int8).tobytes() + scales.tobytes())
+    def quantize(self, values: Tensor) -> Quantized:
+        blocks = values.view(-1, ALIGNMENT)
+        scales = to_bfloat16(blocks.abs().amax(1, keepdim=True) / 127, round_up=True).clamp_(min=1)
+        return Quantized((blocks / from_bfloat16(scales)).round_().to(torch.int8), scales, len(values))
 
-    def _unpack(self, data: bytes, blocks: int) -> Vector:
-        levels = np.frombuffer(data, np.int8, blocks * ALIGNMENT).astype(np.float32).reshape(blocks, ALIGNMENT)
-        levels *= from_bfloat16(np.frombuffer(data, "<u2", offset=levels.size))[:, None]
-        return levels
+    def dequantize(self, quantized: Quantized) -> Tensor:
+        return quantized.codes.float().mul_(from_bfloat16(quantized.scales)).view(-1)

@@ -1,15 +1,15 @@
 """How a run's contributions are cut into parts: the flat vector in even pieces, then one part of extras."""
 
-import hashlib
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from potluck.peer.codecs.base import ALIGNMENT, Codec, Vector, bundle, sent_by, squares, unbundle
+from potluck.peer.codecs.base import ALIGNMENT, Codec, bundle, sent_by, unbundle
 from potluck.peer.codecs.dense import Float16, Float32, Int8
+from potluck.peer.codecs.merging import MOST_GATHERED, MeanOverSenders, Merge, Reduced, Shares, WeightedMean
 from potluck.peer.codecs.sparse import BLOCK, Sparse
 from potluck.peer.errors import DamagedError
 from potluck.peer.protocol.history import Member
@@ -31,8 +31,20 @@ class Extras(msgspec.Struct, frozen=True, array_like=True):
         return msgspec.msgpack.encode(self)
 
 
+class Chunk(NamedTuple):
+    """Consecutive parts, which are encoded or decoded at once."""
+
+    place: slice  # in the flat vector
+    parts: range
+    sizes: list[int]
+
+
 def codec_of(rules: CollaborativeArguments) -> Codec:
     return _DENSE.get(rules.compression) or Sparse(rules.sparse_top_k)
+
+
+def merge_of(codec: Codec) -> Merge:
+    return MeanOverSenders(codec) if isinstance(codec, Sparse) else WeightedMean(codec)
 
 
 def offsets_of(model: ModelSpec) -> list[int]:
@@ -40,35 +52,37 @@ def offsets_of(model: ModelSpec) -> list[int]:
     return [0, *accumulate(-(-parameter.size // ALIGNMENT) * ALIGNMENT for parameter in model.parameters)]
 
 
-def shares_of(members: Sequence[Member]) -> Vector:
+def shares_of(members: Sequence[Member]) -> Shares:
     weights = [member.work.weight for member in members if member.work]
     total = 0.0
     for weight in weights:  # sum() rounds differently from Python 3.12 on
         total += weight
-    return np.array([weight / total for weight in weights], np.float32)
-
-
-def result_hash(parts: Sequence[bytes]) -> str:
-    sha = hashlib.sha256()
-    for part in parts:
-        sha.update(len(part).to_bytes(8, "little"))
-        sha.update(part)
-    return sha.hexdigest()
+    return [float(np.float32(weight / total)) for weight in weights]
 
 
 class Scheme:
     def __init__(self, run: Run) -> None:
         self._model = run.manifest.model
         self.codec = codec_of(run.rules)
+        self.merge = merge_of(self.codec)
         self.size = offsets_of(self._model)[-1]
         length = max(self.size // _AMPLE_PARTS, self.codec.usual_part)
-        length = -(-min(length, self.size // _FEWEST_PARTS + 1, 4 * self.codec.usual_part) // BLOCK) * BLOCK
-        self.pieces = [slice(start, min(start + length, self.size)) for start in range(0, self.size, length)]
-        self.part_count = len(self.pieces) + 1
+        self.length = -(-min(length, self.size // _FEWEST_PARTS + 1, 4 * self.codec.usual_part) // BLOCK) * BLOCK
+        self.sizes = [min(self.length, self.size - start) for start in range(0, self.size, self.length)]
+        self.part_count = len(self.sizes) + 1
+
+    def chunks(self, most_values: int) -> list[Chunk]:
+        count, chunks = max(most_values // self.length, 1), []
+        for first in range(0, len(self.sizes), count):
+            sizes, start = self.sizes[first : first + count], first * self.length
+            chunks.append(Chunk(slice(start, start + sum(sizes)), range(first, first + len(sizes)), sizes))
+        return chunks
 
     def _part_limits(self, senders: int) -> list[int]:
         extras = 32 + len(self._model.parameters) + sum(16 + 8 * buffer.size for buffer in self._model.buffers)
-        return [*(self.codec.most_bytes(_length(piece), senders) for piece in self.pieces), senders * extras]
+        counts = {senders, min(senders, MOST_GATHERED)}  # fewer senders can give the longer result
+        limits = {size: max(self.merge.result_bytes(size, count) for count in counts) for size in set(self.sizes)}
+        return [*(limits[size] for size in self.sizes), senders * extras]
 
     def most_bytes(self, senders: int) -> int:
         """The longest that a whole result can be."""
@@ -77,40 +91,29 @@ class Scheme:
     def longest_part(self, senders: int) -> int:
         return max(self._part_limits(senders))
 
-    def norm(self, contribution: Sequence[bytes]) -> float:
-        return math.sqrt(sum(squares(values) for _, values in self.decode(contribution)))
-
     def is_gathered(self, index: int, senders: int) -> bool:
-        return index == len(self.pieces) or self.codec.gathers(senders)
+        return index == len(self.sizes) or self.merge.gathers(senders)
 
-    def decode(self, contribution: Sequence[bytes]) -> Iterator[tuple[slice, Vector]]:
-        for piece, part in zip(self.pieces, contribution, strict=False):
-            yield piece, self.codec.decode(part, _length(piece))
-
-    def reduce(self, index: int, parts: Sequence[bytes], shares: Vector) -> tuple[bytes, list[float]]:
-        if index < len(self.pieces):
-            return self.codec.reduce(parts, shares, _length(self.pieces[index]))
+    def reduce(self, index: int, parts: Sequence[bytes], shares: Shares) -> Reduced:
+        if index < len(self.sizes):
+            return self.merge.reduce(parts, shares, self.sizes[index])
         for sender, part in enumerate(parts):
             with sent_by(sender):
                 self._open_extras(part)
-        return bundle(parts), [0.0] * len(parts)
+        return Reduced(bundle(parts), 0.0, [0.0] * len(parts))
 
-    def check_result_part(self, index: int, part: bytes, shares: Vector) -> float:
+    def check_result_part(self, index: int, part: bytes, senders: int) -> float:
         """Returns its sum of squares."""
-        if index < len(self.pieces):
-            return squares(self.codec.decode_result(part, shares, _length(self.pieces[index])))
-        self.extras_in([part], len(shares))
+        if index < len(self.sizes):
+            return self.merge.measure(part, senders, self.sizes[index])
+        self.extras_in([part], senders)
         return 0.0
 
-    def check_result(self, result: Sequence[bytes], shares: Vector) -> float:
+    def check_result(self, result: Sequence[bytes], senders: int) -> float:
         """Returns its sum of squares."""
-        if len(result) != self.part_count or not len(shares):
+        if len(result) != self.part_count or not senders:
             raise DamagedError("it does not have the parts of a result")
-        return sum(self.check_result_part(index, part, shares) for index, part in enumerate(result))
-
-    def decode_result(self, result: Sequence[bytes], shares: Vector) -> Iterator[tuple[slice, Vector]]:
-        for piece, part in zip(self.pieces, result, strict=False):
-            yield piece, self.codec.decode_result(part, shares, _length(piece))
+        return sum(self.check_result_part(index, part, senders) for index, part in enumerate(result))
 
     def extras_in(self, result: Sequence[bytes], senders: int) -> list[Extras]:
         return [self._open_extras(part) for part in unbundle(result[-1], senders)]
@@ -129,7 +132,3 @@ class Scheme:
             if "float" in buffers[index].dtype and not np.isfinite(np.frombuffer(data, "<f8")).all():
                 raise DamagedError("it has a buffer that is not finite")
         return extras
-
-
-def _length(piece: slice) -> int:
-    return int(piece.stop - piece.start)

@@ -82,6 +82,8 @@ class Attendance:
             ready=ready,
             samples=state.progress.samples if ready else 0,
             beats=state.progress.beats,
+            ticks=state.ticks,
+            prepared=state.progress.prepared if ready else 0,
             rate=state.progress.rate,
             need=state.progress.need,
             lease=state.lease,
@@ -109,6 +111,7 @@ class Attendance:
         leased, before = (spans.size(spans.without(new.lease, standing.gaps)) for standing in (new, old))
         return (
             (new.attempt, new.phase, new.offer, new.outcome) != (old.attempt, old.phase, old.offer, old.outcome)
+            or (new.phase == "cutting" and new.ticks != old.ticks)
             or old.samples < target <= new.samples
             or (old.need <= before and leased < new.need)
             or leased < min(before, new.need)
@@ -183,7 +186,7 @@ class Attendance:
                 directive.group,
                 state.scheme,
                 parts=state.parts if work else None,
-                result=Spool.of((), state.folder.root),
+                result=Spool.create(state.folder.journal.incoming),
                 stall_timeout=state.args.averaging_timeout,
                 largest_result=screening.largest_result(works, state.run.rules.compression),
             )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +11,6 @@ from typing import IO
 
 import msgspec
 
-from potluck.peer.codecs.scheme import shares_of
 from potluck.peer.errors import DamagedError
 from potluck.peer.network import ipc
 from potluck.peer.network.gate import SilentError, UnreachableError
@@ -24,7 +24,6 @@ from potluck.peer.protocol.messages import Parcel, Pursuing, Status, Want, WantF
 from potluck.peer.protocol.pacing import HEARTBEAT
 from potluck.peer.storage import files
 from potluck.peer.storage.archive import Archive
-from potluck.peer.storage.spool import scratch_file
 
 _CHEAP_BYTES = 2**26
 _RECORD_BYTES = 2**22
@@ -172,23 +171,25 @@ class CatchUp:
                 return
 
     async def _fetch_step(self, donor: str, number: int, parent: str) -> Step:
-        scheme, buffer = self._state.scheme, scratch_file(self._state.folder.root)
+        scheme, path = self._state.scheme, self._journal.incoming / f"step-{secrets.token_hex(8)}"
         self._fetched_through = number - 1
         limit = scheme.most_bytes(self._state.run.rules.target_group_size) + _RECORD_BYTES
-        try:
-            await self._download(donor, WantStep(number, parent), buffer, limit)
-        except OSError as error:
-            raise files.write_failure(self._state.folder.root, error) from error
 
         def check_and_store() -> Step:
-            step, result = self._journal.unpack(buffer, number, parent)
-            squares, works = scheme.check_result(result, shares_of(step.record.members)), step.record.works.values()
+            step, result = self._journal.unpack(path, number, parent)
+            works = step.record.works.values()
+            squares = scheme.check_result(result, len(works))
             if screening.exceeds(squares, screening.largest_result(works, self._state.run.rules.compression)):
                 raise DamagedError(f"the result of step {number} is larger than any merge of its contributions can be")
-            self._journal.write(step, result)
+            self._journal.take_in(step, path)
             return step
 
-        return await asyncio.to_thread(check_and_store)
+        try:
+            with files.atomically(path, durable=False) as file:
+                await self._download(donor, WantStep(number, parent), file, limit)
+            return await asyncio.to_thread(check_and_store)
+        finally:
+            path.unlink(missing_ok=True)
 
     async def fetch_files(self, run: Run, donor: str) -> None:
         for name, spec in run.manifest.files.items():

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import gc
+import math
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from itertools import accumulate
@@ -18,13 +19,14 @@ from hivemind.proto.runtime_pb2 import Tensor
 from hivemind.utils.asyncio import aiter_with_timeout
 
 from potluck.peer.codecs.base import MalformedPartError, bundle, sent_by, unbundle
-from potluck.peer.codecs.scheme import Scheme, result_hash, shares_of
+from potluck.peer.codecs.scheme import Scheme, shares_of
 from potluck.peer.errors import DamagedError, PotluckError, one_line
 from potluck.peer.network.gate import PEER_FAULTS, UnreachableError
 from potluck.peer.network.service import Service, let_caller_close
 from potluck.peer.protocol import screening
 from potluck.peer.protocol.history import Member
 from potluck.peer.protocol.messages import Fault, Outcome
+from potluck.peer.storage.hashing import piece_hash, root_hash
 from potluck.peer.storage.spool import Spool
 
 # hivemind deals out, orders and waits for tensors. Our parts are already encoded, so it does that with a stand-in
@@ -73,7 +75,9 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         starts = [0, *accumulate(self.tensor_part_container.num_parts_by_peer)]
         self._dealt = {peer: range(starts[i], starts[i + 1]) for i, peer in enumerate(self.ordered_peer_ids)}
         self._arrived: dict[int, dict[int, bytes]] = {}
-        self._reductions: dict[int, asyncio.Future[bytes]] = {}
+        self._reductions: dict[int, asyncio.Future[bytes]] = {}  # until every member has had its answer
+        self._unanswered: dict[int, int] = {}
+        self._stored: dict[int, tuple[str, float]] = {}  # each part's hash and sum of squares
         self._norms = [member.work.norm for member in group if member.work]
         self._squares = [0.0] * len(self._norms)
         self._largest_result = largest_result
@@ -93,7 +97,8 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         if self._failure.done():
             return self._failure.result()
         self._running.result()
-        return Outcome(await asyncio.to_thread(result_hash, self.result), tuple(self._squares))
+        hashes, squares = zip(*(self._stored[index] for index in range(self._scheme.part_count)), strict=True)
+        return Outcome(root_hash(hashes), tuple(self._squares), min(math.sqrt(sum(squares)), 1e30))
 
     def abandon(self) -> None:
         self._running.cancel()
@@ -118,14 +123,25 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         if reducer.num_parts_received[self.sender_peer_ids.index(peer_id)] < reducer.num_parts:
             self._fail(f"{peer_id} did not send all of its contribution", peer_id)
 
-    def _reduce_and_measure(self, index: int, parts: list[bytes]) -> bytes:
-        reduced, squares = self._scheme.reduce(index, parts, self._shares)
+    def _store(self, index: int, part: bytes, squares: float) -> None:
+        self.result.put(index, part)
+        self._stored[index] = piece_hash(part), squares
+
+    def _reduce_and_store(self, index: int, parts: list[bytes]) -> bytes:
+        reduced = self._scheme.reduce(index, parts, self._shares)
         for sender, norm in enumerate(self._norms):
-            self._squares[sender] += squares[sender]
+            self._squares[sender] += reduced.squares_by_sender[sender]
             with sent_by(sender):  # or the others would blame us for the result
                 if screening.exceeds(self._squares[sender], norm):
                     raise DamagedError("it is larger than it declared")
-        return reduced
+        self._store(index, reduced.part, reduced.squares)
+        return reduced.part
+
+    def _check_and_store(self, index: int, part: bytes) -> float:
+        if (place := self._place_in_result(index, self.ordered_peer_ids.index(self.peer_id))) is not None:
+            part = self._with_part(part, place, self._parts[index])
+        self._store(index, part, squares := self._scheme.check_result_part(index, part, len(self._shares)))
+        return squares
 
     async def _reduce(self, sender: int, index: int, part: bytes) -> bytes:
         self._arrived.setdefault(index, {})[sender] = part
@@ -133,10 +149,13 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         if index not in self._reductions:
             arrived = self._arrived.pop(index)
             parts = [arrived[contributor] for contributor in self._contributors]
-            reduction = asyncio.to_thread(self._reduce_and_measure, index, parts)
-            self._reductions[index] = asyncio.ensure_future(reduction)
+            self._reductions[index] = asyncio.ensure_future(asyncio.to_thread(self._reduce_and_store, index, parts))
+            self._unanswered[index] = self.group_size
+        reduction, self._unanswered[index] = self._reductions[index], self._unanswered[index] - 1
+        if not self._unanswered[index]:
+            del self._reductions[index], self._unanswered[index]
         try:
-            return await asyncio.shield(self._reductions[index])
+            return await asyncio.shield(reduction)
         except MalformedPartError as error:
             offender = list(self._contributors.values())[error.sender]
             self._fail(f"the contribution of {offender} was refused: {error}", offender, "contribution")
@@ -177,8 +196,8 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         try:
             parts = self._reduce_own(reducer) if peer_id == self.peer_id else self._reduce_at(peer_id, reducer)
             async with contextlib.aclosing(parts):
-                for count, index in enumerate(self._dealt[peer_id]):
-                    self.result.put(index, await anext(parts))
+                for count in range(len(self._dealt[peer_id])):
+                    await anext(parts)
                     self.tensor_part_container.register_processed_part(reducer, count, _STAND_IN)
         except DamagedError as error:
             self._fail(f"the result from {peer_id} was refused: {error}", peer_id, "result")
@@ -188,9 +207,11 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
             if not self._failure.done():
                 self._failure.set_exception(error)
 
-    async def _reduce_own(self, me: int) -> AsyncGenerator[bytes, None]:
+    async def _reduce_own(self, me: int) -> AsyncGenerator[None, None]:
+        """Yields as each part of the result is stored, as does `_reduce_at`."""
         for index in self._dealt[self.peer_id]:
-            yield await self._reduce(me, index, self._parts[index])
+            await self._reduce(me, index, self._parts[index])
+            yield
 
     @contextlib.contextmanager
     def _dialling(self, peer_id: PeerID) -> Iterator[None]:
@@ -204,7 +225,7 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         with self._dialling(peer_id):
             await self._p2p.admit(str(peer_id))
 
-    async def _reduce_at(self, peer_id: PeerID, reducer: int) -> AsyncGenerator[bytes, None]:
+    async def _reduce_at(self, peer_id: PeerID, reducer: int) -> AsyncGenerator[None, None]:
         # All are dialled before any is sent to: on an uplink that is full, a handshake loses its packets.
         others = (other for other, parts in self._dealt.items() if parts and other != self.peer_id)
         self._dialled = self._dialled or asyncio.gather(*map(self._dial, others))
@@ -219,9 +240,7 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
                     raise UnreachableError("it gave up")
                 index, part = next(indices), message.tensor_part.buffer
                 self._p2p.received_bytes += len(part)
-                if (place := self._place_in_result(index, self.ordered_peer_ids.index(self.peer_id))) is not None:
-                    part = self._with_part(part, place, self._parts[index])
-                measured += await asyncio.to_thread(self._scheme.check_result_part, index, part, self._shares)
+                measured += await asyncio.to_thread(self._check_and_store, index, part)
                 if screening.exceeds(measured, self._largest_result):
                     raise DamagedError("it is larger than any merge of the contributions can be")
-                yield part
+                yield

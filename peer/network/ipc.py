@@ -1,4 +1,4 @@
-"""What a peer's main process and its network process say to each other. Results travel through the journal."""
+"""What a peer's main process and its network process say to each other. Bulk data goes through files."""
 
 from typing import Literal
 
@@ -48,17 +48,18 @@ class Progress(Note, frozen=True):
     need: int = 0
     beats: int = 0
     gaps: Spans = ()
+    prepared: int = 0
 
 
-class Part(Note, frozen=True):
-    """Of the next Contribution. One at a time, so that neither process holds them all in memory."""
-
-    data: bytes
+class Working(Note, frozen=True):
+    """Encoding or applying has moved on."""
 
 
 class Contribution(Note, frozen=True):
     attempt: str
     offer: Offer
+    path: str | None = None  # of the spool that holds the offered work
+    places: list[tuple[int, int]] = []
 
 
 class SnapshotSaved(Note, frozen=True):
@@ -101,7 +102,7 @@ ToNetwork = (
     Start
     | Begin
     | Progress
-    | Part
+    | Working
     | Contribution
     | SnapshotSaved
     | Loaded

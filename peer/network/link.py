@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -38,10 +37,6 @@ class Link:
         if self._begun or isinstance(note, ipc.Start | ipc.Deliver):  # the rest was meant for a process that is gone
             self._connection.outbox.put(note)
 
-    def send_parts(self, parts: Iterable[bytes]) -> None:
-        if self._begun:
-            self._connection.outbox.put(map(ipc.Part, parts))
-
     def restart(self) -> None:
         self._connection.end()
         self._begun, self._connection = False, _Connection(self.inbox, self.log, "ab")
@@ -56,7 +51,7 @@ class Link:
 
 class _Connection:
     def __init__(self, inbox: "queue.SimpleQueue[ipc.ToMain | None]", log: Path, log_mode: str) -> None:
-        self.outbox: queue.SimpleQueue[ipc.ToNetwork | Iterator[ipc.Part] | None] = queue.SimpleQueue()
+        self.outbox: queue.SimpleQueue[ipc.ToNetwork | None] = queue.SimpleQueue()
         self._inbox, self._loss = inbox, ipc.Lost("it has ended")
         self._seconds_left, self._over = _STARTING_SECONDS, threading.Event()
         self._socket, theirs = socket.socketpair()
@@ -107,11 +102,8 @@ class _Connection:
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):  # the reader reports a process that has ended
-            while queued := self.outbox.get():
-                for note in [queued] if isinstance(queued, ipc.Note) else queued:
-                    self._socket.sendall(ipc.frame(note))
-        with contextlib.suppress(OSError):  # if it was a part that could not be read, the process is replaced
-            self._socket.shutdown(socket.SHUT_WR)
+            while note := self.outbox.get():
+                self._socket.sendall(ipc.frame(note))
 
     def _watch(self) -> None:
         # Counts its own wakings, not the clock, so that a machine that has slept is not taken for a hang.

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib.metadata
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -46,7 +47,6 @@ class Node:
         self._taking_part: asyncio.Task[None] | None = None
         self._metrics: ipc.Publish | None = None
         self._metrics_changed = Signal()
-        self._parts: Spool | None = None
 
     def handle(self, note: ipc.ToNetwork) -> None:
         match note:
@@ -67,16 +67,10 @@ class Node:
                 self._participant.lookout.take(note.summary)
             case ipc.Progress():
                 self._state.progress = note
-            case ipc.Part():
-                self._parts = self._parts or Spool.of((), self._state.folder.root)
-                return self._parts.put(len(self._parts), note.data)
+            case ipc.Working():
+                self._state.ticks += 1
             case ipc.Contribution():
-                state, progress = self._state, self._state.progress
-                proof = (
-                    Proof.by(state.key, progress.step + 1, progress.head) if note.offer.work and progress.head else None
-                )
-                state.contribution = replace(note, offer=replace(note.offer, proof=proof))
-                state.parts, self._parts = self._parts or (), None
+                self._take_contribution(note)
             case ipc.Loaded():
                 self._state.loaded = note
             case ipc.SnapshotSaved():
@@ -84,6 +78,15 @@ class Node:
             case ipc.NeedState():
                 self._state.needs_state, self._state.current = True, False
         self._state.changed.fire()
+
+    def _take_contribution(self, note: ipc.Contribution) -> None:
+        state, progress, offer = self._state, self._state.progress, note.offer
+        try:
+            state.parts = Spool(Path(note.path), note.places) if note.path else ()
+        except FileNotFoundError:  # the main process has given that work up since
+            offer = replace(offer, work=None)
+        proof = Proof.by(state.key, progress.step + 1, progress.head) if offer.work and progress.head else None
+        state.contribution = replace(note, offer=replace(offer, proof=proof))
 
     async def live(self) -> None:
         joining = self.tasks.spawn(self._join())

@@ -18,6 +18,7 @@ from potluck.peer.protocol.signing import Key
 from potluck.peer.protocol.spans import Spans
 from potluck.peer.settings.arguments import CollaborativeArguments
 from potluck.peer.storage.folder import Folder
+from potluck.peer.storage.spool import Spool
 
 _REMINDER_SECONDS = 60
 
@@ -90,10 +91,11 @@ class State:
     company: tuple[int, float] = (0, 0.0)  # trainers at work on our head, and when that was known
     lease: Spans = ()
     due: float | None = None  # when the step is expected, on the monotonic clock
-    held: tuple[str, Sequence[bytes]] | None = None  # a result, under its hash, that no record names yet
+    held: tuple[str, Spool] | None = None  # a result, under its hash, that no record names yet
     round_seconds: tuple[float, float] = (0.0, 0.0)  # for ipc.Apply
 
     progress: ipc.Progress = field(default_factory=ipc.Progress)
+    ticks: int = 0
     contribution: ipc.Contribution | None = None
     parts: Sequence[bytes] = ()  # of that contribution
     loaded: ipc.Loaded | None = None

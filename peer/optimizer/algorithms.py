@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from potluck.peer.errors import UsageError, one_line
+from potluck.peer.optimizer.device import fastest_adamw
 from potluck.peer.optimizer.inner import OptimizerFactory
 from potluck.peer.optimizer.muon import MuonWithAdamW
 from potluck.peer.protocol.manifest import OptimizerSpec
@@ -55,7 +56,7 @@ def from_settings(
         groups.sort(key=lambda each: each["lr"] != args.learning_rate)  # the first group's rate stands for the run's
         if args.optim == "muon":
             return MuonWithAdamW(groups)
-        return _lamb(groups) if args.optim == "lamb" else torch.optim.AdamW(groups)
+        return _lamb(groups) if args.optim == "lamb" else fastest_adamw(groups)
 
     return build
 
@@ -70,7 +71,7 @@ def from_spec(spec: OptimizerSpec) -> OptimizerFactory:
     def build(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         try:
             groups = [{**g.settings, "params": [parameters[index] for index in g.parameters]} for g in spec.groups]
-            optimizer: torch.optim.Optimizer = kind(groups)
+            optimizer: torch.optim.Optimizer = kind(groups, **({"fused": True} if spec.fused and not is_ours else {}))
             return optimizer
         except (IndexError, TypeError, ValueError) as error:
             raise UsageError(f"cannot rebuild this run's {spec.name}: {one_line(error)}") from None

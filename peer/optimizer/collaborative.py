@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from potluck.peer.errors import PotluckError, UsageError
+from potluck.peer.optimizer.device import HOST
 from potluck.peer.optimizer.inner import OptimizerFactory
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.optimizer.participation import Participation
 from potluck.peer.optimizer.reports import StepReport
-from potluck.peer.optimizer.tensors import ModelTensors, all_finite
+from potluck.peer.optimizer.tensors import ModelTensors, all_finite, loss_and_norm
 from potluck.peer.optimizer.work import Tally
 from potluck.peer.protocol import spans
 from potluck.peer.settings.arguments import CollaborativeArguments, TrainingPeerArguments, UpdateArguments
@@ -63,7 +64,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             self.state = inner.state
             cleanup.enter_context(self.participation)
             self._cleanup = cleanup.pop_all()
-        self._bad_batches, self._stale_batch = 0, False
+        self._bad_batches, self._stale_batch, self._placed = 0, False, False
         self._seconds_per_sample, self._waited = 0.0, 0.0
         with self._engine.between_merges():
             self._take_stock()
@@ -151,10 +152,13 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         batch_size: int,
         weight: float | None = None,
         loss: Tensor | float | None = None,
+        grad_norm: float | None = None,
     ) -> Tensor | float | None:
         """Takes and clears the gradients of one batch's mean loss, and makes a step of the run when one is due.
 
         `weight` is what that mean is over, such as scored tokens, and defaults to `batch_size`. `loss` is reported.
+        It waits for the device once, to learn whether the batch is finite. A loop that has already read the loss and
+        the norm of the gradients spares that by passing both as numbers.
         """
         self._check_count("batch_size", batch_size)
         weight = float(batch_size if weight is None else weight)
@@ -164,10 +168,12 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         engine, replica = self._engine, self._replica
+        reported, grad_norm, finite = self._measure(loss, grad_norm)  # without the turn, since it waits for the device
         with engine.holding_up_loop(), torch.no_grad():
             replica.mode.inner.check_rates_untouched()
+            replica.mode.lane.follow_loop()
             if not engine.ended:
-                self._take_batch(int(batch_size), weight, None if loss is None else float(loss))
+                self._take_batch(int(batch_size), weight, reported, grad_norm, finite)
             for parameter in replica.mode.tensors.parameters:
                 parameter.grad = None
             engine.report_progress()
@@ -184,27 +190,40 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         if count != int(count) or not 1 <= count <= 2**32:
             raise UsageError(f"{name} must be a whole number from 1 to 2**32, got {count}")
 
-    def _take_batch(self, batch_size: int, weight: float, loss: float | None) -> None:
+    def _gradients(self) -> list[Tensor]:
+        return [p.grad for p in self._replica.mode.tensors.parameters if p.grad is not None]
+
+    @torch.no_grad()
+    def _measure(self, loss: Tensor | float | None, norm: float | None) -> tuple[float | None, float, bool]:
+        """The loss, the gradients' norm, and whether all are finite."""
+        gradients = self._gradients()
+        if (scale := getattr(self, "grad_scale", None)) is not None:  # set by GradScaler during its step()
+            norm = None
+            for gradient in gradients:
+                gradient.div_(scale.to(gradient.device))
+        if norm is None or isinstance(loss, Tensor):
+            loss, norm = loss_and_norm(loss, gradients)
+        return loss, float(norm), math.isfinite(loss or 0.0) and (math.isfinite(norm) or all_finite(gradients))
+
+    def _take_batch(self, batch_size: int, weight: float, loss: float | None, norm: float, finite: bool) -> None:
         engine, replica = self._engine, self._replica
         mode, work = replica.mode, replica.work
-        gradients = [parameter.grad for parameter in mode.tensors.parameters if parameter.grad is not None]
         positions, stale, self._stale_batch = work.hand_back(batch_size), self._stale_batch, False
         if stale or mode.spoilt:
             return
-        if not gradients and weight:
+        if weight and not self._gradients():
             raise UsageError("step() found no gradients: call it after backward(), and before any zero_grad()")
-        if (scale := getattr(self, "grad_scale", None)) is not None:  # set by GradScaler during its step()
-            for gradient in gradients:
-                gradient.div_(scale.to(gradient.device))
         seconds = max(time.perf_counter() - self._batch_began - self._waited, 1e-9)
         engine.count_batch(batch_size, seconds)
-        if not weight or not (all_finite(gradients) and math.isfinite(loss or 0.0)):
+        if not (weight and finite):
             work.unsent = work.unsent.plus(Tally(positions=positions))
             return self._drop_batch(batch_size) if weight else None
+        if not (self._placed or engine.merging):
+            self._place_books()
         with contextlib.ExitStack() as if_interrupted:
             if mode.changes_model:  # half a batch spoils a sum of gradients; half a local step is still progress
                 if_interrupted.callback(replica.drop_work, "a batch was only half taken")
-            mode.take_gradients(weight, replica.run.lr_factor(replica.history.step + 1))
+            mode.take_gradients(weight, replica.run.lr_factor(replica.history.step + 1), norm)
             scored = 0.0 if loss is None else weight
             work.unsent = work.unsent.plus(Tally(batch_size, 1, weight, (loss or 0.0) * scored, scored, positions))
             if_interrupted.pop_all()
@@ -212,6 +231,40 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         alpha = self._membership.collab_args.performance_ema_alpha if self._seconds_per_sample else 1.0
         self._seconds_per_sample += alpha * (seconds / batch_size - self._seconds_per_sample)
         engine.rate = 1 / self._seconds_per_sample
+
+    def _place_books(self) -> None:
+        """After the first batch, which shows how much of the device the loop itself needs."""
+        mode, on_host = self._replica.mode, self._membership.collab_args.reuse_grad_buffers
+        self._placed = True
+        if mode.lane.device == HOST or on_host:
+            return
+        # Where the engine may not use the device beside the loop, it could not merge beside it either.
+        if not (mode.lane.concurrent or mode.changes_model):
+            return
+        if on_host is False or mode.books_fit():
+            mode.move_books(mode.lane.device)
+        elif mode.lane.concurrent:
+            self._say_offloaded()
+
+    def offload(self) -> bool:
+        """Moves what the optimizer keeps on the device beside the wrapped one's state to the host. False if nothing."""
+        mode = self._replica.mode
+        with self._engine.between_merges(), torch.no_grad():
+            self._placed = True
+            if mode.home == HOST:
+                return False
+            self._replica.saver.release()
+            mode.move_books(HOST)
+        self._say_offloaded()
+        return True
+
+    def _say_offloaded(self) -> None:
+        mode = self._replica.mode
+        size = 4 * mode.scheme.size * mode.book_count / 1e9
+        cost = "each batch's gradient crosses to it: raise gradient_accumulation_steps"
+        cost = cost if mode.changes_model else "a step takes longer"
+        text = f"{mode.lane.device} has no room for {size:.2g} GB more, which stay in host memory, so {cost}"
+        self._membership.events.emit("offloaded", text, warning=True)
 
     def _drop_batch(self, batch_size: int) -> None:
         replica, events, tensors = self._replica, self._membership.events, self._replica.mode.tensors

@@ -1,15 +1,16 @@
-"""The thread that keeps a replica in step with the swarm, and how a training loop takes turns with it.
+"""The threads that keep a replica in step with the swarm, and how a training loop takes turns with them.
 
-All changes to the shared state happen on this thread, which signals never interrupt, so a Ctrl-C cannot leave a step
-half applied. Whatever touches the model waits until the training loop is parked between two batches.
+One thread listens to the network process, and passes on at once what takes no time. The other makes every change to
+the shared state, in order. Signals interrupt neither, so a Ctrl-C cannot leave a step half applied. Whatever touches
+the model waits until the training loop is parked between two batches, and long work that does not gives up the turn.
 """
 
-import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +18,12 @@ import torch
 from potluck.peer.errors import DamagedError, PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.optimizer.advice import Adviser
+from potluck.peer.optimizer.device import device_name
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.optimizer.overview import Overview
-from potluck.peer.optimizer.replica import Replica, SpoiltError
+from potluck.peer.optimizer.replica import Replica
 from potluck.peer.optimizer.reports import StepLog, StepReport, describe_change
+from potluck.peer.optimizer.saving import SpoiltError
 from potluck.peer.optimizer.timing import CutTiming, Occupancy
 from potluck.peer.protocol import spans
 from potluck.peer.protocol.manifest import Run
@@ -41,6 +44,7 @@ _IN_ORDER = (
     ipc.Connected,
 )
 _IDLE_SECONDS = 120
+_TICK_SECONDS = 0.25
 
 
 class Engine:
@@ -49,7 +53,13 @@ class Engine:
         self._link, self._events, self._args = membership.link, membership.events, membership.peer_args
         self._log = StepLog(self._events, membership.key.peer_id, replica.run.manifest.optimizer.rate)
         self.turn = threading.Condition()
-        self._thread = threading.Thread(target=self._serve, name="potluck-engine", daemon=True)
+        self._thread, self._listener = (
+            threading.Thread(target=self._reporting_failure, args=(job,), name=f"potluck-{name}", daemon=True)
+            for name, job in (("engine", self._serve), ("listener", self._listen))
+        )
+        self._listening = True
+        self._aside = False  # the engine is at work without the turn
+        self._ticked = 0.0
         self._backlog: deque[ipc.ToMain] = deque()
         self._failure: Exception | None = None
         self._parked, self._closing = True, False
@@ -58,7 +68,8 @@ class Engine:
         self._occupancy, self._adviser = Occupancy(time.monotonic()), Adviser()
         self._backup_steps = backup_steps(self._args, replica.run.total_steps)
         self._beats = 0
-        self._restore_wanted = False
+        self._device_name = device_name(replica.mode.lane.device)
+        self._restore_wanted = self._backup_due = self._tidy_due = False
         self._logged_through = 0
         self._seated = False
         self._trainer_args = (
@@ -92,9 +103,11 @@ class Engine:
                 replica.found(membership.profile)
         membership.settle_in()
         self._begin_network()
+        replica.mode.lane.tick, replica.saver.on_done = self._tick, partial(self._link.inbox.put, None)
         self._thread.start()
+        self._listener.start()
         with self.turn:
-            self.park_until(lambda: self._seated)
+            self.park_until(lambda: self._seated and not self._aside)
             self._report_state(
                 "ready", None, maddrs=membership.maddrs, peer_id=membership.key.peer_id, ended=self.ended
             )
@@ -114,14 +127,14 @@ class Engine:
         """Lets the engine use the model until it is idle and `condition` holds. The caller holds `turn`."""
 
         def may_go_on() -> bool:
-            idle = not (self._backlog or self._restore_wanted or self._may_cut())
+            idle = self._aside or not self._next_job()
             return bool(self._failure or (idle and self.replica.weights and condition()))
 
         self._parked = True
         self._occupancy.park(time.monotonic())
         try:
-            if self._backlog or self._cut_wanted or self._restore_wanted:
-                self._link.inbox.put(None)
+            if self._next_job():
+                self.turn.notify_all()
             waited = 0
             while not self.turn.wait_for(may_go_on, _IDLE_SECONDS if timeout is None else timeout) and timeout is None:
                 waited += _IDLE_SECONDS
@@ -143,7 +156,7 @@ class Engine:
             yield
         finally:
             self._parked = parked
-            self._link.inbox.put(None)
+            self.turn.notify_all()
 
     @contextmanager
     def between_merges(self) -> Iterator[None]:
@@ -175,8 +188,16 @@ class Engine:
             if computing and self.replica.mode.changes_model:
                 samples += self._timing.promise
             work.gaps = spans.common(work.gaps, history.head.record.unread) if work.gaps else ()
-            progress = ipc.Progress(history.step, history.head.id, samples, self.rate, need, self._beats, work.gaps)
-            self._link.send(progress)
+            prepared = work.cuts[-1].tally.samples if work.cuts else 0
+            self._link.send(
+                ipc.Progress(history.step, history.head.id, samples, self.rate, need, self._beats, work.gaps, prepared)
+            )
+
+    def _tick(self) -> None:
+        """Shows the leader that long work is moving, so that it is not taken for silence."""
+        if (now := time.monotonic()) - self._ticked > _TICK_SECONDS:
+            self._ticked = now
+            self._link.send(ipc.Working())
 
     def close(self) -> None:
         """Leaves the swarm and writes a backup."""
@@ -184,61 +205,73 @@ class Engine:
         with self.turn:
             self._closing = self._parked = True
             ended = replica.known_history is not None and self.ended
-        self._link.inbox.put(None)
+            self.turn.notify_all()
         try:
             self._link.close(self.membership.collab_args.averaging_timeout if ended else _LINGER_SECONDS)
         finally:
-            if self._thread.is_alive():
-                self._thread.join()
+            for thread in (self._listener, self._thread):
+                if thread.is_alive():
+                    thread.join()
+            replica.saver.on_done = None  # Python starts no thread while it exits
             if replica.weights and self._thread.ident:  # state that is only half loaded must not replace its source
                 with torch.no_grad(), suppress(SpoiltError):  # the journal still leads to the last good step
                     replica.back_up(self._args.save_total_limit)
                     replica.mode.drop_unsent()
                     replica.mode.refresh_model()
                     replica.mode.tensors.reset_buffers()
+            replica.finish_saves()
 
-    def _serve(self) -> None:
-        torch.set_grad_enabled(False)
+    def _reporting_failure(self, work: Callable[[], None]) -> None:
         try:
-            while True:
-                note = None
-                with suppress(queue.Empty):
-                    wait = self._timing.seconds_left(time.monotonic()) if self._cut_wanted else None
-                    note = self._link.inbox.get(timeout=wait)
-                with self.turn:
-                    if isinstance(note, ipc.Failed | ipc.Lost) and self._closing:
-                        return
-                    if isinstance(note, _IN_ORDER):
-                        self._backlog.append(note)
-                    elif note:
-                        self._handle(note)
-                    self._work_off()
-                    self.turn.notify_all()
+            work()
         except Exception as error:  # noqa: BLE001 - raised again in the training loop
             with self.turn:
-                self._failure = error
+                self._failure = self._failure or error
                 self.turn.notify_all()
 
-    def _may_handle(self, note: ipc.ToMain) -> bool:
-        if isinstance(note, ipc.Apply | ipc.SaveSnapshot):
-            return self._parked or not self.replica.mode.changes_model
-        return self._parked or not isinstance(note, ipc.Load)
+    def _listen(self) -> None:
+        while self._listening:
+            note = self._link.inbox.get()
+            with self.turn:
+                if self._failure or (isinstance(note, ipc.Failed | ipc.Lost) and self._closing):
+                    self._listening = False
+                elif isinstance(note, _IN_ORDER):
+                    self._backlog.append(note)
+                elif note:
+                    self._handle(note)
+                self.turn.notify_all()
 
-    def _work_off(self) -> None:
-        while True:
-            try:
-                if self._restore_wanted and self._parked:
-                    self._restore()
-                elif self._backlog and self._may_handle(self._backlog[0]):
-                    self._handle(self._backlog.popleft())
-                elif not self._backlog and self._may_cut():
-                    self._cut()
+    def _serve(self) -> None:
+        with self.turn, torch.no_grad():
+            while not self._failure:
+                if job := self._next_job():
+                    self._ticked = time.monotonic()
+                    try:
+                        job()
+                    except SpoiltError:
+                        self._restore_wanted = True
+                    self.turn.notify_all()
+                elif self._listening:
+                    self.turn.wait(self._timing.seconds_left(time.monotonic()) if self._cut_wanted else None)
                 else:
                     return
-            except SpoiltError:
-                self._restore_wanted = True
-            if self._restore_wanted and not self._parked:
-                return
+
+    def _next_job(self) -> Callable[[], None] | None:
+        """The first thing to do, if it can be done now."""
+        mode = self.replica.mode
+        device_is_free = self._parked or mode.lane.concurrent
+        if self._restore_wanted:
+            return self._restore if self._parked else None
+        if self.replica.saver.has_news:
+            return self.replica.saver.collect
+        if self._tidy_due:
+            return self._save_what_is_due if device_is_free else None
+        if not self._backlog:
+            return self._cut if device_is_free and self._may_cut() else None
+        note = self._backlog[0]
+        needs_model = isinstance(note, ipc.Load) or (isinstance(note, ipc.Apply) and mode.changes_model)
+        waits = not self._parked if needs_model else isinstance(note, ipc.SaveSnapshot) and not device_is_free
+        return None if waits else lambda: self._handle(self._backlog.popleft())
 
     def _handle(self, note: ipc.ToMain) -> None:
         replica = self.replica
@@ -255,8 +288,7 @@ class Engine:
             case ipc.Load():
                 self._load(note)
             case ipc.SaveSnapshot() if replica.weights:
-                replica.save_snapshot()
-                self._link.send(ipc.SnapshotSaved())
+                replica.save_snapshot(partial(self._link.send, ipc.SnapshotSaved()))
             case ipc.Reject() if any(cut.number == note.number for cut in replica.work.cuts):
                 replica.work.shunned.append(replica.work.unsent.positions)
                 replica.drop_work("the leader left it out, as too far from the others'")
@@ -294,27 +326,29 @@ class Engine:
         return self._timing.is_due(self.replica.work.unsent.samples, time.monotonic(), between_batches=self._parked)
 
     def _cut(self) -> None:
-        replica = self.replica
-        in_reach_of_loop = replica.mode.changes_model and replica.mode.trains
-        weights = replica.measure() if in_reach_of_loop else replica.weights
-        if not weights:
-            raise SpoiltError
-        assert self._cut_wanted is not None
-        attempt, cut = self._cut_wanted, replica.cut()
+        replica, attempt = self.replica, self._cut_wanted
+        assert attempt is not None and replica.weights is not None
+        weights, cut = replica.weights, replica.cut(self._timing.wanted)
         self._cut_wanted, self.offered = None, True
-        self._link.send_parts(cut.encoded.parts if cut else ())
-        self._link.send(ipc.Contribution(attempt, Offer(weights, cut.work if cut else None)))
+        if cut and not cut.encoded.packed:
+            with self._beside_loop():
+                cut.encoded.pack(self._tick)
+        if cut in replica.work.cuts and cut:  # the loop may have given its work up meanwhile
+            parts = cut.encoded.parts
+            self._link.send(ipc.Contribution(attempt, Offer(weights, cut.work), str(parts.path), parts.places))
+        else:
+            self._link.send(ipc.Contribution(attempt, Offer(weights, None)))
         self.report_progress()
 
     def _apply(self, note: ipc.Apply) -> None:
         replica = self.replica
-        entry = self.membership.folder.journal.read_after(replica.history.head)
+        entry = self.membership.folder.journal.read_after(replica.history.head, checked=True)
         if entry is None:
             raise PotluckError(
                 f"step {replica.history.step + 1} has gone from {self.membership.folder.root / 'journal'}"
             )
         beside_loop = replica.mode.trains and not replica.mode.changes_model
-        finite = replica.apply(*entry, self._merging_beside_loop() if beside_loop else None)
+        finite = replica.apply(*entry, self._beside_loop(merging=True) if beside_loop else None)
         self._cut_wanted, self.offered = None, False
         if not finite:
             self._restore()
@@ -326,32 +360,35 @@ class Engine:
             self._logged_through = step
             total_steps = replica.run.at(step).update.total_steps
             self._report_step(self._log.write(entry[0], replica.weights.digest, note, total_steps), note)
-            if self._backup_steps and step % self._backup_steps == 0:
-                replica.back_up(self._args.save_total_limit)
-        replica.tidy_journal()
+            self._backup_due = bool(self._backup_steps and step % self._backup_steps == 0)
+        self._tidy_due = True
+
+    def _save_what_is_due(self) -> None:
+        backup_due, self._backup_due, self._tidy_due = self._backup_due, False, False
+        self.replica.tidy_journal()
+        if backup_due:
+            self.replica.back_up(self._args.save_total_limit)
 
     @contextmanager
-    def _merging_beside_loop(self) -> Iterator[None]:
-        """For a large model a merge takes seconds, in which an accelerator should not stand still."""
-        self.merging = True
+    def _beside_loop(self, *, merging: bool = False) -> Iterator[None]:
+        """For a large model packing and merging take seconds, in which an accelerator should not stand still."""
+        self._aside, self.merging = True, merging
+        self.turn.notify_all()
         self.turn.release()
         try:
             yield
         finally:
             self.turn.acquire()
-            self.merging = False
-            self.turn.notify_all()
+            self._aside = self.merging = False
 
     def _report_step(self, report: StepReport, note: ipc.Apply) -> None:
         if self._trainer_args:
             work = self.replica.history.head.record.works.get(self.membership.key.peer_id)
-            device = self.replica.mode.tensors.parameters[0].device
-            name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
             times = self._occupancy.end_round(time.monotonic(), note.straggler_seconds, note.exchange_seconds)
             if work and (advice := self._adviser.consider(times, self.replica.run.rules, self.replica.target)):
                 self._events.emit("advice", advice, warning=True, step=report.step)
             loss, waiting = work.loss if work else None, self._occupancy.waiting_share
-            metrics = Metrics(report.step, loss, self.rate, self._log.own_samples, name, waiting)
+            metrics = Metrics(report.step, loss, self.rate, self._log.own_samples, self._device_name, waiting)
             self._link.send(ipc.Publish(metrics, self._trainer_args.statistics_expiration))
         if self._on_step:
             self._on_step(report)
@@ -360,6 +397,8 @@ class Engine:
         try:
             self.replica.load_download(abandons_branch=note.abandons_branch)
         except DamagedError as error:
+            if self.replica.known_history and not self.replica.weights:
+                self._link.send(ipc.NeedState())
             return self._link.send(ipc.Loaded(failure=str(error)))
         self._cut_wanted, self.offered = None, False
         if note.abandons_branch:
@@ -369,7 +408,7 @@ class Engine:
         self._link.send(ipc.Loaded())
 
     def _restore(self) -> None:
-        self._restore_wanted = False
+        self._restore_wanted = self._backup_due = self._tidy_due = False
         if source := self.replica.restore():
             self._report_state(
                 "restored", f"This peer's weights were not finite; restored them from {source}", warning=True

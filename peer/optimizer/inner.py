@@ -1,19 +1,22 @@
 """The user's optimizer, as the run drives, describes and stores it."""
 
+import contextlib
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from potluck.peer.errors import DamagedError, UsageError, one_line
+from potluck.peer.errors import DamagedError, UsageError, is_out_of_memory, one_line
+from potluck.peer.optimizer.muon import MuonWithAdamW
 from potluck.peer.protocol.manifest import GroupSpec, OptimizerSpec
 from potluck.peer.settings.fields import contradiction
 
 OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 _MACHINE_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+_SEPARABLE = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, MuonWithAdamW)
 
 
 class Inner:
@@ -33,7 +36,8 @@ class Inner:
             settings = {key: value for key, value in group.items() if key not in _MACHINE_KEYS}
             plain = json.loads(json.dumps(settings, default=_plain), parse_constant=str)
             groups.append(GroupSpec(tuple(index[id(parameter)] for parameter in trainable), plain))
-        self.spec = OptimizerSpec(type(self.optimizer).__name__, tuple(groups))
+        fused = bool(self.optimizer.defaults.get("fused"))
+        self.spec = OptimizerSpec(type(self.optimizer).__name__, tuple(groups), fused)
         self.full_rates = self._rates()
         self._expected_rates = self._rates()
 
@@ -69,16 +73,42 @@ class Inner:
         self.optimizer.step()
         self._expected_rates = self._rates()
 
+    def step_alike(self, factor: float) -> None:
+        """A step that every peer takes, and so must round no more than float32 does."""
+        with _float32_products():
+            self.step(factor)
+
+    def allow_rough_steps(self) -> None:
+        """No other peer repeats them."""
+        if isinstance(self.optimizer, MuonWithAdamW):
+            self.optimizer.in_bfloat16 = True
+
+    @property
+    def separable(self) -> bool:
+        """Whether one step is the same as a step on each parameter in turn. A hook may want all gradients at once."""
+        hooked = self.optimizer._optimizer_step_pre_hooks or self.optimizer._optimizer_step_post_hooks
+        return type(self.optimizer) in _SEPARABLE and not hooked
+
     def state(self) -> dict[str, Any]:
-        return self.optimizer.state_dict()
+        """In the order of the parameters, whichever had a gradient first, so that like replicas save the same bytes."""
+        saved = self.optimizer.state_dict()
+        return saved | {"state": dict(sorted(saved["state"].items(), key=lambda item: str(item[0]).zfill(12)))}
 
     def load(self, saved: Any) -> None:
         optimizer = self.optimizer
         groups, state = optimizer.param_groups, optimizer.state
         try:
+            # torch places `step` by the saved groups' `fused` and `capturable`, which are another machine's.
+            for group, theirs in zip(groups, saved["param_groups"], strict=True):
+                theirs.update({key: group[key] for key in group.keys() & _MACHINE_KEYS if key != "params"})
             optimizer.load_state_dict(saved)
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    _fit(optimizer.state.get(parameter, {}), parameter, fused=bool(group.get("fused")))
         except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
             optimizer.param_groups, optimizer.state = groups, state
+            if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):  # this machine's fault
+                raise
             raise DamagedError(f"its optimizer state does not fit: {one_line(error)}") from None
         # Loading makes new containers, and CollaborativeOptimizer shows the user the old ones.
         for group, loaded in zip(groups, optimizer.param_groups, strict=True):
@@ -87,6 +117,29 @@ class Inner:
         state.update(optimizer.state)
         optimizer.param_groups, optimizer.state = groups, state
         self._expected_rates = self._rates()
+
+
+def _fit(state: dict[str, Any], parameter: nn.Parameter, *, fused: bool) -> None:
+    """A fused kernel takes the shape and the strides of a parameter's state to be the parameter's, unchecked."""
+    for key, value in state.items():
+        if not isinstance(value, torch.Tensor) or key == "step":
+            continue
+        if value.shape != parameter.shape:
+            if fused:
+                raise ValueError(f"its {key} has the wrong shape")
+        elif value.stride() != parameter.stride():
+            state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+@contextlib.contextmanager
+def _float32_products() -> Iterator[None]:
+    """A script may have allowed TF32 or bfloat16 for them. The setting is the process's, but the loop is waiting."""
+    with contextlib.ExitStack() as restore:
+        for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
+            if (before := backend.fp32_precision) not in ("ieee", "none"):
+                backend.fp32_precision = "ieee"
+                restore.callback(setattr, backend, "fp32_precision", before)
+        yield
 
 
 def _plain(value: object) -> object:

@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import shutil
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -60,6 +61,8 @@ class Membership:
         self.invite = stated_invite(peer_args) if self.joining or peer_args.invite else None
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(self.folder.claim())
+            self.folder.journal.clear_spools()
+            cleanup.callback(self.folder.journal.clear_spools)
             self.events = Events(self.folder.events)
             cleanup.callback(self.events.close)
             self.key = self._keyring.identity()
@@ -98,6 +101,7 @@ class Membership:
             self._restarts.append(now)
             self.events.emit("network_restarted", f"Replacing the network process: {cause}", warning=True, cause=cause)
         self.link.restart()
+        shutil.rmtree(self.folder.journal.incoming, ignore_errors=True)
         self._start_network()
 
     def __enter__(self) -> Self:
@@ -161,9 +165,9 @@ class Membership:
             path = self.folder.run_files / name
             if path.exists() and files.hash_of(path) == spec.hash:
                 continue
-            if archive.index.entries.get(f"files/{name}") == spec.hash:
+            if f"files/{name}" in archive.index.entries:
                 archive.extract(f"files/{name}", path)
-            elif not self.joining:
+            if not (self.joining or (path.exists() and files.hash_of(path) == spec.hash)):
                 raise UsageError(f"{path} is missing or changed: restore it, or use the backup in a new output_dir")
 
     def connect(self, total_steps: int | None = None) -> Run | None:

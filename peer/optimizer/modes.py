@@ -3,54 +3,78 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from potluck.peer.codecs.scheme import Scheme
+from potluck.peer.codecs.merging import Shares
+from potluck.peer.codecs.scheme import Chunk, Scheme
+from potluck.peer.optimizer.device import HOST, Lane, moved
+from potluck.peer.optimizer.digest import fingerprint
+from potluck.peer.optimizer.encoding import Encoded
 from potluck.peer.optimizer.inner import Inner
 from potluck.peer.optimizer.tensors import ModelTensors
 from potluck.peer.protocol.history import Record
 from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.messages import Fingerprint
 
-
-@dataclass(frozen=True)
-class Encoded:
-    """A contribution as it was sent: if a record names it, exactly this much comes off the unsent work."""
-
-    parts: Sequence[bytes]
-    weight: float
-    norm: float
-    batches: int = 0  # gradients: how many had been taken
-    held_back: float = 0.0  # local: the norm of what stays unsent
-    carried: float = 1.0  # local: the norm of the unsent progress, over that of the new progress in it
+_OPTIMIZER_COPIES = 2  # of the weights, that one which has made no step yet is taken to need
 
 
 class Mode(ABC):
-    """Holds the shared state, and this peer's unsent work. A peer that does not train has only the first."""
+    """Holds the shared state, and this peer's unsent work. A peer that does not train has only the first.
+
+    What a mode keeps beside the model and the optimizer is its books: flat vectors that start in host memory, and that
+    a trainer moves to its device if they fit. All work on them goes a chunk at a time.
+    """
 
     changes_model: bool  # the shared state is the model's own, so it can only be touched between batches
+    exact: bool  # the shared weights are equal to the bit at every peer
     steps_of_grace: int  # that may pass without this peer's work before the work is too stale to send
+    book_count: int
     spoilt = False  # the model's progress has been given up, and with it the batch under way
 
     def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool, scratch: Path) -> None:
         self.run, self.tensors, self.trains, self._scratch = run, tensors, trains, scratch
         self.give_up: Callable[[], None] = self.drop_unsent  # the replica drops its account of the work too
-        self._inner, self._scheme = inner, Scheme(run)
+        self._inner, self.scheme = inner, Scheme(run)
+        self.lane = Lane(tensors.parameters[0].device)
+        self.home = HOST  # of the books
 
     @property
     def inner(self) -> Inner:
         assert self._inner is not None
         return self._inner
 
+    def books_fit(self) -> bool:
+        """On the device, beside the largest batch so far."""
+        copies = self.book_count + (0 if self.inner.optimizer.state else _OPTIMIZER_COPIES)
+        return 4 * self.scheme.size * copies <= self.lane.spare()
+
+    def fingerprint(self) -> Fingerprint | None:
+        return fingerprint(self._shared_shards(), self.tensors.shared_buffers, exact=self.exact, tick=self.lane.tick)
+
+    def _merged(self, result: Sequence[bytes], shares: Shares, chunk: Chunk, device: torch.device) -> Tensor:
+        parts = [result[index] for index in chunk.parts]
+        return self.scheme.merge.values(parts, shares, chunk.sizes, partial(moved, device=device))
+
+    @abstractmethod
+    def move_books(self, device: torch.device) -> None:
+        """All of them, or if memory runs out, none."""
+
     @abstractmethod
     def shared_parameters(self) -> Sequence[Tensor] | Iterator[Tensor]: ...
 
     @abstractmethod
-    def take_gradients(self, weight: float, lr_factor: float) -> None:
-        """Turns the finite gradients on the model's parameters into unsent work."""
+    def _shared_shards(self) -> Iterator[Tensor]:
+        """As bytes, where they lie. Each is valid until the next."""
+
+    @abstractmethod
+    def take_gradients(self, weight: float, lr_factor: float, norm: float) -> None:
+        """Turns the finite gradients on the model's parameters into unsent work, without waiting for the device."""
 
     @abstractmethod
     def cut(self, weight: float) -> Encoded:
@@ -61,7 +85,8 @@ class Mode(ABC):
         """A record names this contribution."""
 
     @abstractmethod
-    def drop_unsent(self) -> None: ...
+    def drop_unsent(self) -> None:
+        """From any thread, so it touches no device."""
 
     @abstractmethod
     def apply(self, record: Record, result: Sequence[bytes]) -> None: ...
@@ -79,8 +104,8 @@ class Mode(ABC):
         """What every replica needs beside the weights."""
 
     @abstractmethod
-    def load_shared(self, parameters: Sequence[Tensor], state: Any) -> None:
-        """Raises DamagedError, if at all, before it changes anything."""
+    def load_shared(self, read: Callable[[torch.device], Any]) -> None:
+        """Replaces that with what `read` puts on a device. The weights are already the new ones."""
 
     @abstractmethod
     def own_state(self) -> Any:

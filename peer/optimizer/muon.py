@@ -1,7 +1,8 @@
 """Muon for hidden matrices, and AdamW for the rest.
 
 torch's own Muon takes one matrix at a time in bfloat16, which most processors only emulate: on tiny-lm that took
-longer than the forward and backward passes together. Its rounding also set unlike machines apart.
+longer than the forward and backward passes together. That rounding also sets unlike machines apart, so it is used
+here only for steps that no other peer repeats.
 """
 
 import math
@@ -11,18 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from potluck.peer.optimizer.device import fastest_adamw, has_native_bfloat16
+
 _QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # takes singular values from 0.003 up to about 1
 _STACK_VALUES = 2**22
 
 
-def orthogonalized(stack: Tensor) -> Tensor:
+def orthogonalized(stack: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Each matrix with its singular values brought near 1, by Newton-Schulz iteration."""
     if stack.shape[1] > stack.shape[2]:
-        return orthogonalized(stack.mT).mT
+        return orthogonalized(stack.mT, dtype).mT
     linear, cubic, fifth = _QUINTIC
-    stack = stack / torch.linalg.matrix_norm(stack, keepdim=True).clamp(min=1e-7)
-    if stack.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        stack = stack.bfloat16()
+    stack = (stack / torch.linalg.matrix_norm(stack, keepdim=True).clamp(min=1e-7)).to(dtype)
     for _ in range(_ITERATIONS):
         gram = stack @ stack.mT
         stack = torch.baddbmm(stack, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=fifth), stack, beta=linear)
@@ -32,9 +33,11 @@ def orthogonalized(stack: Tensor) -> Tensor:
 class MuonWithAdamW(torch.optim.Optimizer):
     """Each group says by `muon` which of the two it takes. Muon is scaled so that one learning rate serves both."""
 
+    in_bfloat16 = False  # where that is native
+
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         others = [group for group in groups if not group["muon"]]
-        self._adamw = torch.optim.AdamW(others) if others else None  # fills its defaults into the groups
+        self._adamw = fastest_adamw(others) if others else None  # fills its defaults into the groups
         super().__init__(groups, {})
 
     @torch.no_grad()
@@ -61,5 +64,6 @@ class MuonWithAdamW(torch.optim.Optimizer):
                 state["momentum_buffer"] = torch.zeros_like(matrix)
             ahead.append(matrix.grad.lerp(state["momentum_buffer"].lerp_(matrix.grad, 1 - momentum), momentum))
         length = 0.2 * math.sqrt(max(matrices[0].shape))  # an AdamW update has a root mean square of about 0.2
-        for matrix, update in zip(matrices, orthogonalized(torch.stack(ahead)), strict=True):
+        dtype = torch.bfloat16 if self.in_bfloat16 and has_native_bfloat16(matrices[0].device) else torch.float32
+        for matrix, update in zip(matrices, orthogonalized(torch.stack(ahead), dtype), strict=True):
             matrix.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"] * length)

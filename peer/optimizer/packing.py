@@ -1,28 +1,24 @@
-"""Nested optimizer state as JSON beside safetensors."""
+"""Nested optimizer state as JSON beside tensors, and reading an archive's tensors a shard at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from potluck.peer.errors import DamagedError, UsageError, one_line
-
-_SHARD_BYTES = 2**24  # saving holds a few times this in memory, or the largest tensor
-
-Stored = Tensor | partial[Tensor]  # one that has to be computed is made only while it is saved
-
-
-def made(stored: Stored) -> Tensor:
-    return stored if isinstance(stored, Tensor) else stored()
+from potluck.peer.optimizer.device import HOST
+from potluck.peer.optimizer.flat import Flat, Stored, spec_of
+from potluck.peer.protocol.manifest import TensorSpec
+from potluck.peer.storage.archive import Archive
 
 
 def split(value: Any, tensors: dict[str, Stored], path: str) -> Any:
     """JSON for `value`. Its tensors go into `tensors`, under their paths."""
-    if isinstance(value, Tensor | partial):
+    if isinstance(value, Stored):
         tensors[path] = value
         return {"tensor": path}
     if isinstance(value, Mapping):
@@ -56,21 +52,62 @@ def join(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     return value
 
 
-def shards(section: str, tensors: Mapping[str, Stored]) -> Iterator[tuple[str, bytes]]:
-    shard: dict[str, Tensor] = {}
-    number = size = 0
-    for count, (name, stored) in enumerate(tensors.items(), start=1):
-        tensor = made(stored).detach()
-        # safetensors refuses tensors that share memory, but a large one ends its shard, and so has no twin in it.
-        shard[name] = tensor.to("cpu", copy=tensor.nbytes < _SHARD_BYTES).contiguous()
-        size += tensor.nbytes
-        if size >= _SHARD_BYTES or count == len(tensors):
-            yield f"{section}/{number:05d}.safetensors", safetensors.torch.save(shard)
-            shard, number, size = {}, number + 1, 0
+def read_into(archive: Archive, section: str, targets: Mapping[str, Tensor]) -> None:
+    """Fills the tensors, which must be the section's own, in its order. If it is damaged, some may have changed."""
+    wanted = tuple(spec_of(*item) for item in targets.items())
+    if archive.index.format_version == 1:
+        missing = set(wanted)
+        for name, tensor in _of_format_1(archive, "weights"):  # the buffers are there too
+            if (spec := spec_of(name, tensor)) in missing:
+                missing.remove(spec)
+                targets[name].detach().copy_(tensor)
+        if missing:
+            raise DamagedError(f"{missing.pop().name} is missing, or has the wrong shape")
+        return
+    flat, shards = Flat(targets.values()), archive.read_all(f"{section}/")
+    if archive.index.tensors.get(section, ()) != wanted:
+        raise DamagedError(f"its {section} are not those of this model")
+    for place in flat.shards:
+        if len(data := next(shards, b"")) != place.stop - place.start:
+            raise DamagedError(f"a shard of its {section} is missing, or has the wrong length")
+        flat.write(place, torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
 
-def unshard(files: Iterable[bytes]) -> dict[str, Tensor]:
+def read_section(archive: Archive, section: str, device: torch.device = HOST) -> dict[str, Tensor]:
+    """New tensors. Scalars stay on the host, where most optimizers keep theirs."""
+    if archive.index.format_version == 1:
+        return {name: t.to(device if t.ndim else HOST) for name, t in _of_format_1(archive, section)}
+    specs = archive.index.tensors.get(section, ())
+    if sum(type_of(spec).itemsize * spec.size for spec in specs) > archive.path.stat().st_size or any(
+        math.prod(filter(None, spec.shape)) > 2**40 for spec in specs
+    ):
+        raise DamagedError(f"its {section} tensors are larger than the file")
+    tensors = {s.name: torch.empty(s.shape, dtype=type_of(s), device=device if s.shape else HOST) for s in specs}
+    read_into(archive, section, tensors)
+    return tensors
+
+
+def read_weights(archive: Archive, named: Mapping[str, Tensor]) -> None:
+    """Into those of a model's tensors that the run shares."""
+    model = archive.run.manifest.model
+    for section, specs in (("weights", model.parameters), ("buffers", model.buffers)):
+        read_into(archive, section, {spec.name: named[spec.name] for spec in specs})
+
+
+def read_state(archive: Archive, section: str, device: torch.device) -> Any:
+    return join(archive.index.state.get(section), read_section(archive, section, device))
+
+
+def type_of(spec: TensorSpec) -> torch.dtype:
+    dtype = vars(torch).get(spec.dtype)
+    if not isinstance(dtype, torch.dtype) or spec.dtype.startswith(("q", "bits")):  # those cannot be viewed as bytes
+        raise DamagedError(f"{spec.name} has the type {spec.dtype}, which this torch does not know")
+    return dtype
+
+
+def _of_format_1(archive: Archive, section: str) -> Iterator[tuple[str, Tensor]]:
     try:
-        return {name: tensor for data in files for name, tensor in safetensors.torch.load(data).items()}
+        for data in archive.read_all(f"{section}/"):
+            yield from safetensors.torch.load(data).items()
     except safetensors.SafetensorError as error:
         raise DamagedError(f"its tensors cannot be read: {one_line(error)}") from None

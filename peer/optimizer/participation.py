@@ -12,7 +12,6 @@ from potluck.peer.optimizer.gradients import GradientMode
 from potluck.peer.optimizer.inner import Inner, OptimizerFactory
 from potluck.peer.optimizer.local import LocalMode
 from potluck.peer.optimizer.membership import Membership
-from potluck.peer.optimizer.modes import Mode
 from potluck.peer.optimizer.replica import Replica
 from potluck.peer.optimizer.reports import StepReport
 from potluck.peer.optimizer.tensors import ModelTensors, check_same_model
@@ -41,9 +40,8 @@ class Participation:
             assert inner is not None
             run = membership.found(update_args.shared(), tensors.spec, inner.spec)
 
-        trains, sum_on_host = membership.profile.trains, membership.collab_args.reuse_grad_buffers
-        common = (run, tensors, inner, trains, membership.folder.root)
-        mode: Mode = LocalMode(*common) if run.rules.sync == "local" else GradientMode(*common, sum_on_host)
+        kind = LocalMode if run.rules.sync == "local" else GradientMode
+        mode = kind(run, tensors, inner, membership.profile.trains, membership.folder.journal.outgoing)
         self.replica = Replica(mode, membership.key, membership.folder, membership.events)
         self.engine = Engine(membership, self.replica, on_step)
         self.closed = False

@@ -1,19 +1,22 @@
 """This peer's copy of the run: the shared state at a step, the work not yet in one, and both on disk."""
 
 import contextlib
-import itertools
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
 import msgspec
+from torch import Tensor
 
-from potluck.peer.codecs.scheme import Scheme
-from potluck.peer.errors import DamagedError, UsageError
+from potluck.peer.errors import DamagedError, UsageError, is_out_of_memory
 from potluck.peer.optimizer import packing
+from potluck.peer.optimizer.flat import Stored
 from potluck.peer.optimizer.memory import release_freed_memory
 from potluck.peer.optimizer.modes import Mode
-from potluck.peer.optimizer.tensors import all_finite, fingerprint
+from potluck.peer.optimizer.saving import Save, Saver, Section, SpoiltError
+from potluck.peer.optimizer.tensors import all_finite
 from potluck.peer.optimizer.work import Cut, Tally, Workbook
 from potluck.peer.protocol import spans
 from potluck.peer.protocol.history import History, Member, Record, Step
@@ -21,12 +24,13 @@ from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Fingerprint, Profile
 from potluck.peer.protocol.signing import Key
 from potluck.peer.storage import backups
-from potluck.peer.storage.archive import FORMAT_VERSION, Archive, Index, write_archive
+from potluck.peer.storage.archive import FORMAT_VERSION, Archive, Index
 from potluck.peer.storage.events import Events
 from potluck.peer.storage.folder import Folder
 
 _JOURNAL_BYTES = 2**31
 _JOURNAL_STEPS = range(4, 33)
+_MOST_TIME_LOST = 0.01  # to saving, while putting a snapshot off can help
 
 
 class Replica:
@@ -37,7 +41,9 @@ class Replica:
         self._key, self._folder, self._events = key, folder, events
         self.known_history: History | None = None
         self.weights: Fingerprint | None = None  # None while the shared state is missing, half changed or not finite
-        self._snapshot_step = 0
+        self.saver = Saver(mode.lane, copies_aside=mode.trains)
+        self._snapshot_step = 0  # of the last that is whole on disk
+        self._snapshot_began, self._lost_by_then = time.monotonic(), 0.0
         mode.give_up = lambda: self.drop_work("an update of the model was interrupted")
 
     @property
@@ -53,12 +59,9 @@ class Replica:
     def target(self) -> int:
         return self.run.at(self.history.step + 1).target_batch_size
 
-    def measure(self) -> Fingerprint | None:
-        self.weights = fingerprint(self.mode.shared_parameters(), self.mode.tensors.shared_buffers)
-        return self.weights
-
     def found(self, profile: Profile) -> None:
-        if not (weights := self.measure()):
+        self.weights = weights = self.mode.fingerprint()
+        if not weights:
             raise UsageError("the model's initial weights are not finite")
         me = self._key.peer_id
         founder = Member(me, profile.trains, profile.dialable)
@@ -66,6 +69,7 @@ class Replica:
         self.known_history = History.starting_with(Step.open(self._key.seal(record)))
         self._folder.journal.keep_only(())
         self.save_snapshot()
+        self.saver.collect(wait=True)
 
     def resume(self, stored: backups.Stored) -> None:
         """Loads stored state, and replays the steps that came after it."""
@@ -74,20 +78,24 @@ class Replica:
         if stored.backup:
             self._load_own(stored.backup)
             release_freed_memory()
-        if archive.path != self._folder.journal.snapshot or archive.run.signed != self.run.signed:
+        self._snapshot_step = archive.history.step
+        as_donors_serve_it = (self._folder.journal.snapshot, self.run.signed, FORMAT_VERSION)
+        if (archive.path, archive.run.signed, archive.index.format_version) != as_donors_serve_it:
             self.save_snapshot()
+            self.saver.collect(wait=True)
         while (entry := self._folder.journal.read_after(self.history.head)) and self.run.accepts(entry[0]):
             if not self.apply(*entry):
                 raise diverged(self.history.step)
-        self._snapshot_step = archive.history.step
 
-    def cut(self) -> Cut | None:
+    def cut(self, least: int) -> Cut | None:
+        """The last one again, if it holds `least` samples and the work since then can go into a later step."""
         work = self.work
         if not work.unsent.samples:
             return None
-        if work.cuts and work.cuts[-1].tally == work.unsent:
-            return work.cuts[-1]
-        with contextlib.suppress(DamagedError):
+        last = work.cuts[-1] if work.cuts else None
+        if last and (last.tally == work.unsent or (self.run.rules.overlap and last.tally.samples >= least)):
+            return last
+        with contextlib.suppress(DamagedError), self.mode.lane.working():
             return work.add_cut(self.mode.cut(work.unsent.weight))
         self.drop_work("it is not finite")
         return None
@@ -101,12 +109,15 @@ class Replica:
 
     def apply(self, step: Step, result: Sequence[bytes], aside: AbstractContextManager[None] | None = None) -> bool:
         """Whether the shared weights are still finite. The slow part, which leaves the work alone, runs in `aside`."""
-        weights = None
+        weights, working = None, partial(self.mode.lane.working, beside_loop=not self.mode.changes_model)
         try:
             with aside or contextlib.nullcontext():
-                self.mode.apply(step.record, result)
-                merged = fingerprint(self.mode.shared_parameters(), self.mode.tensors.shared_buffers)
-            self._account_for(step.record)
+                self.saver.release()
+                with working():
+                    self.mode.apply(step.record, result)
+                    merged = self.mode.fingerprint()
+            with working():
+                self._account_for(step.record)
             self.history.append(step)
             weights = merged
         finally:
@@ -134,6 +145,7 @@ class Replica:
         """Rebuilds the state at our head from this peer's own disk. Returns the file that it started from."""
         history = self.history
         self.drop_work("this peer's weights were not finite")
+        self.finish_saves()
         for path in (self._folder.journal.snapshot, self._folder.backup):
             try:
                 self.load(Archive.open(path).verified())
@@ -147,28 +159,47 @@ class Replica:
         self.known_history, self.weights = history, None
         return None
 
+    def finish_saves(self) -> None:
+        """Before the shared state is replaced or left, when it no longer matters whether that was sound."""
+        while self.saver.busy:
+            with contextlib.suppress(SpoiltError):
+                self.saver.collect(wait=True)
+
     def load(self, archive: Archive) -> None:
-        """Raises DamagedError, if at all, before it changes the shared state."""
-        self._load(archive)
+        """Straight into the shared state, which is therefore missing after a failure."""
+        try:
+            self._load(archive)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            device = self.mode.lane.device
+            raise UsageError(f"{device} has too little memory for the run's weights and optimizer state") from None
         release_freed_memory()
 
     def _load(self, archive: Archive) -> None:
-        tensors = self.mode.tensors
-        parameters, buffers = tensors.in_order(packing.unshard(archive.read_all("weights/")))
-        weights, shared = fingerprint(parameters, buffers), packing.unshard(archive.read_all("shared/"))
-        if not weights or weights.digest != archive.index.digest or not all_finite(shared.values()):
-            raise DamagedError(f"{archive.path} holds weights that are not finite, or do not match their digest")
-        self.mode.load_shared(parameters, packing.join(archive.index.state.get("shared"), shared))
-        tensors.shared_buffers = buffers
-        tensors.reset_buffers()
+        mode, tensors = self.mode, self.mode.tensors
+        self.weights = None
         self.work.clear()
+        mode.drop_unsent()
+        with mode.lane.working(beside_loop=False):
+            packing.read_into(archive, "weights", tensors.named(mode.shared_parameters()))
+            tensors.shared_buffers = [buffer.clone() for buffer in tensors.shared_buffers]  # a mode may hold the old
+            packing.read_into(archive, "buffers", tensors.named_buffers())
+            mode.load_shared(partial(packing.read_state, archive, "shared"))
+            weights, shared = mode.fingerprint(), dict[str, Stored]()
+            packing.split(mode.shared_state(), shared, "shared")
+            # Format 1's digest was another, and its entries have hashes of their own.
+            matches = weights and (weights.digest == archive.index.digest or archive.index.format_version == 1)
+            if not (matches and _finite(shared)):
+                raise DamagedError(f"{archive.path} holds weights that are not finite, or do not match their digest")
+            tensors.reset_buffers()
         self.known_history, self.weights = History.restore(archive.index.history), weights
 
     def _load_own(self, backup: Archive) -> None:
         state = backup.index.state
         # Another peer's error feedback is its own to send, and would count twice.
         if backup.index.owner == self._key.peer_id and self.mode.trains and "own" in state:
-            self.mode.load_own(packing.join(state["own"], packing.unshard(backup.read_all("own/"))))
+            self.mode.load_own(packing.read_state(backup, "own", self.mode.lane.device))
             self.work.unsent = msgspec.convert(state["unsent"], Tally)
             if backup.history.head.id != self.history.head.id:  # the optimizer's state keeps; the work has been sent
                 self.work.clear()
@@ -180,7 +211,8 @@ class Replica:
             step = self.history.step
             path = self._folder.forks / f"step-{step}-{self.history.head.id[:8]}.zip"
             with contextlib.suppress(SpoiltError):
-                self._save(path, backup=True)
+                self.saver.begin(self._save(path, backup=True, then=lambda: None))
+                self.saver.collect(wait=True)
                 cause = (
                     "had forked, and the other branch wins" if self.run.accepts(self.history.head) else "is rolled back"
                 )
@@ -188,65 +220,79 @@ class Replica:
                 self._events.emit("fork", text, warning=True, step=step, path=str(path))
         if self.known_history:
             self.drop_work("this peer's weights are being replaced")
-        self.load(archive := Archive.open(journal.download))
-        if archive.index.owner or archive.run.era != self.run.era:  # not as others should be sent it
-            return self.save_snapshot()
-        journal.download.replace(journal.snapshot)
+        self.finish_saves()
+        had_weights = self.weights is not None
+        try:
+            self.load(archive := Archive.open(journal.download))
+        except DamagedError:
+            if had_weights:
+                self.restore()
+            raise
         self._snapshot_step = self.history.step
+        if (archive.index.owner, archive.run.era, archive.index.format_version) == (None, self.run.era, FORMAT_VERSION):
+            journal.download.replace(journal.snapshot)
+        else:  # not as others should be sent it
+            self.save_snapshot()
+            self.saver.collect(wait=True)
 
-    def save_snapshot(self) -> None:
-        self._save(self._folder.journal.snapshot, backup=False)
-        self._snapshot_step = self.history.step
+    def save_snapshot(self, then: Callable[[], None] = lambda: None) -> None:
+        step = self.history.step
 
-    def save_copy(self, path: Path) -> None:
-        """The shared state alone."""
-        self._save(path, backup=False)
+        def saved() -> None:
+            self._snapshot_step = step
+            then()
+
+        self._snapshot_began, self._lost_by_then = time.monotonic(), self.saver.lost_seconds
+        self.saver.begin(self._save(self._folder.journal.snapshot, backup=False, then=saved))
+
+    def save_copy(self, path: Path, *, weights_only: bool = False) -> Save:
+        """The shared state alone. The caller looks for how it ends."""
+        save = self._save(path, backup=False, then=None)
+        if weights_only:
+            del save.sections["shared"], save.index.state["shared"]
+        return self.saver.begin(save)
 
     def tidy_journal(self) -> None:
         """Keeps a snapshot and all the steps since, within bounds, so that even a kill loses no step."""
-        per_step = Scheme(self.run).most_bytes(len(self.history.head.record.works))
-        kept = min(max(_JOURNAL_BYTES // per_step, _JOURNAL_STEPS[0]), _JOURNAL_STEPS[-1])
-        if self.history.step - self._snapshot_step >= kept:
+        journal, since = self._folder.journal, self.history.step - self._snapshot_step
+        room = max(_JOURNAL_BYTES, self.mode.scheme.size * (4 if self.mode.exact else 12))  # about a snapshot's size
+        per_step = self.mode.scheme.most_bytes(len(self.history.head.record.works))
+        kept = min(max(room // per_step, _JOURNAL_STEPS[0]), _JOURNAL_STEPS[-1])
+        lost = (self.saver.lost_seconds - self._lost_by_then) / max(time.monotonic() - self._snapshot_began, 1e-9)
+        if since >= (kept if lost <= _MOST_TIME_LOST else min(4 * kept, _JOURNAL_STEPS[-1])) and not self.saver.busy:
             self.save_snapshot()
-        self._folder.journal.forget_through(self.history.step - kept)
+        journal.forget_through(min(self.history.step - kept, self._snapshot_step))
 
     def back_up(self, limit: int) -> None:
-        path = self._folder.backup
-        with backups.rotating(path, self.history.head.id, limit):
-            self._save(path, backup=True)
-        self._events.emit("backup", step=self.history.step, path=str(path))
+        path, step = self._folder.backup, self.history.step
+        save = self._save(path, backup=True, then=lambda: self._events.emit("backup", step=step, path=str(path)))
+        save.within = partial(backups.rotating, path, self.history.head.id, limit)
+        self.saver.begin(save, changing=["own"])
 
-    def _save(self, path: Path, *, backup: bool) -> None:
-        # Measured afresh, so that weights spoilt since the last step never replace good ones.
-        if not (weights := self.measure()):
-            raise SpoiltError
-        shared: dict[str, packing.Stored] = {}
-        own: dict[str, packing.Stored] = {}
-        state = {"shared": packing.split(self.mode.shared_state(), shared, "shared")}
-        if not all_finite(map(packing.made, shared.values())):
-            self.weights = None
-            raise SpoiltError
-        if backup and (own_state := self.mode.own_state()) is not None:
-            described = packing.split(own_state, own, "own")
-            if all_finite(map(packing.made, own.values())):
-                state |= {"own": described, "unsent": msgspec.to_builtins(self.work.unsent)}
-        run_files = self.run.manifest.files if backup else ()
-        entries = itertools.chain[tuple[str, bytes | Path]](
-            packing.shards("weights", self.mode.tensors.named(self.mode.shared_parameters())),
-            packing.shards("shared", shared),
-            packing.shards("own", own if "own" in state else {}),
-            ((f"files/{name}", self._folder.run_files / name) for name in run_files),
-        )
-        owner = self._key.peer_id if backup else None
+    def _save(self, path: Path, *, backup: bool, then: Callable[[], None] | None) -> Save:
+        mode, shared, own = self.mode, dict[str, Stored](), dict[str, Stored]()
+        state = {"shared": packing.split(mode.shared_state(), shared, "shared")}
+        sections = {"weights": mode.tensors.named(mode.shared_parameters()), "buffers": mode.tensors.named_buffers()}
+        with mode.lane.working():
+            # Looked at afresh, so that state that was spoilt since the last step never replaces a good file.
+            if not (self.weights and _finite(sections["weights"]) and _finite(shared)):
+                self.weights = None
+                raise SpoiltError
+            if backup and (own_state := mode.own_state()) is not None:
+                described = packing.split(own_state, own, "own")
+                if _finite(own):
+                    state |= {"own": described, "unsent": msgspec.to_builtins(self.work.unsent)}
+        owner, history = self._key.peer_id if backup else None, self.history
         index = Index(
-            FORMAT_VERSION, self.history.step, weights.digest, self.run.signed, self.history.save(), owner, state, {}
+            FORMAT_VERSION, history.step, self.weights.digest, self.run.signed, history.save(), owner, state, {}
         )
-        write_archive(path, index, entries)
-        release_freed_memory()
+        tensors: dict[str, Mapping[str, Stored]] = {**sections, "shared": shared, "own": own if "own" in state else {}}
+        run_files = {name: self._folder.run_files / name for name in self.run.manifest.files if backup}
+        return Save(path, index, {name: Section(t) for name, t in tensors.items()}, mode.exact, run_files, then=then)
 
 
-class SpoiltError(Exception):
-    """The shared state is not finite, so it was not saved."""
+def _finite(stored: Mapping[str, Stored]) -> bool:
+    return all_finite(tensor for tensor in stored.values() if isinstance(tensor, Tensor))
 
 
 def diverged(step: int) -> UsageError:

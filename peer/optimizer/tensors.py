@@ -1,32 +1,22 @@
 """A model's tensors as a run sees them: trainable ones in one flat vector, buffers, and a hash of the frozen ones."""
 
-import bisect
 import hashlib
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from potluck.peer.codecs.base import Vector
+from potluck.peer.codecs.merging import Shares
 from potluck.peer.codecs.scheme import Extras, offsets_of
-from potluck.peer.errors import DamagedError, UsageError
-from potluck.peer.protocol.manifest import ModelSpec, TensorSpec
-from potluck.peer.protocol.messages import SKETCH_SIZE, Fingerprint
-
-
-def _spec(name: str, tensor: Tensor) -> TensorSpec:
-    return TensorSpec(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu().contiguous().view(-1)
+from potluck.peer.errors import UsageError
+from potluck.peer.optimizer.flat import bytes_of, spec_of
+from potluck.peer.protocol.manifest import ModelSpec
 
 
 def _raw(tensor: Tensor) -> memoryview:
-    return _flat(tensor).view(torch.uint8).numpy().data
+    return bytes_of(tensor).cpu().numpy().data
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
@@ -38,21 +28,13 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
     return all(torch.stack([end.float() for end in ends]).isfinite().all() for ends in by_device.values())
 
 
-def fingerprint(parameters: Iterable[Tensor], buffers: Iterable[Tensor]) -> Fingerprint | None:
-    """None if a parameter is not finite."""
-    sha, sketch, squares = hashlib.sha256(), np.zeros(SKETCH_SIZE), 0.0
-    with np.errstate(all="ignore"):
-        for parameter in parameters:
-            flat = _flat(parameter)
-            values = flat.numpy()
-            sha.update(values.data)
-            even = len(values) - len(values) % SKETCH_SIZE
-            sketch += values[:even].reshape(SKETCH_SIZE, -1).sum(axis=1, dtype=np.float64)
-            sketch[: len(values) - even] += values[even:]
-            squares += float(torch.linalg.vector_norm(flat)) ** 2
-    for buffer in buffers:
-        sha.update(_raw(buffer))
-    return Fingerprint(sha.hexdigest(), tuple(sketch.tolist()), math.sqrt(squares)) if math.isfinite(squares) else None
+def loss_and_norm(loss: Tensor | float | None, gradients: Sequence[Tensor]) -> tuple[float | None, float]:
+    """The loss as a number and the norm of all the gradients, for one wait on the device."""
+    norm = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+    if not isinstance(loss, Tensor) or loss.device != norm.device:
+        return None if loss is None else float(loss), float(norm)
+    both = torch.stack([loss.detach().reshape(()).float(), norm]).tolist()
+    return both[0], both[1]
 
 
 def trainable_in(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -74,7 +56,7 @@ class ModelTensors:
     ) -> None:
         self.spec, self.parameters, self.live_buffers = spec, parameters, live_buffers
         self.shared_buffers = [buffer.detach().to("cpu", copy=True) for buffer in live_buffers()]
-        self._offsets = offsets_of(spec)
+        self.offsets = offsets_of(spec)
 
     @classmethod
     def of(cls, model: nn.Module, frozen_name: str | None = None) -> Self:
@@ -90,27 +72,19 @@ class ModelTensors:
                 frozen.update(name.encode())
                 frozen.update(_raw(parameter))
         spec = ModelSpec(
-            tuple(_spec(*item) for item in trainable.items()),
-            tuple(_spec(*item) for item in _saved_buffers(model).items()),
+            tuple(spec_of(*item) for item in trainable.items()),
+            tuple(spec_of(*item) for item in _saved_buffers(model).items()),
             frozen.hexdigest(),
         )
         # Looked up afresh each time, since a module may rebind its buffers.
         return cls(spec, list(trainable.values()), lambda: [model.get_buffer(buffer.name) for buffer in spec.buffers])
 
-    def new_vector(self, device: torch.device | str = "cpu") -> Tensor:
-        # NumPy's zeros take no memory until they are written.
-        return torch.from_numpy(np.zeros(self._offsets[-1], np.float32)).to(device)
-
-    def views(self, vector: Tensor) -> Iterator[Tensor]:
-        for start, parameter in zip(self._offsets, self.parameters, strict=False):
+    def views(self, vector: Tensor, indices: range | None = None) -> Iterator[Tensor]:
+        """The parameters' places in the flat vector, or in the stretch of it that holds those of `indices`."""
+        indices = indices or range(len(self.parameters))
+        for index in indices:
+            start, parameter = self.offsets[index] - self.offsets[indices.start], self.parameters[index]
             yield vector[start : start + parameter.numel()].view(parameter.shape)
-
-    def within(self, piece: slice) -> Iterator[tuple[Tensor, slice]]:
-        """The runs of parameters' values that lie in a piece of the flat vector, each with its place in the vector."""
-        first, last = bisect.bisect(self._offsets, piece.start) - 1, bisect.bisect_left(self._offsets, piece.stop)
-        for offset, parameter in zip(self._offsets[first:last], self.parameters[first:last], strict=True):
-            start, stop = max(piece.start, offset), min(piece.stop, offset + parameter.numel())
-            yield parameter.detach().reshape(-1)[start - offset : stop - offset], slice(start, stop)
 
     def reset_buffers(self, values: Sequence[Tensor] | None = None) -> None:
         for live, value in zip(self.live_buffers(), values or self.shared_buffers, strict=True):
@@ -128,13 +102,11 @@ class ModelTensors:
                 changed[index] = bytes(_raw(value.double() if value.is_floating_point() else value.long()))
         return changed
 
-    def merge_buffers(self, extras: Sequence[Extras], shares: Vector) -> None:
+    def merge_buffers(self, extras: Sequence[Extras], shares: Shares) -> None:
         """Floats are averaged over the peers that changed them; a counter or a flag is the heaviest peer's."""
         merged = list(self.shared_buffers)
         for index, old in enumerate(merged):
-            sent = [
-                (float(w), e.buffers[index]) for e, w in zip(extras, shares, strict=True) if index in e.buffers and w
-            ]
+            sent = [(w, e.buffers[index]) for e, w in zip(extras, shares, strict=True) if index in e.buffers and w]
             if not sent:
                 continue
             if old.is_floating_point():
@@ -149,15 +121,10 @@ class ModelTensors:
         self.shared_buffers = merged
 
     def named(self, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
-        specs = self.spec.parameters + self.spec.buffers
-        return {spec.name: tensor for spec, tensor in zip(specs, [*parameters, *self.shared_buffers], strict=True)}
+        return {spec.name: tensor for spec, tensor in zip(self.spec.parameters, parameters, strict=True)}
 
-    def in_order(self, named: Mapping[str, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The parameters and the buffers among stored tensors."""
-        for spec in self.spec.parameters + self.spec.buffers:
-            if spec.name not in named or _spec(spec.name, named[spec.name]) != spec:
-                raise DamagedError(f"{spec.name} is missing, or has the wrong shape")
-        return [named[spec.name] for spec in self.spec.parameters], [named[spec.name] for spec in self.spec.buffers]
+    def named_buffers(self) -> dict[str, Tensor]:
+        return {spec.name: tensor for spec, tensor in zip(self.spec.buffers, self.shared_buffers, strict=True)}
 
 
 def check_same_model(mine: ModelSpec, runs: ModelSpec) -> None:

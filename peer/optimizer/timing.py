@@ -17,7 +17,7 @@ class CutTiming:
     averaging_expiration: float
     batch_size: int = 0  # of the last batch
     _batch_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=2))  # one alone may hold a freeze
-    _wanted: int = 0
+    wanted: int = 0  # the samples that the leader counts on
     _deadline: float = math.inf
 
     @property
@@ -33,17 +33,17 @@ class CutTiming:
         self._batch_seconds.append(seconds)
 
     def begin(self, counted_on: int, now: float) -> None:
-        self._wanted = counted_on
+        self.wanted = counted_on
         self._deadline = now + 0.75 * self.averaging_expiration if self._batch_is_short else now
 
     def seconds_left(self, now: float) -> float | None:
         return self._deadline - now if now < self._deadline < math.inf else None
 
     def is_due(self, samples: int, now: float, *, between_batches: bool) -> bool:
-        if now >= self._deadline and samples < self._wanted:
+        if now >= self._deadline and samples < self.wanted:
             self.batch_size = 0  # the loop has paused: promise no more until it goes on
         # Never before the first batch, or a slow trainer might never contribute.
-        return samples > 0 and ((between_batches and samples >= self._wanted) or now >= self._deadline)
+        return samples > 0 and ((between_batches and samples >= self.wanted) or now >= self._deadline)
 
 
 class Occupancy:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from potluck.peer.optimizer.modes import Encoded
+from potluck.peer.optimizer.encoding import Encoded
 from potluck.peer.protocol import spans
 from potluck.peer.protocol.history import Work
 from potluck.peer.protocol.spans import Spans

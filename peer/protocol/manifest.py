@@ -12,7 +12,7 @@ from potluck.peer.protocol.signing import Signed, digest
 from potluck.peer.settings.arguments import MAX_COUNT, CollaborativeArguments, UpdateArguments
 from potluck.peer.settings.fields import Settings
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 AMENDABLE = {"learning_rate", "lr_scheduler_type", "warmup_steps", "total_steps", "target_batch_size"}
 SHARED_DATA, OWN_DATA = "shared by the founder", "each member's own"  # what a manifest's dataset can be
 DATA_PREFIX = "data-"  # of the run's files that hold shared data
@@ -48,6 +48,7 @@ class GroupSpec(Struct, frozen=True):
 class OptimizerSpec(Struct, frozen=True):
     name: str
     groups: tuple[GroupSpec, ...]
+    fused: bool = False  # the founder's is, and an auxiliary peer that rebuilds it then rounds as that does
 
     @property
     def rate(self) -> float:
@@ -75,7 +76,7 @@ class Rollback(Struct, frozen=True):
 class Manifest(Struct, frozen=True):
     purpose: ClassVar[str] = "manifest"
 
-    protocol: int
+    protocol: int  # that it was founded under
     nonce: bytes
     revision: Count
     settings: Values  # as the run was founded
@@ -131,7 +132,7 @@ class Run:
     @classmethod
     def open(cls, signed: Signed) -> Self:
         manifest = signed.open(Manifest)
-        if manifest.protocol != PROTOCOL_VERSION:
+        if not 1 <= manifest.protocol <= PROTOCOL_VERSION:
             raise UsageError(f"the run is of protocol {manifest.protocol}: install the Potluck that its founder has")
         rules = CollaborativeArguments().within(manifest.settings).settled()
         steps = sorted({0, *(amendment.step for amendment in manifest.amendments)}, reverse=True)

@@ -74,6 +74,7 @@ class Outcome(Struct, frozen=True):
 
     result: Hash | None = None
     squares: Annotated[tuple[Finite, ...], Meta(max_length=1024)] = ()  # of each contribution, in the parts it reduced
+    norm: Amount = 0.0  # of the result
     failure: Text | None = None
     other: PeerId | None = None  # the member with which it failed
     fault: Fault = "stream"
@@ -91,6 +92,8 @@ class Standing(Message, frozen=True, tag="Standing"):
     ready: bool = False  # its replica has applied `parent`
     samples: Count = 0  # that it would offer if asked now
     beats: Count = 0  # rises whenever its training loop shows life
+    ticks: Count = 0  # rises while it encodes or applies
+    prepared: Count = 0  # the samples in a contribution that it has kept from an earlier attempt
     rate: Amount = 0.0
     need: Annotated[int, Meta(ge=0, le=2**41)] = 0  # the least lease that keeps it busy
     lease: Spans = ()

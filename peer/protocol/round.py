@@ -19,7 +19,7 @@ from potluck.peer.protocol import screening, spans
 from potluck.peer.protocol.conduct import Conduct
 from potluck.peer.protocol.history import History, Member, Offence, Record, Work
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.messages import Directive, Fingerprint, Outcome, Phase, Standing
+from potluck.peer.protocol.messages import Directive, Fingerprint, Offer, Outcome, Phase, Standing
 from potluck.peer.protocol.spans import Spans
 
 # Unlike processors round a gradient step differently. This is a quarter of bfloat16's own rounding of a weight.
@@ -50,6 +50,7 @@ class _Seat:
     excused: bool = False  # neither counted nor waited for, until it shows progress
     repair_from: str | None = None
     rejected: int = 0
+    worked: float = -math.inf  # when its encoding last moved on
 
 
 class Round:
@@ -82,6 +83,7 @@ class Round:
         self._hold_deadline = now + _LONGEST_HOLD
         self._group: tuple[Member, ...] = ()
         self._last_failure: str | None = None
+        self._parent_digest: str | None = None
         members = parent.record.members
         self._seats = {member.peer: _Seat(now, late=member.late) for member in members}
         self._seats.setdefault(leader, _Seat(now))
@@ -122,6 +124,8 @@ class Round:
         if before and before.started == standing.started and before.serial >= standing.serial:
             return
         seat.heard, seat.standing, self._names[peer] = now, standing, name
+        if before and standing.ticks != before.ticks:
+            seat.worked = now
         if not before or standing.offer or (standing.beats, standing.ready) != (before.beats, before.ready):
             seat.excused = False
         if standing.phase is None:  # it has come anew, as it does after a repair
@@ -166,9 +170,17 @@ class Round:
         may_cut = self.phase == "collecting" and now >= self._retry_at and not self.held_for(now)
         if may_cut and self._enough(list(self._counted().values())):
             self.phase, self._deadline = "cutting", now + self._expiration
-            self._counted_on = self._counted()
-        if self.phase == "cutting" and (now >= self._deadline or not self._awaited()):
+            counted, standings = self._counted(), self.standings()
+            prepared = {peer: min(count, standings[peer].prepared) for peer, count in counted.items()}
+            self._counted_on = prepared if self._enough(list(prepared.values())) else counted
+        if self.phase == "cutting" and not any(self._has_time(peer, now) for peer in self._awaited()):
             self._close_group()
+
+    def _has_time(self, peer: str, now: float) -> bool:
+        """The deadline bounds silence. A trainer that is still encoding its samples is not a straggler."""
+        seat = self._seats[peer]
+        encoding = seat.standing and seat.standing.samples and now - seat.worked < patience(self._expiration)
+        return now < self._deadline + (_LONGEST_HOLD if encoding else 0)
 
     def directive_for(self, peer: str, now: float) -> Directive:
         seat = self._seats[peer]
@@ -257,7 +269,7 @@ class Round:
         self._leases[peer] = lease
 
     def _close_group(self) -> None:
-        for peer in self._awaited():
+        for peer in (missing := self._awaited()):
             self._seats[peer].late = self._seats[peer].excused = True
         barred = self._barred()
         # Only those that answered the call for offers are known to be there for the exchange.
@@ -272,7 +284,7 @@ class Round:
         sound = [peer for peer in offers if peer not in barred and not self._seats[peer].repair_from]
         works = self._screen({peer: work for peer in sound if (work := offers[peer].work)})
         if not self._enough([work.samples for work in works.values()]):
-            return self._start_over(None)
+            return self._start_over(self._shortfall(works, missing, offers))
         shares = self._shares(present)
         self._group = tuple(
             Member(
@@ -291,6 +303,17 @@ class Round:
         )
         self.phase = "exchanging"
 
+    def _shortfall(self, works: dict[str, Work], missing: list[str], offers: dict[str, Offer]) -> str:
+        causes = [f"{peer} made no offer in {self._expiration:g} s" for peer in missing]
+        for peer in offers.keys() - works.keys():
+            if self._seats[peer].repair_from:
+                causes.append(f"the weights of {peer} have drifted")
+            elif offers[peer].work:
+                causes.append(f"the work of {peer} was left out")
+        samples, trainers = sum(work.samples for work in works.values()), self.run.rules.min_trainers
+        need = f"it has {samples} of {self._target} samples, from {len(works)} of at least {trainers} trainers"
+        return f"{need}: {', '.join(causes) or 'a trainer has left, or offered fewer than it had reported'}"
+
     def _screen(self, works: dict[str, Work]) -> dict[str, Work]:
         # History moves on only with steps, so a lone trainer whose norm has really risen has to be believed in the end.
         lone = len(works) == 1 and self._at_work() <= works.keys()
@@ -305,10 +328,11 @@ class Round:
     def _find_drifted(self, weights: dict[str, Fingerprint]) -> None:
         tolerance = DRIFT_TOLERANCE if self.run.rules.sync == "gradients" else 0.0
         distinct = Counter(weights.values())
-        if len(distinct) < 2:
+        if not distinct:
             return
         support = {a: sum(count for b, count in distinct.items() if drift(a, b) <= tolerance) for a in distinct}
         reference = max(weights, key=lambda peer: (support[weights[peer]], peer == self.leader))
+        self._parent_digest = weights[reference].digest
         for peer, fingerprint in weights.items():
             if drift(weights[reference], fingerprint) > tolerance:
                 self._seats[peer].repair_from = reference
@@ -345,7 +369,9 @@ class Round:
             if screening.exceeds(sum(abs(squares[index]) for squares in measured if index < len(squares)), work.norm):
                 failure = f"the contribution of {peer} is larger than it declared"
                 return self._fail(self.leader, Outcome(failure=failure, other=peer, fault="contribution"), failure)
-        self._commit(results[self.leader], now)
+        own = outcomes[self.leader]
+        assert own is not None
+        self._commit(results[self.leader], own.norm, now)
 
     def _fail(self, reporter: str, outcome: Outcome, failure: str) -> None:
         other = next((member for member in self._group if member.peer == outcome.other), None)
@@ -354,7 +380,7 @@ class Round:
             self._seats[other.peer].rejected = other.work.number
         self._start_over(failure)
 
-    def _commit(self, result: str, now: float) -> None:
+    def _commit(self, result: str, norm: float, now: float) -> None:
         self.committed_at = now
         works = [member.work for member in self._group if member.work]
         parent = self.parent.record
@@ -374,14 +400,16 @@ class Round:
             offences={peer: Offence(self._names.get(peer), why[:400]) for peer, why in self.conduct.offences.items()},
             barred=self.conduct.barred,
             seconds=now - self._began,
+            norm=norm,
+            parent_digest=self._parent_digest,
         )
 
     def _unread_lease(self, peer: str, unread: Spans) -> Spans:
         return spans.common(self._leases.get(peer, ()), unread)
 
-    def _start_over(self, failure: str | None) -> None:
+    def _start_over(self, failure: str) -> None:
         self._attempts += 1
-        self.phase, self._group, self._last_failure = "collecting", (), failure and failure[:400]
+        self.phase, self._group, self._last_failure = "collecting", (), failure[:400]
 
 
 def _gaps_of(standing: Standing) -> Spans:

@@ -158,8 +158,8 @@ class CollaborativeArguments(Settings):
     expected_drift_rate: float = setting(0.2, "The same, as a share of the swarm; the larger one counts", least=0)
     performance_ema_alpha: float = setting(0.1, "Weight of the newest batch in this peer's speed", above=0, most=1)
     metadata_expiration: float = setting(120.0, "Seconds that a silent peer stays listed in the DHT", least=1)
-    reuse_grad_buffers: bool = setting(
-        True, "Keep no gradients on the device but the model's own, by summing in host memory. Same result either way"
+    reuse_grad_buffers: bool | None = setting(
+        None, "Keep the sum of gradients, or local mode's two copies, in host memory; unset means if the device is full"
     )
 
     def __post_init__(self) -> None:

@@ -11,14 +11,18 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 import msgspec
+from blake3 import blake3
 
 from potluck.peer.errors import DamagedError, UsageError, one_line
 from potluck.peer.protocol.history import Hash, History, SavedHistory
-from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.signing import Signed, digest
+from potluck.peer.protocol.manifest import Run, TensorSpec
+from potluck.peer.protocol.signing import Signed
 from potluck.peer.storage import files
+from potluck.peer.storage.hashing import piece_hash
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SHARD_BYTES = 2**24
+_HASHES: dict[int, Any] = {1: hashlib.sha256, 2: blake3}  # by format
 _INDEX = "state.json"
 _SIGNS_OF_DAMAGE = (
     zipfile.BadZipFile,
@@ -42,21 +46,21 @@ class Index(msgspec.Struct):
     manifest: Signed
     history: SavedHistory
     owner: str | None  # the peer whose own state is in here; None in a snapshot
-    state: dict[str, Any]  # by section; a tensor in it is a reference into that section's safetensors files
+    state: dict[str, Any]  # by section; a tensor in it is a reference to one of that section's
     entries: dict[str, Hash]
+    tensors: dict[str, tuple[TensorSpec, ...]] = {}  # by section, as they lie in its shards
 
 
-def write_archive(path: Path, index: Index, entries: Iterable[tuple[str, bytes | Path]]) -> None:
+def write_archive(path: Path, index: Index, entries: Iterable[tuple[str, bytes | memoryview | Path]]) -> None:
     """Writes the entries one at a time, and then the index with their hashes."""
     with files.atomically(path, mode=0o600) as file, zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
         for name, source in entries:
             if isinstance(source, Path):
                 archive.write(source, name)
-                index.entries[name] = files.hash_of(source)
+                index.entries[name] = files.hash_of(source, blake3)
             else:
                 archive.writestr(name, source)
-                index.entries[name] = digest(source)
-            del source  # it can be a large tensor, and the next is made before the name is bound again
+                index.entries[name] = piece_hash(source)
         archive.writestr(_INDEX, msgspec.json.encode(index))
 
 
@@ -86,16 +90,17 @@ class Archive:
         with _opened(path, file) as archive:
             text = archive.read(_INDEX)
             version = msgspec.json.decode(text, type=_Version).format_version
-            if version != FORMAT_VERSION:
+            if version not in _HASHES:
                 raise UsageError(f"{path} has format version {version}, which needs a newer Potluck")
             index = msgspec.json.decode(text, type=Index)
             return cls(path, index, Run.open(index.manifest), History.restore(index.history))
 
     def verified(self) -> Self:
+        kind = _HASHES[self.index.format_version]
         with _opened(self.path) as archive:
             for name, expected in self.index.entries.items():
                 with archive.open(name) as entry:
-                    if hashlib.file_digest(entry, "sha256").hexdigest() != expected:  # type: ignore[call-overload]
+                    if hashlib.file_digest(entry, kind).hexdigest() != expected:  # type: ignore[call-overload]
                         raise DamagedError(f"{name} does not match its hash")
         return self
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from potluck.peer.errors import PotluckError
 
@@ -42,6 +42,6 @@ def write(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = True) -
         file.write(data)
 
 
-def hash_of(path: Path) -> str:
+def hash_of(path: Path, kind: Any = hashlib.sha256) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return str(hashlib.file_digest(file, kind).hexdigest())

@@ -1,30 +1,60 @@
-"""A snapshot of the shared state and the results of the latest steps: enough to recover, and to bring others up."""
+"""A snapshot of the shared state and the results of the latest steps: enough to recover, and to bring others up.
 
-import contextlib
+A step's file is the one into which its result was received: four zero bytes, the parts in the order of their arrival,
+a table of them with the record, and the table's length. In format 1 that length and the table came first.
+"""
+
+import hashlib
+import shutil
 from collections.abc import Collection, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import IO
 
 import msgspec
 
-from potluck.peer.codecs.scheme import result_hash
 from potluck.peer.errors import DamagedError
 from potluck.peer.protocol.history import Count, History, Step
 from potluck.peer.protocol.signing import Signed
 from potluck.peer.storage import files
 from potluck.peer.storage.archive import Archive
-from potluck.peer.storage.spool import Spool
+from potluck.peer.storage.hashing import piece_hash, root_hash
+from potluck.peer.storage.spool import FIRST_OFFSET, Spool
 
-_LENGTH_BYTES = 4
+FORMAT_VERSION = 2
+_LENGTH_BYTES = FIRST_OFFSET
 
 
-class _Header(msgspec.Struct):
-    """A step's file is this header's length, the header, and the parts of the result."""
-
+class _Table(msgspec.Struct):
     format: int
     record: Signed
     lengths: list[Count]
+    offsets: list[Count] = []
+
+
+def _result_hash(result: Sequence[bytes], format: int) -> str:
+    if format > 1:
+        return root_hash(map(piece_hash, result))
+    sha = hashlib.sha256()
+    for part in result:
+        sha.update(len(part).to_bytes(8, "little"))
+        sha.update(part)
+    return sha.hexdigest()
+
+
+def _read_table(path: Path) -> _Table:
+    with path.open("rb") as file:
+        size, length = path.stat().st_size, int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        if not length:
+            end = file.seek(max(size - _LENGTH_BYTES, 0))
+            length = min(int.from_bytes(file.read(), "little"), end)
+            file.seek(end - length)
+        table = msgspec.msgpack.decode(file.read(min(length, size)), type=_Table)
+        if table.format == 1:
+            table.offsets = list(accumulate(table.lengths, initial=file.tell()))[:-1]
+    ends = map(sum, zip(table.offsets, table.lengths, strict=True))
+    if max(sum(table.lengths), *ends, 0) > size:
+        raise ValueError("its parts lie outside it")
+    return table
 
 
 class Journal:
@@ -32,39 +62,43 @@ class Journal:
         self._root = root
         self.snapshot = root / "snapshot.zip"
         self.download = root / "download.zip"
+        self.outgoing = root / "outgoing"  # the main process's spools
+        self.incoming = root / "incoming"  # and the network process's
 
     def path(self, step: int, parent: str) -> Path:
         return self._root / f"{step:09d}-{parent[:16]}.step"
 
-    def write(self, step: Step, result: Sequence[bytes]) -> None:
-        header = msgspec.msgpack.encode(_Header(1, step.signed, list(map(len, result))))
-        with files.atomically(self.path(step.record.step, step.record.parent), durable=False) as file:
-            file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
-            file.writelines(result)
+    def write(self, step: Step, result: Spool) -> None:
+        """Takes the result's file over."""
+        offsets, lengths = map(list, zip(*result.places, strict=True))
+        table = msgspec.msgpack.encode(_Table(FORMAT_VERSION, step.signed, lengths, offsets))
+        result.append(table + len(table).to_bytes(_LENGTH_BYTES, "little"))
+        self.take_in(step, result.path)
 
-    def unpack(self, file: IO[bytes], step: int, parent: str) -> tuple[Step, Spool]:
-        """Takes `file` over."""
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(file.close)
-            size, _ = file.seek(0, 2), file.seek(0)
-            length = min(int.from_bytes(file.read(_LENGTH_BYTES), "little"), size)
-            try:
-                header = msgspec.msgpack.decode(file.read(length), type=_Header)
-            except (msgspec.DecodeError, UnicodeError) as error:
-                raise DamagedError(f"step {step} is malformed: {error}") from None
-            opened, offsets = Step.open(header.record), list(accumulate(header.lengths, initial=file.tell()))
-            result, record = Spool(file, self._root, zip(offsets, header.lengths, strict=False)), opened.record
-            if (record.step, record.parent, offsets[-1]) != (step, parent, size) or record.result != result_hash(
-                result
-            ):
-                raise DamagedError(f"the result of step {step} does not match its record")
-            on_failure.pop_all()
+    def take_in(self, step: Step, path: Path) -> None:
+        try:
+            path.replace(self.path(step.record.step, step.record.parent))
+        except OSError as error:
+            raise files.write_failure(self._root, error) from error
+
+    def unpack(self, path: Path, step: int, parent: str, *, checked: bool = False) -> tuple[Step, Spool]:
+        """`checked` if the network process has only just stored it, so that it need not be hashed again."""
+        try:
+            table = _read_table(path)
+        except ValueError as error:
+            raise DamagedError(f"step {step} is malformed: {error}") from None
+        opened, result = Step.open(table.record), Spool(path, zip(table.offsets, table.lengths, strict=True))
+        record = opened.record
+        if (record.step, record.parent) != (step, parent) or not (
+            checked or record.result == _result_hash(result, table.format)
+        ):
+            raise DamagedError(f"the result of step {step} does not match its record")
         return opened, result
 
-    def read_after(self, parent: Step) -> tuple[Step, Spool] | None:
+    def read_after(self, parent: Step, *, checked: bool = False) -> tuple[Step, Spool] | None:
         number = parent.record.step + 1
         try:
-            return self.unpack(self.path(number, parent.id).open("rb"), number, parent.id)
+            return self.unpack(self.path(number, parent.id), number, parent.id, checked=checked)
         except (FileNotFoundError, DamagedError):
             return None  # a power cut can leave the last ones half written; other peers have them too
 
@@ -84,3 +118,8 @@ class Journal:
         for path in self._root.glob("*.step"):
             if path not in kept:
                 path.unlink(missing_ok=True)
+
+    def clear_spools(self) -> None:
+        """Those that a process has left behind."""
+        for folder in (self.outgoing, self.incoming):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,50 +1,60 @@
-"""The parts of a contribution or a result, which go to disk when they are large."""
+"""The parts of a contribution or a result, in one file that both of a peer's processes can read."""
 
-import tempfile
+import os
+import secrets
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import IO, Self
+from typing import Self
 
 from potluck.peer.storage.files import write_failure
 
-_IN_MEMORY_BYTES = 2**24
-
-
-def scratch_file(folder: Path) -> IO[bytes]:
-    """It has no name, so not even a kill leaves it behind. The system's folder for such files may be in memory."""
-    return tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(folder))
+Place = tuple[int, int]  # a part's offset and length
+FIRST_OFFSET = 4  # room for the mark that makes a result's file a step of the journal
 
 
 class Spool(Sequence[bytes]):
-    """Owns `file`, in which `places` gives each part's offset and length. Threads may share it."""
+    """Threads may share it. It is not mapped: that reads no faster, and a full disk would end the process."""
 
-    def __init__(self, file: IO[bytes], folder: Path, places: Iterable[tuple[int, int]] = ()) -> None:
-        self._file, self._folder, self._places = file, folder, dict(enumerate(places))
-        self._lock = threading.Lock()
-        weakref.finalize(self, file.close)
+    def __init__(self, path: Path, places: Iterable[Place] = (), flags: int = os.O_RDONLY) -> None:
+        self.path, self._descriptor = path, os.open(path, flags, 0o600)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._places, self._end, self._lock = dict(enumerate(places)), FIRST_OFFSET, threading.Lock()
 
     @classmethod
-    def of(cls, parts: Iterable[bytes], folder: Path) -> Self:
-        spool = cls(scratch_file(folder), folder)
-        for index, part in enumerate(parts):
-            spool.put(index, part)
+    def create(cls, folder: Path) -> Self:
+        """Its file goes when it does, unless that has been renamed."""
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            spool = cls(folder / secrets.token_hex(8), flags=os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        except OSError as error:
+            raise write_failure(folder, error) from error
+        weakref.finalize(spool, spool.path.unlink, missing_ok=True)
         return spool
 
+    @property
+    def places(self) -> list[Place]:
+        return [self._places[index] for index in range(len(self))]
+
     def put(self, index: int, part: bytes) -> None:
+        self._places[index] = self.append(part), len(part)
+
+    def append(self, data: bytes) -> int:
+        """Returns its offset."""
+        with self._lock:
+            offset, self._end = self._end, self._end + len(data)
         try:
-            with self._lock:
-                self._places[index] = self._file.seek(0, 2), self._file.write(part)
-                self._file.flush()
+            written = 0
+            while written < len(data):
+                written += os.pwrite(self._descriptor, memoryview(data)[written:], offset + written)
         except OSError as error:
-            raise write_failure(self._folder, error) from error
+            raise write_failure(self.path.parent, error) from error
+        return offset
 
     def __len__(self) -> int:
         return len(self._places)
 
     def __getitem__(self, index: int) -> bytes:  # type: ignore[override]
         offset, length = self._places[range(len(self))[index]]
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.read(length)
+        return os.pread(self._descriptor, length, offset)

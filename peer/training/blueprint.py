@@ -2,7 +2,7 @@
 
 import functools
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -148,10 +148,9 @@ class Packed(msgspec.Struct):
         return Blueprint(trainer_arguments(self.settings), Path(self.run_files), Path(self.cache))
 
 
-def loaded(model: Any, shards: Iterable[Mapping[str, torch.Tensor]]) -> Any:
+def loaded(model: Any, values: Mapping[str, torch.Tensor]) -> Any:
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     with torch.no_grad():
-        for shard in shards:
-            for name, value in shard.items():
-                tensors[name].copy_(value)
+        for name, value in values.items():
+            tensors[name].copy_(value)
     return model

@@ -45,18 +45,18 @@ def wrap(owner, name):
     return install
 
 
-def spoil(note, parts, scheme, fault):
-    import numpy as np
+def spoil(offer, parts, scheme, fault):
+    import torch
     from msgspec.structs import replace
 
-    work, parts, kind = note.offer.work, list(parts), fault["kind"]
+    work, parts, kind = offer.work, list(parts), fault["kind"]
     if kind in ("scale", "noise"):
-        pieces = [values for _, values in scheme.decode(parts)]
+        pieces = list(map(scheme.codec.decode, parts, scheme.sizes))
         if kind == "noise":
-            size = work.norm / scheme.size**0.5
-            pieces = [np.random.standard_normal(len(values)).astype("f4") * np.float32(size) for values in pieces]
-        parts[:-1] = [scheme.codec.encode(values * np.float32(fault["by"])) for values in pieces]
-        work = work if fault.get("hidden") else replace(work, norm=scheme.norm(parts))
+            pieces = [torch.randn_like(values) * work.norm / scheme.size**0.5 for values in pieces]
+        parts[:-1] = [scheme.codec.encode(values * fault["by"]) for values in pieces]
+        norm = float(torch.cat(list(map(scheme.codec.decode, parts, scheme.sizes))).norm())
+        work = work if fault.get("hidden") else replace(work, norm=norm)
     elif kind == "claim":
         work = replace(work, **{fault["field"]: getattr(work, fault["field"]) * 10_000})
     else:
@@ -66,7 +66,7 @@ def spoil(note, parts, scheme, fault):
             "oversized": lambda _: bytes(2**22),
         }
         parts[:-1] = map(spoilt[kind], parts[:-1])
-    return replace(note, offer=replace(note.offer, work=work)), parts
+    return replace(offer, work=work), parts
 
 
 def forge(state):
@@ -93,10 +93,12 @@ def install():
 
     @wrap(node.Node, "handle")
     def _(handle, self, note):
+        handle(self, note)
         kinds = ("scale", "noise", "claim", "nan", "shape", "oversized")
-        if isinstance(note, ipc.Contribution) and note.offer.work and (fault := armed(*kinds)):
-            note, self._parts = spoil(note, self._parts, self._state.scheme, fault)
-        return handle(self, note)
+        if isinstance(note, ipc.Contribution) and self._state.contribution.offer.work and (fault := armed(*kinds)):
+            state = self._state
+            offer, state.parts = spoil(state.contribution.offer, state.parts, state.scheme, fault)
+            state.contribution = replace(state.contribution, offer=offer)
 
     @wrap(attendance.Attendance, "_follow")
     def _(follow, self, directive):
@@ -111,9 +113,9 @@ def install():
             return reduced
         if index == self._scheme.part_count - 1:
             return bundle([b"rubbish"] * len(self._shares))  # whole, or the reducer itself would trip over it
-        codec, piece = self._scheme.codec, self._scheme.pieces[index]
-        values = codec.decode_result(reduced, self._shares, piece.stop - piece.start)
-        return self._scheme.reduce(index, [codec.encode(values * 1000)] * len(self._shares), self._shares)[0]
+        scheme = self._scheme
+        values = scheme.merge.values([reduced], self._shares, [scheme.sizes[index]], lambda tensor: tensor)
+        return scheme.reduce(index, [scheme.codec.encode(values * 1000)] * len(self._shares), self._shares).part
 
     @wrap(exchange.Exchange, "complete")
     async def _(complete, self):
