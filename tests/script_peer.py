@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from toy import Toy, loss_at
+from toy import DEVICE, Toy, loss_at
 
 from potluck import CollaborativeArguments, CollaborativeOptimizer, TrainingPeerArguments, UpdateArguments
 
@@ -18,7 +18,7 @@ gc.disable()  # starts and ends a second sooner
 options = json.loads(sys.argv[1])
 logging.basicConfig(level=logging.INFO)
 torch.set_num_threads(options.get("threads", 1))
-model = Toy(batch_norm=options.get("batch_norm", True))
+model = Toy(batch_norm=options.get("batch_norm", True)).to(DEVICE)
 
 with CollaborativeOptimizer(
     model,
@@ -41,5 +41,7 @@ with CollaborativeOptimizer(
             tally.write("." * size)
         optimizer.step(batch_size=size, weight=weight, loss=loss)
 
-save_file({name: tensor.clone() for name, tensor in model.state_dict().items()}, folder / "final.safetensors")
+save_file(
+    {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}, folder / "final.safetensors"
+)
 gc.freeze()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import shlex
 import shutil
@@ -13,13 +14,26 @@ from pathlib import Path
 
 import psutil
 import pytest
-from warm_start import WarmProcess
+from warm_start import DEVICE_FOLDER, WarmProcess
 
 POTLUCK = [sys.executable, "-m", "potluck"]
 SCRIPT = Path(__file__).with_name("script_peer.py")
 LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
 PATIENCE = int(os.environ.get("POTLUCK_TEST_PATIENCE", 120))
 FAULTY = {"PYTHONPATH": str(Path(__file__).with_name("faults"))}
+
+
+def on_device(**options):
+    """The environment of a peer on the stand-in accelerator of device/stand_in.py. It can be joined to FAULTY with `|`.
+
+    memory: its size in bytes. bf16=False: that type is only emulated. broken=True: every kernel fails, as on an
+    unsupported card. one_thread=True: like MPS, it has no streams or float64, and logs a second thread as a violation.
+    """
+    assert options.keys() <= {"memory", "bf16", "broken", "one_thread"}
+    return {"POTLUCK_TEST_DEVICE": json.dumps(options)}
+
+
+ON_DEVICE = on_device()
 
 
 def needs(*programs, root=False):
@@ -43,18 +57,26 @@ def wait_until(condition, what, timeout=PATIENCE):
     return result
 
 
+def read_lines(path):
+    """The JSON of each whole line, in a file that may be growing or not yet there."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
 class Peer:
     def __init__(self, command, folder, env, warm, cwd=None):
         self.command, self.folder, self.env = command, folder, env
         self.cwd = cwd or folder.parent
         self.log = self.cwd / f"{folder.name}.log"
         self._first, self._last = len(self._all_events()), None
+        self._began, self._ended = time.time(), math.inf
         self.log.write_text("")
         # Libraries read their own variables when they are imported, and a warm process is past that.
         warm &= sys.executable in (command[0], command[0] == "ip" and command[4]) and all(
             name.startswith(("PYTHONPATH", "FAULT", "POTLUCK", "HF_TOKEN", "WANDB")) for name in env
         )
         env = {**os.environ, "OMP_NUM_THREADS": "1", "FAULT_FOLDER": str(folder), **env}
+        if "POTLUCK_TEST_DEVICE" in env:
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [DEVICE_FOLDER, env.get("PYTHONPATH")]))
         if warm:
             self.process = WarmProcess(command, self.log, self.cwd, env)
             return
@@ -64,12 +86,36 @@ class Peer:
             )
 
     def _all_events(self):
-        path = self.folder / "events.jsonl"
-        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+        return read_lines(self.folder / "events.jsonl")
 
     def events(self, name):
         """Those of this process, and not of others before or after it in the same folder."""
         return [event for event in self._all_events()[self._first : self._last] if event["event"] == name]
+
+    def device_log(self, kind=None, steps=None, **where):
+        """What the stand-in accelerator has logged: all of it, or what lies between two step events, as steps=(3, 4).
+
+        Every entry has kind, time, pid, thread, side_stream and caller. The kinds, with their own fields, are
+        transfer (direction: to_host or to_device, bytes, pinned), sync (why), out_of_memory (bytes),
+        violation (during, other), and step_called and step_returned around each CollaborativeOptimizer.step().
+        """
+        start, stop = [self.steps[step]["time"] for step in steps] if steps else (self._began, self._ended)
+        where |= {"kind": kind} if kind else {}
+        entries = read_lines(self.folder / "device.jsonl")
+        return [entry for entry in entries if start <= entry["time"] < stop and where.items() <= entry.items()]
+
+    def bytes_moved(self, steps=None, **where):
+        return sum(entry["bytes"] for entry in self.device_log("transfer", steps, **where))
+
+    def by_batch(self, kind, steps=None, thread="MainThread"):
+        """A list of one thread's entries for each batch, from one return of the optimizer's step() to the next."""
+        batches = [[]]
+        for entry in self.device_log(steps=steps, thread=thread):
+            if entry["kind"] == "step_returned":
+                batches.append([])
+            elif entry["kind"] == kind:
+                batches[-1].append(entry)
+        return batches[1:-1]
 
     @property
     def output(self):
@@ -105,7 +151,12 @@ class Peer:
         return shlex.split(lines[0])
 
     def arm(self, kind=None, **details):
-        """Sets the fault that faults/sitecustomize.py acts out in this peer, or ends it."""
+        """Sets the fault that faults/sitecustomize.py acts out in this peer, or ends it.
+
+        On the stand-in accelerator, "out_of_memory" fails the next `times` (1) allocations of `at_least` (4096) bytes,
+        and only those whose `thread` and `caller` contain these words, if they are given.
+        """
+        self.folder.mkdir(exist_ok=True)
         (self.folder / "fault").unlink(missing_ok=True)
         if kind:
             (self.folder / "fault.fired").unlink(missing_ok=True)
@@ -165,7 +216,7 @@ class Swarm:
 
     def again(self, peer):
         peer.process.wait(PATIENCE)
-        peer._last = len(peer._all_events())
+        peer._last, peer._ended = len(peer._all_events()), time.time()
         return self.start(peer.folder, peer.command, peer.env, peer.cwd)
 
     def close(self):

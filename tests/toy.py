@@ -1,8 +1,11 @@
 """A small model and endless data, the same in every process."""
 
+import os
+
 import torch
 from torch import nn
 
+DEVICE = torch.accelerator.current_accelerator() if "POTLUCK_TEST_DEVICE" in os.environ else torch.device("cpu")
 _generator = torch.Generator().manual_seed(0)
 INPUTS = torch.randn(4096, 3, 16, generator=_generator)
 TARGETS = (INPUTS @ torch.randn(16, 1, generator=_generator)).tanh()
@@ -29,4 +32,11 @@ def loss_at(model, positions):
     """The mean loss over these samples' scored tokens, of which each has one to three, and how many those are."""
     rows = torch.tensor(positions) % len(INPUTS)
     scored = torch.arange(3) <= (rows % 3)[:, None]
-    return (model(INPUTS[rows][scored]) - TARGETS[rows][scored]).square().mean(), int(scored.sum())
+    inputs, targets = (_beside(model, data[rows][scored]) for data in (INPUTS, TARGETS))
+    return (model(inputs) - targets).square().mean(), int(scored.sum())
+
+
+def _beside(model, data):
+    """Without a host sync, so that those that a test counts are Potluck's."""
+    device = next(model.parameters()).device
+    return data if device.type == "cpu" else data.pin_memory().to(device, non_blocking=True)

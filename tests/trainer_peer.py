@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
+from toy import DEVICE
 
 from potluck import (
     CollaborativeArguments,
@@ -30,7 +31,7 @@ if kind == "classifier":  # it accepts num_items_in_batch and ignores it
 else:  # Trainer does not see that it shifts its labels
     config = transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0)
     model = transformers.GPT2LMHeadModel(config)
-twin, untrained = copy.deepcopy(model), copy.deepcopy(model)
+twin, untrained = copy.deepcopy(model).to(DEVICE), copy.deepcopy(model)
 data = [{"input_ids": torch.randint(1, 32, (2 + 7 * number % 13,)), "note": "unused"} for number in range(COUNT)]
 
 
@@ -47,7 +48,8 @@ def rounds(**more):
 
 args = transformers.TrainingArguments(
     "out",
-    use_cpu=True,
+    use_cpu=DEVICE.type == "cpu",
+    optim="adamw_torch_fused",
     per_device_train_batch_size=2,
     gradient_accumulation_steps=3,
     num_train_epochs=2,
@@ -66,7 +68,7 @@ args = transformers.TrainingArguments(
 trainer = CollaborativeTrainer(
     model, args, collate, data, data[:4], peer_args=TrainingPeerArguments(host_maddrs=LOOPBACK), collab_args=rounds()
 )
-trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024)  # as fp16 has on a GPU
+trainer.accelerator.scaler = torch.amp.GradScaler(DEVICE.type, init_scale=1024)  # as fp16 has on a GPU
 output = trainer.train()
 
 reports = []
@@ -82,14 +84,15 @@ with CollaborativeOptimizer(
         places = [divmod(position, COUNT) for position in optimizer.take_samples(BATCH)]
         indices = [shuffled([place], COUNT, (SEED, passes))[0] for passes, place in places]
         batch = collate([{"input_ids": data[index]["input_ids"]} for index in indices])
-        loss = twin(**batch).loss
+        loss = twin(**{name: values.to(DEVICE) for name, values in batch.items()}).loss
         loss.backward()
         weight = BATCH if kind == "classifier" else int((batch["labels"][:, 1:] != -100).sum())
         optimizer.step(batch_size=BATCH, weight=weight, loss=loss)
 
 
 def distance(other):
-    return max((a - b).abs().max().item() for a, b in zip(model.parameters(), other.parameters(), strict=True))
+    pairs = zip(model.parameters(), other.parameters(), strict=True)
+    return max((a.cpu() - b.cpu()).abs().max().item() for a, b in pairs)
 
 
 result = {

@@ -4,13 +4,16 @@ That takes a tenth of the time. Tests of signals, `potluck local` and Docker sta
 """
 
 import ctypes
+import importlib
 import logging
 import multiprocessing
 import os
 import runpy
 import sys
 import types
+from pathlib import Path
 
+DEVICE_FOLDER = str(Path(__file__).with_name("device"))
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["torch._dynamo", "hivemind", "potluck.peer.training.loop", "potluck.aux.service", "peft", "datasets", "pytest"]
@@ -31,7 +34,7 @@ class _NetworkProcess:
             os.environ.update(env)
             logging.getLogger("hivemind").setLevel(env["HIVEMIND_LOGLEVEL"])
             if "faults" in env.get("PYTHONPATH", ""):
-                runpy.run_path(f"{env['PYTHONPATH']}/sitecustomize.py")["install"]()
+                runpy.run_path(str(Path(__file__).with_name("faults") / "sitecustomize.py"))["install"]()
             sys.argv = command[3:]
             runpy.run_module(sys.argv[0], run_name="__main__")
         finally:
@@ -57,6 +60,9 @@ def _become(command, log, cwd, env):
         stream.reconfigure(line_buffering=True)
     os.chdir(cwd)
     os.environ.update(env)
+    if "POTLUCK_TEST_DEVICE" in env:  # the network process is a fork, in which the device is absent
+        sys.path.append(DEVICE_FOLDER)
+        importlib.import_module("stand_in").install()
     sys.argv = words[1:] if words[0] == "-m" else words
     (runpy.run_module if words[0] == "-m" else runpy.run_path)(sys.argv[0], run_name="__main__")
 
