@@ -97,7 +97,8 @@ class Peer:
 
         Every entry has kind, time, pid, thread, side_stream and caller. The kinds, with their own fields, are
         transfer (direction: to_host or to_device, bytes, pinned), sync (why), out_of_memory (bytes),
-        violation (during, other), and step_called and step_returned around each CollaborativeOptimizer.step().
+        violation (during, other), hub_kernels (where transformers would fetch some for a GPU), and step_called and
+        step_returned around each CollaborativeOptimizer.step().
         """
         start, stop = [self.steps[step]["time"] for step in steps] if steps else (self._began, self._ended)
         where |= {"kind": kind} if kind else {}

@@ -84,6 +84,7 @@ def test_it_computes_what_the_cpu_does():
         scaler.update()
         torch.save(weight.detach(), saved)
         views = [values.view(dtype) for dtype in (torch.uint8, torch.int32, torch.int64)]
+        views += [views[1] & 0xFF00 | 1, views[1] >> 3, views[0] % 7, 2**values]
         return [out, weight.grad, torch.load(io.BytesIO(saved.getvalue())), *views]
 
     results = compute(DEVICE)
@@ -131,6 +132,21 @@ def test_its_memory_runs_out():
     with pytest.raises(torch.OutOfMemoryError):
         allocate(600)
     assert module.is_bf16_supported() and not module.is_bf16_supported(including_emulation=False)
+
+
+@in_process()
+def test_a_forked_network_process_does_not_have_it():
+    if not (child := os.fork()):
+        os._exit(torch.accelerator.is_available())
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@in_process()
+def test_it_logs_a_wish_for_kernels_from_the_hub():
+    import kernels
+
+    kernels.kernelize(torch.nn.Linear(1, 1), mode=kernels.Mode.TRAINING, device=DEVICE)
+    assert [entry["kind"] for entry in read_lines(Path("peer/device.jsonl"))] == ["hub_kernels"]
 
 
 @in_process(broken=True)

@@ -7,6 +7,7 @@ no cache, rounding or fragmentation. Random numbers are the CPU's, and there is 
 
 import contextlib
 import functools
+import importlib
 import os
 import types
 
@@ -150,6 +151,14 @@ def _mark(kind, optimizer, *_):
         record(kind)
 
 
+def _log_hub_kernels():
+    """On CUDA, transformers would fetch kernels from the Hub here. It would refuse a device that it does not know."""
+    with contextlib.suppress(ImportError):
+        layers = importlib.import_module("kernels._internals.layer.kernelize")
+        validate = layers._validate_device_type
+        layers._validate_device_type = lambda kind: record("hub_kernels") if kind == NAME else validate(kind)
+
+
 def install():
     backend_registration._setup_privateuseone_for_python_backend(NAME, _device_module())
     kernels.register()
@@ -169,4 +178,5 @@ def install():
     if OPTIONS.get("one_thread"):
         torch.nn.modules.module.register_module_forward_pre_hook(threads.begin_batch)
         register_optimizer_step_pre_hook(threads.end_batch)
+    _log_hub_kernels()
     os.environ["ACCELERATE_TORCH_DEVICE"] = f"{NAME}:0"  # Trainer looks only for the devices that it knows by name

@@ -86,11 +86,14 @@ def _count_indexing(indices, values=None):
 def _describe(op):
     arguments = op._schema.arguments
     written = {argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write}
-    return op._schema.name.removeprefix("aten::"), [argument.name for argument in arguments], written
+    name = op._schema.name.removeprefix("aten::")
+    tensors = {argument.name for argument in arguments if isinstance(argument.type, torch.TensorType)}
+    no_numbers = set() if torch._C._should_allow_numbers_as_tensors(name) else tensors
+    return name, [argument.name for argument in arguments], written, no_numbers
 
 
 def _compute(op, *args, **kwargs):
-    name, parameters, written = _describe(op)
+    name, parameters, written, no_numbers = _describe(op)
     if OPTIONS.get("broken") and name not in _NEED_NO_KERNEL:
         raise torch.AcceleratorError("CUDA error: no kernel image is available for execution on the device")
     changed = {}
@@ -108,6 +111,9 @@ def _compute(op, *args, **kwargs):
                     f"Expected all tensors to be on the same device, but got {parameter} is on {value.device}, "
                     f"different from other tensors on {NAME}:0 (in {op})"
                 )
+        elif parameter in no_numbers and value is not None:  # the 1 of `x & 1` reaches Python as a number again
+            like = next(tensor for tensor in args if isinstance(tensor, Tensor))
+            return torch.scalar_tensor(value, dtype=torch.result_type(like, value), device=CPU)
         elif isinstance(value, list | tuple):
             return [lower(parameter, item) for item in value]
         elif isinstance(value, torch.Generator):
