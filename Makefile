@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-parts test-swarms test-xla bench soak offenders leaks corpus finetune gpu lint lock
+.PHONY: install demo test test-parts test-swarms test-slow test-xla bench soak offenders leaks corpus finetune gpu lint lock
 
 install: $(VENV)/installed
 
@@ -24,17 +24,17 @@ $(RECIPE_DEMOS): demo-%: install
 	cd outputs/$@ && PATH="$(abspath $(BIN)):$$PATH" "$(CURDIR)/benchmarks/recipes/$*.sh" $(FLAGS)
 
 # The tests that train at most one peer use the time that the swarms spend waiting.
-NO_SWARM := $(foreach name,algorithms codecs codeparrot compression data fuzz glen hardware layout optimizer planning \
-	protocol round settings simulation tasks,tests/test_$(name).py)
-
 test: install
 	$(MAKE) --jobs 2 --keep-going --no-print-directory test-parts test-swarms
 
 test-parts: install
-	nice -n 19 $(BIN)/pytest --quiet $(NO_SWARM)
+	nice -n 19 $(BIN)/pytest --quiet -m 'not swarm and not slow'
 
 test-swarms: install
-	$(BIN)/pytest $(addprefix --ignore=,$(NO_SWARM))
+	$(BIN)/pytest -m 'swarm and not slow'
+
+test-slow: install
+	$(BIN)/pytest -m slow
 
 test-xla:
 	$(PYTHON) -m venv build/xla

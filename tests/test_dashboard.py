@@ -18,6 +18,8 @@ from potluck.peer.protocol.history import History
 from potluck.peer.protocol.summary import Credit, Incident, PeerSummary, Summary
 from potluck.peer.storage.events import Events
 
+pytestmark = pytest.mark.swarm
+
 MARKUP = "<img src=x onerror=document.title='hit'>"
 
 
@@ -43,6 +45,7 @@ def get(url, **headers):
         return error.code, error.read().decode()
 
 
+@pytest.mark.slow
 @needs("chromium")
 def test_a_real_run_is_shown_live_and_its_history_outlasts_a_restart(swarm, page):
     settings = {"seq_length": 16, "target_batch_size": 8, "per_device_train_batch_size": 4, "max_eval_samples": 8}

@@ -9,11 +9,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 from hosts import Hosts
 from swarm import POTLUCK, assert_one_history, needs, wait_until
 
 from potluck.cli import read_command
+
+pytestmark = pytest.mark.swarm
 
 ROOT, BIN = Path(__file__).parent.parent, Path(sys.executable).parent
 
@@ -23,6 +26,7 @@ def test_the_dockerfile_passes_hadolint():
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.slow
 @needs("docker-compose", "ip", "unshare", root=True)
 def test_the_compose_files_services_train_together(swarm):
     config = subprocess.run(
@@ -91,6 +95,7 @@ def test_the_unit_is_valid_and_its_command_is_ours(tmp_path):
     assert read_command(words[1:])[1]["nickname"] == "ada"
 
 
+@pytest.mark.slow
 def test_the_notebook_joins_a_public_run_and_is_credited(swarm):
     aux = swarm.command("aux", "aux", "tiny-lm", public=True, total_steps=2, warmup_steps=0, max_eval_samples=8)
     cells = json.loads((ROOT / "deploy" / "volunteer.ipynb").read_text())["cells"]

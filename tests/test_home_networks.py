@@ -12,6 +12,8 @@ from swarm import POTLUCK, assert_one_history, needs
 from potluck import BasePeerArguments, UsageError
 from potluck.peer.network import daemon
 
+pytestmark = pytest.mark.swarm
+
 DOCS = Path(__file__).parent.parent / "docs"
 
 
@@ -48,6 +50,7 @@ def by_both(peer, since=0):
     return peer.wait_for("step", lambda event: event["trainers"] == 2 and event["time"] > since)
 
 
+@pytest.mark.slow
 @needs("ip", "nft", root=True)
 def test_volunteers_behind_nat_need_no_flag(run_on):
     aux = run_on("server", HOST)
@@ -76,6 +79,7 @@ def test_volunteers_behind_nat_need_no_flag(run_on):
     assert_one_history(aux, ada, bob)
 
 
+@pytest.mark.slow
 @needs("ip", "nft", root=True)
 def test_two_homes_train_through_a_server_that_holds_no_model(run_on, swarm):
     alone = run_on("ada", FOUND_AT_HOME)
@@ -108,6 +112,7 @@ def test_use_ipfs_reaches_the_daemon_and_allows_a_bare_id():
         assert not options["nat_port_map"]
 
 
+@pytest.mark.slow
 @needs("ip", "tc", root=True)
 def test_a_lone_trainer_waits_for_a_joiner_that_its_uplink_cannot_keep_up_to_date(swarm):
     with Hosts(["founder", "joiner"]) as hosts:

@@ -24,6 +24,8 @@ from potluck.peer.protocol.forks import supersedes
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.manifest import Rollback, Run
 
+pytestmark = pytest.mark.swarm
+
 OWNER = {"HF_TOKEN": "owner"}
 
 
@@ -41,6 +43,7 @@ def logged_by_wandb(folder):
         yield path.stem, rows
 
 
+@pytest.mark.slow
 def test_a_run_is_published_through_troubles_and_resumed_with_only_its_key(swarm, hub):
     text = swarm.root / "private.txt"
     text.write_text("a confidential sentence. " * 400)
@@ -108,6 +111,7 @@ def test_a_run_is_published_through_troubles_and_resumed_with_only_its_key(swarm
     assert (len(stale.events("upload_skipped")), len(hub.commits)) == (1, commits)
 
 
+@pytest.mark.slow
 def test_wandb_has_one_run_across_a_restart_and_a_rollback(swarm):
     settings = QUICK | {
         "total_steps": 10**5,

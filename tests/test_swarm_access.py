@@ -20,6 +20,8 @@ from potluck.peer.network.service import Service
 from potluck.peer.protocol.messages import AskManifest, Hello, WantSnapshot
 from potluck.peer.storage.archive import Archive
 
+pytestmark = pytest.mark.swarm
+
 
 def as_founder(founder, *words, status=0, env=None):
     command = [*POTLUCK, *map(str, words), "--output_dir", str(founder.folder)]
@@ -109,6 +111,7 @@ def test_only_the_invited_get_in_and_only_while_they_are_invited(swarm, hub):
     assert "--invite potluck1-" in as_founder(founder, "invite", "bob", env={"POTLUCK_FOUNDER_KEY": key})
 
 
+@pytest.mark.slow
 def test_the_swarm_follows_an_amendment_and_a_rollback(swarm, tmp_path):
     (tmp_path / "old.txt").write_text("the same old text. " * 500)
     (tmp_path / "new.txt").write_text("0123456789" * 500)
@@ -148,6 +151,7 @@ def test_the_swarm_follows_an_amendment_and_a_rollback(swarm, tmp_path):
     assert swarm.again(aux).wait_for("ready")["step"] == backup.history.step
 
 
+@pytest.mark.slow
 def test_an_invite_that_expires_or_is_revoked_in_its_holders_absence(swarm):
     founder = swarm.script("founder", rounds={"target_batch_size": 32}, seconds=0.05)
     address = {"initial_peers": founder.address["initial_peers"]}

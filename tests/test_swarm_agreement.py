@@ -6,6 +6,8 @@ from safetensors.torch import load_file
 from swarm import assert_one_history, positions
 from toy import Toy, loss_at
 
+pytestmark = pytest.mark.swarm
+
 
 def test_three_unequal_trainers_match_one_process(swarm):
     rounds = {"target_batch_size": 96, "compression": "none", "min_trainers": 3}
@@ -85,6 +87,7 @@ def test_every_peer_logs_the_same_digest(swarm, sync, compression, more):
     assert loss_at(model, range(512))[0] < before / 2
 
 
+@pytest.mark.slow
 def test_a_slow_trainer_contributes_without_holding_up_local_rounds(swarm):
     fast = swarm.script("fast", rounds={"target_batch_size": 32, "sync": "local"}, seconds=0.02)
     slow = swarm.script("slow", peer=fast.address, seconds=2.0)
@@ -95,6 +98,7 @@ def test_a_slow_trainer_contributes_without_holding_up_local_rounds(swarm):
     assert not slow.events("work_dropped")
 
 
+@pytest.mark.slow
 def test_five_trainers_agree_on_what_reducers_merge_and_are_told_why_they_wait(swarm):
     rounds = {"target_batch_size": 40, "sync": "local", "overlap": False, "min_trainers": 5}
     first = swarm.script("first", rounds=rounds, update={"total_steps": 20}, seconds=0, batch_norm=False)

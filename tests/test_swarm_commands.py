@@ -16,6 +16,8 @@ import torch
 from swarm import LOOPBACK, POTLUCK, assert_one_history, is_running, wait_until
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+pytestmark = pytest.mark.swarm
+
 QUICK = {"seq_length": 32, "target_batch_size": 16, "per_device_train_batch_size": 4, "max_eval_samples": 64}
 
 
@@ -32,6 +34,7 @@ def tensors_in(backup, section):
     return {name: tensor for data in files for name, tensor in safetensors.torch.load(data).items()}
 
 
+@pytest.mark.slow
 def test_local_trains_a_model_that_opens_and_can_go_on(swarm):
     run = swarm.command("run", "local", "tiny-lm", peers=2, total_steps=12, warmup_steps=2, **QUICK).finish()
     before, after = map(float, re.search(r"Held-out loss: (\S+) before, (\S+) after", run.output).groups())
@@ -116,6 +119,7 @@ def test_clients_train_through_an_auxiliary_peer_and_resume_from_its_backup(swar
         assert any(low <= start and stop <= high for low, high in unread), "samples were read again"
 
 
+@pytest.mark.slow
 def test_a_joiner_waits_for_its_peer_and_is_told_why_it_is_refused(swarm, text):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         host = [f"/ip4/127.0.0.1/tcp/{probe.getsockname()[1]}"]
@@ -136,6 +140,7 @@ def test_a_joiner_waits_for_its_peer_and_is_told_why_it_is_refused(swarm, text):
     assert "another peer is using" in swarm.command("founder", "aux", "tiny-lm").finish(2).output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_no_process_behind(swarm, text, number):
     # SIGKILL goes to `local`, whose children have children too, and then to a trainer itself.

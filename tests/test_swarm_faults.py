@@ -9,6 +9,8 @@ from swarm import FAULTY, assert_one_history, needs, wait_until
 
 from potluck.peer.storage.archive import Archive
 
+pytestmark = [pytest.mark.swarm, pytest.mark.slow]
+
 
 def last_step(peer):
     return max(peer.steps, default=0)

@@ -5,6 +5,7 @@ import contextlib
 import shutil
 import socket
 
+import pytest
 from runs import A
 from swarm import FAULTY, LOOPBACK, assert_one_history
 
@@ -17,6 +18,8 @@ from potluck.peer.protocol.messages import Presence
 from potluck.peer.settings.multiaddrs import split_peer, tcp_endpoint
 from potluck.peer.storage.archive import Archive
 from potluck.peer.storage.keyring import load_key
+
+pytestmark = [pytest.mark.swarm, pytest.mark.slow]
 
 
 async def come_and_go(host, folder):

@@ -13,6 +13,8 @@ from toy import Toy
 from potluck.peer.network import link
 from potluck.peer.storage.archive import Archive
 
+pytestmark = pytest.mark.swarm
+
 
 def test_a_dead_or_hung_network_side_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr(link, "_SILENT_SECONDS", 4)
@@ -36,6 +38,7 @@ def test_a_dead_or_hung_network_side_is_replaced(tmp_path, monkeypatch):
     assert not events(tmp_path, "work_dropped")
 
 
+@pytest.mark.slow
 def test_a_peer_that_cannot_go_on_says_why(swarm):
     def failure(limit):
         run = swarm.start("peer", ["bash", "-c", f'ulimit {limit} && exec "$@"', "-", *peer.command])
@@ -79,6 +82,7 @@ def test_a_kill_during_a_save_and_a_truncated_backup_lose_no_step(swarm):
     back.wait_for("backup")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(subprocess.run("unshare -rm true", shell=True).returncode, reason="needs mount namespaces")
 def test_a_small_dev_shm_is_enough(swarm):
     script = 'mount -t tmpfs -o size=64k tmpfs /dev/shm && exec "$@"'

@@ -5,6 +5,8 @@ import time
 import pytest
 from swarm import FAULTY, assert_one_history, wait_until
 
+pytestmark = [pytest.mark.swarm, pytest.mark.slow]
+
 FAULTS = [
     ({"kind": "scale", "by": 1000}, "norm is"),
     ({"kind": "scale", "by": -10}, "norm is"),

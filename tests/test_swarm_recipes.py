@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM
 from potluck import UsageError
 from potluck.peer.storage.archive import Archive
 
+pytestmark = [pytest.mark.swarm, pytest.mark.slow]
+
 TOGETHER = {"target_batch_size": 32, "per_device_train_batch_size": 16, "min_trainers": 2, "device": "cpu"}
 TOGETHER |= {"learning_rate": 0.01, "share_data": True, "per_device_eval_batch_size": 16}
 

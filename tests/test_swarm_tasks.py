@@ -20,6 +20,8 @@ from potluck.peer.data.order import SLOTS
 from potluck.peer.optimizer import algorithms
 from potluck.peer.storage.archive import Archive
 
+pytestmark = pytest.mark.swarm
+
 QUICK = {"seq_length": 16, "target_batch_size": 16, "per_device_train_batch_size": 8, "per_device_eval_batch_size": 64}
 QUICK |= {"learning_rate": 0.01, "total_steps": 20, "max_eval_samples": 64, "device": "cpu"}
 TOGETHER = QUICK | {"min_trainers": 2, "eval_fraction": 0.2}
@@ -63,6 +65,7 @@ def test_each_task_learns(swarm, data, capsys, task, kind, more, most):
     assert printed_loss(capsys) == pytest.approx(after, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_docs_own_task_learns_from_each_members_own_data(swarm):
     example = re.search(r"```python\n(.*?)```", (Path(__file__).parent.parent / "docs/own-task.md").read_text(), re.S)[
         1
@@ -92,6 +95,7 @@ def test_the_docs_own_task_learns_from_each_members_own_data(swarm):
     assert not [path for peer in (founder, aux) for path in (peer.folder / "run-files").glob("data-*")]
 
 
+@pytest.mark.slow
 def test_lora_exchanges_backs_up_and_uploads_only_adapters(swarm, data, hub, capsys):
     model = tiny.model(tiny.task(), "llama", initializer_range=0.2)
     base = tiny.pretrained(swarm.root / "base", model)
@@ -113,6 +117,7 @@ def test_lora_exchanges_backs_up_and_uploads_only_adapters(swarm, data, hub, cap
     assert printed_loss(capsys) == pytest.approx(losses(aux)[-1], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_hub_data_is_read_once_in_each_pass_through_joins_kills_and_restarts(swarm, hub):
     settings = QUICK | publish(hub, rows=100) | tiny.from_scratch(swarm.root / "model", "bert")
     settings |= {"total_steps": 10**4, "averaging_expiration": 2}
@@ -166,6 +171,7 @@ def comparable(tmp_path):
     return settings | {"dataset": tiny.write_rows(tmp_path / "data.jsonl", rows), "gradient_accumulation_steps": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 )

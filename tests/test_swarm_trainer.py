@@ -13,6 +13,8 @@ from transformers import Trainer, TrainingArguments
 
 from potluck import CollaborativeTrainer, TrainingPeerArguments, UsageError
 
+pytestmark = [pytest.mark.swarm, pytest.mark.slow]
+
 MANUAL = Path(__file__).parent.parent / "docs" / "trainer.md"
 EXAMPLE = re.search(r"```diff\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1].splitlines()
 PLAIN, IN_SWARM = ([line[1:] for line in EXAMPLE if not line.startswith(other)] for other in "+-")
