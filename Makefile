@@ -56,7 +56,12 @@ soak: install
 finetune: install
 	PYTHONPATH=tests POTLUCK_TEST_PATIENCE=3600 $(BIN)/python benchmarks/finetune.py $(if $(CORPUS),"$(CORPUS)")
 
-offenders leaks corpus gpu: install
+gpu: install
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("this needs a GPU, and torch finds none")'
+	$(if $(ONLY),,$(BIN)/pytest -m gpu)
+	PYTHONPATH=tests POTLUCK_TEST_PATIENCE=300 $(BIN)/python benchmarks/gpu.py $(ONLY)
+
+offenders leaks corpus: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/$@.py
 
 lint: install

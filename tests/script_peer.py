@@ -18,11 +18,11 @@ gc.disable()  # starts and ends a second sooner
 options = json.loads(sys.argv[1])
 logging.basicConfig(level=logging.INFO)
 torch.set_num_threads(options.get("threads", 1))
-model = Toy(batch_norm=options.get("batch_norm", True)).to(DEVICE)
+model = Toy(options.get("batch_norm", True), options.get("width", 96)).to(options.get("device", DEVICE))
 
 with CollaborativeOptimizer(
     model,
-    optimizer=lambda params: torch.optim.AdamW(params, lr=3e-3, weight_decay=0.1),
+    optimizer=lambda params: torch.optim.AdamW(params, lr=3e-3, weight_decay=0.1, fused=options.get("fused")),
     collab_args=CollaborativeArguments(**options["rounds"]),
     peer_args=TrainingPeerArguments(**options["peer"]),
     update_args=UpdateArguments(**options["update"]),
