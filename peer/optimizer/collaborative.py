@@ -151,6 +151,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         batch_size: int,
         weight: float | None = None,
         loss: Tensor | float | None = None,
+        grad_norm: float | None = None,
     ) -> Tensor | float | None:
         """Takes and clears the gradients of one batch's mean loss, and makes a step of the run when one is due.
 
