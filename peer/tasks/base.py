@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from potluck.peer.data.records import Record
 from potluck.peer.settings.arguments import HFTrainerArguments
-
-IGNORED = -100  # transformers' label for a token that is not scored
+from potluck.peer.tasks.losses import IGNORED as IGNORED
+from potluck.peer.tasks.losses import summed_cross_entropy
 
 Sample = dict[str, Any]  # numbers, and sequences of them
 Batch = dict[str, Tensor]
@@ -39,6 +39,7 @@ class Task(ABC):
         self.args, self.tokenizer = args, tokenizer
         self.complaints: set[str] = set()  # why records have given no sample, for the user
         self.step = 0  # of the run, at which the model's weights stand
+        self.summed_cross_entropy: Callable[[Tensor, Tensor], Tensor] = summed_cross_entropy  # compiled, if asked
 
     @classmethod
     def clean(cls, record: Record) -> Record:
@@ -133,6 +134,10 @@ class Task(ABC):
     def loss(self, model: Any, batch: Batch) -> Tensor:
         loss: Tensor = model(**batch).loss
         return loss
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The mean over the targets that are not IGNORED. It takes far less memory than torch's, for a vocabulary."""
+        return self.summed_cross_entropy(logits, targets) / (targets != IGNORED).sum()
 
     def measure(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         """For held-out data: the loss, and any other means over the batch's weight."""

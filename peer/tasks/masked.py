@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 from transformers import AutoModelForMaskedLM
 
 from potluck.peer.data.records import Record
 from potluck.peer.errors import UsageError
-from potluck.peer.tasks.base import IGNORED, Random, Sample, Task, check_texts
+from potluck.peer.tasks.base import IGNORED, Batch, Random, Sample, Task, check_texts
 from potluck.peer.tasks.causal import encodings
 
 _NO_WORD = -1
@@ -49,6 +50,10 @@ class MaskedLM(Task):
                     "labels": np.pad(labels, (len(before), len(after)), constant_values=IGNORED),
                 }
             start = stop
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        inputs = {name: value for name, value in batch.items() if name != "labels"}
+        return self.cross_entropy(model(**inputs).logits, batch["labels"])
 
     def _frame(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """The special tokens that go before and after a text."""

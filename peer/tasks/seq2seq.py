@@ -3,11 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
+from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM
 
 from potluck.peer.data.records import Record
 from potluck.peer.errors import UsageError
-from potluck.peer.tasks.base import Random, Sample, Task, check_texts
+from potluck.peer.tasks.base import Batch, Random, Sample, Task, check_texts
+
+# The loss of these is the cross-entropy of their logits. That of others can have more terms, so it is left to them.
+PLAIN_LOSSES = ("t5", "mt5", "umt5", "longt5", "bart", "marian", "pegasus")
 
 
 class Seq2Seq(Task):
@@ -32,6 +36,13 @@ class Seq2Seq(Task):
         for record in records:
             if (prompt := self._ids(record["prompt"])) and (completion := self._ids(record["completion"])):
                 yield {"input_ids": prompt, "labels": completion}
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        if model.config.model_type not in PLAIN_LOSSES:
+            return super().loss(model, batch)
+        inputs = {name: value for name, value in batch.items() if name != "labels"}
+        before = model.prepare_decoder_input_ids_from_labels(batch["labels"])
+        return self.cross_entropy(model(**inputs, decoder_input_ids=before, use_cache=False).logits, batch["labels"])
 
     def _ids(self, text: str) -> list[int]:
         """With an end-of-text token, which some tokenizers leave out, and without which an answer would never end."""

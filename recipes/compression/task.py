@@ -136,7 +136,7 @@ class Compression(NextToken):
         embeddings = self.begun(model, nn.utils.rnn.pad_sequence(list(inputs), batch_first=True))
         width = targets.shape[1]
         logits = model(inputs_embeds=embeddings, use_cache=False, logits_to_keep=width).logits[:, -width:]
-        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+        return self.summed_cross_entropy(logits, targets)
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
         return self.summed_loss(model, batch) / (batch["labels"] != IGNORED).sum()
