@@ -6,6 +6,7 @@ tokenizer_path: builtin:bytes
 dataset: builtin:python-stdlib
 seq_length: 64
 per_device_train_batch_size: 2
+gradient_accumulation_steps: 1  # as tuned for this model. Leave it out for a large one
 per_device_eval_batch_size: 64
 
 # 60 batches for each of four peers in a step.

@@ -1,5 +1,5 @@
 # LoRA adapters on a Hub model. Only they are exchanged; each trainer fetches the frozen weights from the Hub.
-# For a large model, add --bf16 --gradient_checkpointing.
+# For a large model, add --gradient_checkpointing, and on a CPU --bf16.
 experiment_prefix: lora
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 lora_r: 8

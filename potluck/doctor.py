@@ -85,23 +85,15 @@ def _device(args: HFTrainerArguments) -> Iterator[Finding]:
     with slow_imports():
         import torch
 
-        from potluck.peer.training.hardware import pick_device
+        from potluck.peer.training.hardware import Hardware
 
     try:
-        device = pick_device(args.device)
-        ones = torch.ones(64, 64, device=device)
-        right = float((ones @ ones).sum()) == 64**3
-    except (UsageError, RuntimeError) as error:
-        yield Finding("FAIL", "device", f"{error}. Install a torch that is built for it, or pass --device cpu")
+        hardware = Hardware(args)
+    except UsageError as error:
+        yield Finding("FAIL", "device", str(error).removeprefix("device: "))
         return
-    if device.type == "cpu" and args.device == "auto" and shutil.which("nvidia-smi"):
-        remedy = "Install a CUDA build of torch that suits the driver"
-        yield Finding(
-            "note", "device", f"There is an NVIDIA driver, but torch {torch.__version__} sees no GPU. {remedy}"
-        )
-        return
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    yield _judged("device", right, f"{name}, with torch {torch.__version__}", "It computes wrongly: do not train on it")
+    fact = f"{hardware}, with torch {torch.__version__}"
+    yield Finding("note", "device", hardware.warning) if hardware.warning else Finding("ok", "device", fact)
 
 
 def _own_files(args: HFTrainerArguments) -> Iterator[Finding]:

@@ -15,7 +15,7 @@ from typing import Any
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.settings.arguments import AuxiliaryPeerArguments, BasePeerArguments, LocalArguments
 from potluck.peer.settings.parsing import as_words
-from potluck.peer.settings.roles import AUX_FLAGS, PEER_FLAGS
+from potluck.peer.settings.roles import AUX_FLAGS, PEER_FLAGS, PRECISION_FLAGS
 from potluck.peer.startup import slow_imports
 from potluck.peer.storage.events import printable
 from potluck.peer.storage.folder import Folder
@@ -168,7 +168,7 @@ def _print_results(folder: Folder, values: dict[str, Any]) -> None:
     with slow_imports():
         from potluck.peer.training.exported import Exported
 
-    own = {name: values[name] for name in values.keys() & {"task_file", "device", "bf16", "fp16"}}
+    own = {name: values[name] for name in values.keys() & {"task_file", "device", *PRECISION_FLAGS}}
     with Exported(folder.model, own, folder.cache) as exported:
         score, sample = exported.evaluate(), exported.sample_text()
     before = [event["loss"] for event in _events(folder) if event["event"] == "eval" and event["step"] == 0]

@@ -56,6 +56,7 @@ class Preview:
 
             from potluck.peer.tasks.registry import find_task
             from potluck.peer.training import additions, models
+            from potluck.peer.training.precision import frozen_precision
 
         models.quiet_transformers()
         task = find_task(self._args).kind(self._args, tokenizer=None)
@@ -66,7 +67,7 @@ class Preview:
             model = additions.extended(model, task)
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
-        return trained, frozen * (2 if self._args.bf16 else 4)
+        return trained, frozen * frozen_precision(self._args).itemsize
 
     def print_batches(self) -> None:
         samples, size = self._samples, self._args.per_device_train_batch_size

@@ -15,6 +15,7 @@ MAX_COUNT = 10**12
 NAME = r"\w[\w .@-]{0,47}"
 
 Decay = Literal["linear", "cosine", "constant"]
+Precision = Literal["auto", "bf16", "fp16", "float32"]
 Steps = int | float  # below 1, a ratio of the run's length
 
 
@@ -65,8 +66,12 @@ class HFTrainerArguments(Settings):
 
     device: str = setting("auto", "Where to compute: cpu, cuda, cuda:1, mps; auto takes the fastest present")
     num_tpus: int = setting(0, "Compute on this many XLA devices, through torch_xla", least=0)
-    fp16: bool = setting(False, "Compute in float16 with loss scaling; the weights stay float32")
-    bf16: bool = setting(False, "Compute in bfloat16, and hold LoRA's frozen weights so; trained ones stay float32")
+    precision: Precision = setting(
+        "auto", "What to compute in; auto is bf16 where it is native, fp16 on older GPUs, and float32 on a CPU"
+    )
+    fp16: bool | None = setting(None, "The same as precision fp16, which scales the loss; false means float32")
+    bf16: bool | None = setting(None, "The same as precision bf16, also for LoRA's frozen weights; false means float32")
+    torch_compile: bool = setting(False, "Compile the model's layers and the loss: slower to start, faster after")
     gradient_checkpointing: bool = setting(False, "Save memory by computing activations twice", INHERITED)
     gpu_memory_threshold: float = setting(
         0.85, "Keep all programs' use of the GPU's memory under this share, with smaller passes", above=0, most=1
@@ -76,7 +81,13 @@ class HFTrainerArguments(Settings):
         1, "Samples in one forward pass; auto finds what fits", INHERITED, least=1, most=2**20
     )
     per_device_eval_batch_size: int = setting(1, "Samples in one evaluation pass", INHERITED, least=1, most=2**20)
-    gradient_accumulation_steps: int = setting(1, "Forward passes in one batch", INHERITED, least=1, most=2**20)
+    gradient_accumulation_steps: int | Literal["auto"] = setting(
+        "auto",
+        "Forward passes in one batch; auto is 1, or more for Muon with sync: local",
+        INHERITED,
+        least=1,
+        most=2**20,
+    )
     max_eval_samples: int = setting(
         512, "Evaluate on at most this many held-out samples", INHERITED, least=1, most=MAX_COUNT
     )
@@ -112,8 +123,25 @@ class HFTrainerArguments(Settings):
         super().__post_init__()
         if self.fp16 and self.bf16:
             raise UsageError("fp16 and bf16 are both true: choose one")
-        if self.num_tpus and (self.fp16 or self.device != "auto"):
-            raise UsageError(f"num_tpus cannot be combined with {'fp16: use bf16' if self.fp16 else 'device'}")
+        for name, flag in (("fp16", self.fp16), ("bf16", self.bf16)):
+            if flag is not None and self.precision != "auto" and flag != (self.precision == name):
+                raise UsageError(f"precision is {self.precision}, but {name} is {str(flag).lower()}: keep one")
+        for what, clashes in (
+            ("fp16: use bf16", self.asked_precision == "fp16"),
+            ("device", self.device != "auto"),
+            ("torch_compile: XLA compiles by itself", self.torch_compile),
+        ):
+            if self.num_tpus and clashes:
+                raise UsageError(f"num_tpus cannot be combined with {what}")
+        if self.torch_compile and not self.do_train:
+            raise UsageError("torch_compile is for training, but do_train is false")
+
+    @property
+    def asked_precision(self) -> Precision:
+        """What precision, bf16 and fp16 say together."""
+        if self.bf16 or self.fp16:
+            return "bf16" if self.bf16 else "fp16"
+        return "float32" if self.precision == "auto" and False in (self.bf16, self.fp16) else self.precision
 
     def changed(self, **values: object) -> Self:
         return self.pick(self.stated() | values)

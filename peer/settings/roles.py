@@ -19,9 +19,10 @@ def _names(*kinds: type[Settings]) -> set[str]:
 
 _ONLY_TRAINERS = {
     *("do_train", "logging_steps", "performance_ema_alpha", "reuse_grad_buffers"),
-    *("num_tpus", "gpu_memory_threshold", "gpu_check_interval"),
+    *("num_tpus", "gpu_memory_threshold", "gpu_check_interval", "torch_compile"),
 }
 _DATA = {"dataset", "dataset_config_name", "dataset_split", "columns", "encoding"}
+PRECISION_FLAGS = {"precision", "bf16", "fp16"}
 TASK_FLAGS = {"task", "task_file", "labels", "mlm_probability", "seq_length", "eval_fraction"}
 _SET_BY_LOCAL = {
     "initial_peers",
@@ -48,7 +49,8 @@ EVAL_FLAGS = {
     *_DATA,
     *TASK_FLAGS,
     *("model_name_or_path", "max_eval_samples", "pad_to_multiple_of"),
-    *("device", "fp16", "bf16", "per_device_eval_batch_size"),
+    *PRECISION_FLAGS,
+    *("device", "per_device_eval_batch_size"),
 }
 MERGE_FLAGS = {"model_name_or_path", "task_file"}
 INVITE_FLAGS = {"output_dir", "name", "expires"}
@@ -60,12 +62,19 @@ AMEND_FLAGS = {
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "total_steps", "target_batch_size"),
 }
 STATUS_FLAGS = _TO_REACH_A_RUN | {"json"}
-DOCTOR_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | _DATA | {"device", "task", "task_file", "model_name_or_path"}
+DOCTOR_FLAGS = {
+    *_TO_REACH_A_RUN,
+    *_TO_BE_REACHED,
+    *_DATA,
+    *PRECISION_FLAGS,
+    *("device", "task", "task_file", "model_name_or_path"),
+}
 RELAY_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"relay_only", "identity_path", "join_file"}
 PLAN_FLAGS = _names(PlanArguments) | {
     *_DATA,
     *TASK_FLAGS,
-    *("json", "model_name_or_path", "model_config_path", "tokenizer_path", "optim", "bandwidth", "bf16"),
+    *("json", "model_name_or_path", "model_config_path", "tokenizer_path", "optim", "bandwidth"),
+    *PRECISION_FLAGS,
     *("lora_r", "lora_target_modules", "seed", "pad_to_multiple_of", "per_device_train_batch_size"),
     *("total_steps", "total_samples", "num_train_epochs", "target_batch_size", "warmup_steps"),
     *("eval_steps", "logging_steps", "save_steps", "backup_every_steps"),

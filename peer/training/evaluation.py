@@ -10,7 +10,9 @@ import torch
 
 from potluck.peer.storage.events import Events
 from potluck.peer.tasks.base import Sample, Task
-from potluck.peer.training.hardware import Hardware, is_out_of_memory
+from potluck.peer.training.compiling import eagerly
+from potluck.peer.training.devices import is_out_of_memory
+from potluck.peer.training.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -38,17 +40,25 @@ def report(events: Events, step: int, score: Score) -> None:
     events.emit("eval", f"At step {step}: {score}", **details)
 
 
-@torch.no_grad()
 def evaluate(task: Task, model: Any, samples: Sequence[Sample], hardware: Hardware, step: int = 0) -> Score:
+    task.step = step
+    with torch.no_grad(), eagerly(task):
+        score = _scored(task, model, samples, hardware, hardware.precision)
+        if hardware.precision == torch.float16 and not math.isfinite(score.loss):  # its range may be too small
+            return _scored(task, model, samples, hardware, torch.float32)
+    return score
+
+
+def _scored(task: Task, model: Any, samples: Sequence[Sample], hardware: Hardware, precision: torch.dtype) -> Score:
     sums: dict[str, float] = defaultdict(float)
     training, start, total, of_tokens = model.training, 0, 0, False
-    size, task.step = task.group_size or task.args.per_device_eval_batch_size, step
+    size = task.group_size or task.args.per_device_eval_batch_size
     model.eval()
     try:
         while start < len(samples):
             batch = task.collate(samples[start : start + size])
             try:
-                with hardware.computing(batch) as on_device:
+                with hardware.computing(batch, precision) as on_device:
                     means = task.measure(model, on_device) if (weight := task.weight(batch)) else {}
             except (RuntimeError, MemoryError) as error:
                 if size == 1 or task.group_size or not is_out_of_memory(error):
@@ -59,7 +69,7 @@ def evaluate(task: Task, model: Any, samples: Sequence[Sample], hardware: Hardwa
                 sums[name] += float(mean) * weight
             start, total = start + size, total + weight
             of_tokens = (labels := batch.get("labels")) is not None and labels.ndim > 1 and labels.dtype == torch.long
-        with hardware.computing({}):
+        with hardware.computing({}, precision):
             assessed = task.assess(model, samples)
     finally:
         model.train(training)

@@ -13,6 +13,7 @@ from potluck.peer.data.shelf import Shelf
 from potluck.peer.errors import UsageError, reading
 from potluck.peer.protocol.manifest import FROZEN_FILE
 from potluck.peer.settings.arguments import HFTrainerArguments
+from potluck.peer.storage.events import logger
 from potluck.peer.tasks.base import Sample, Task
 from potluck.peer.tasks.causal import CausalLM
 from potluck.peer.tasks.registry import find_task
@@ -74,6 +75,10 @@ class Exported:
             cause = f"is of the task {args.task}" if ours else "does not say which task it is of"
             raise UsageError(f"the model in {self.folder} {cause}, so this command cannot use it")
         self.hardware = Hardware(args)
+        if self.hardware.warning:
+            logger.warning("%s", self.hardware.warning)
+        if self.hardware.may_change_precision and self.hardware.precision == torch.float16:
+            self.hardware.precision = torch.float32  # nothing would notice an overflow in what a model writes
         if data:
             self.shelf: Shelf = shelf_of(notes.corpus_of(self.folder, args), args, cache or Path(self._scratch.name))
             args = surveyed(args, self.shelf)
@@ -122,7 +127,7 @@ def _write_sample(task: Task, model: Any, start: Sample) -> str:
 
 
 def merge(folder: Path, args: HFTrainerArguments, target: Path) -> None:
-    _, model = _open(folder, args, None)
+    _, model = _open(folder, args.changed(precision="float32"), None)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         new = Path(scratch) / target.name
         model.merge_and_unload().save_pretrained(new)

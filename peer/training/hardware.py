@@ -2,57 +2,68 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from potluck.peer.errors import UsageError
 from potluck.peer.settings.arguments import HFTrainerArguments
+from potluck.peer.storage.events import Events
 from potluck.peer.tasks.base import Batch
+from potluck.peer.training.devices import CPU, idle_gpu, pick_device, trying
+from potluck.peer.training.precision import NAMES, precision_of
 
-_GROWTH_INTERVAL = 2000
-
-
-def pick_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    try:
-        torch.ones(1, device=name).cpu()
-    except (RuntimeError, AssertionError, ImportError):  # torch raises each of these for some absent device
-        raise UsageError(f"device: {name} is not available here") from None
-    return torch.device(name)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has a class for it. The words are those of MPS, the CPU and cuBLAS."""
-    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
+_TRIAL_SIZE = 64
 
 
 class Hardware:
+    """A device that has multiplied two matrices rightly in its precision. Raises UsageError for one that cannot."""
+
     def __init__(self, args: HFTrainerArguments, device: torch.device | None = None) -> None:
         self.device = device or pick_device("cpu" if args.num_tpus else args.device)
-        if self.device.type == "cuda":
-            self.device = torch.device("cuda", self.device.index or 0)
-            torch.cuda.set_device(self.device)
-        self._dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else None
-        self.loss_scale = 2.0**16 if args.fp16 else 1.0
-        self._good_batches = 0
+        self.name = self.device.type
+        self.may_change_precision = args.asked_precision == "auto"
+        self.warning = idle_gpu() if self.device == CPU and args.device == "auto" and not args.num_tpus else None
+        self._pins = self.device.type not in ("cpu", "mps", "xla")  # the others copy from any memory alike
+        with trying(self.device):
+            if self._pins:
+                self._take_card()
+            self.precision = precision_of(args, self.device)
+            self._try()
 
-    @contextlib.contextmanager
-    def computing(self, batch: Batch) -> Iterator[Batch]:
-        with torch.autocast(self.device.type, self._dtype) if self._dtype else contextlib.nullcontext():
-            yield {key: value.to(self.device) for key, value in batch.items()}
+    def _take_card(self) -> None:
+        module = torch.get_device_module(self.device)
+        self.device = torch.device(self.device.type, self.device.index or 0)
+        module.set_device(self.device)
+        self.name = module.get_device_name(self.device)
 
-    def lower_scale(self) -> bool:
-        """After an overflow. Whether another try may do better."""
-        before, self.loss_scale, self._good_batches = self.loss_scale, max(self.loss_scale / 2, 1.0), 0
-        return self.loss_scale < before
+    def _try(self) -> None:
+        with self.computing({"ones": torch.ones(_TRIAL_SIZE, _TRIAL_SIZE)}) as batch:
+            product = batch["ones"] @ batch["ones"]
+        if not bool((product.cpu() == _TRIAL_SIZE).all()):
+            raise UsageError(f"device: {self} computes wrongly: try --precision float32, or pass --device cpu")
 
-    def count_good_batch(self) -> None:
-        self._good_batches += 1
-        if self._good_batches % _GROWTH_INTERVAL == 0:
-            self.loss_scale *= 2
+    def __str__(self) -> str:
+        card = "" if self.name == self.device.type else f" ({self.name})"
+        return f"{self.device}{card} in {NAMES[self.precision]}"
+
+    def announce(self, events: Events) -> None:
+        if self.warning:
+            events.say(self.warning, warning=True)
+        events.emit("device", f"Computing on {self}", **self.facts)
 
     @property
-    def scales_loss(self) -> bool:
-        return self._dtype is torch.float16
+    def facts(self) -> dict[str, Any]:
+        return {"device": str(self.device), "name": self.name, "precision": NAMES[self.precision]}
+
+    @contextlib.contextmanager
+    def computing(self, batch: Batch, precision: torch.dtype | None = None) -> Iterator[Batch]:
+        """Gives the batch on the device, and does not wait for it to arrive."""
+        precision = precision or self.precision
+        with contextlib.nullcontext() if precision == torch.float32 else torch.autocast(self.device.type, precision):
+            yield {key: self._sent(value) for key, value in batch.items()}
+
+    def _sent(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._pins and tensor.is_cpu:  # a copy from pageable memory waits for all that the device has yet to do
+            return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)

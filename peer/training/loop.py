@@ -13,9 +13,10 @@ from potluck.peer.optimizer.collaborative import CollaborativeOptimizer
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.optimizer.participation import Participation
 from potluck.peer.optimizer.reports import StepReport
-from potluck.peer.settings.arguments import NEVER
+from potluck.peer.settings.arguments import NEVER, CollaborativeArguments
 from potluck.peer.storage.events import Events
 from potluck.peer.training import ranks
+from potluck.peer.training.accumulation import passes_for_muon
 from potluck.peer.training.feed import Feed
 from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.launch import Place
@@ -33,6 +34,7 @@ _PROBED_SAMPLES = 256
 
 def train(plan: Plan, membership: Membership, place: Place, stop: Stop) -> None:
     hardware = ranks.hardware_of(plan.trainer_args, place) if place.size > 1 else Hardware(plan.trainer_args)
+    hardware.announce(membership.events)
     try:
         _train(Workload.prepare(plan, membership), hardware, place, stop)
     except torch.OutOfMemoryError:
@@ -62,7 +64,7 @@ def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> 
         while args.do_train and not (optimizer.finished or optimizer.global_step >= args.max_steps or stop.requested):
             samples = feed.take(batch_size)
             learnt = crew.learn(samples, optimizer.global_step, _version_of_weights(optimizer))
-            optimizer.step(batch_size=len(samples), weight=learnt.weight, loss=learnt.loss)
+            optimizer.step(batch_size=len(samples), weight=learnt.weight, loss=learnt.loss, grad_norm=learnt.grad_norm)
             lifecycle.export_if_due(participation)
             lifecycle.evaluate_if_due(participation)
     finally:
@@ -73,19 +75,43 @@ def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> 
 def _crew(workload: Workload, model: Any, hardware: Hardware, place: Place) -> tuple[Crew, int]:
     """With the samples in one batch of all its devices."""
     args, events, rules = workload.args, workload.membership.events, workload.membership.collab_args
+    task, asked = workload.blueprint.task, args.gradient_accumulation_steps
+    passes = 1 if asked == "auto" else asked
     crew: Crew
-    crew = learner = Learner(workload.blueprint.task, model, hardware, events.emit)
+    crew = learner = Learner(task, model, hardware, events.emit)
     if args.do_train:
         first = workload.samples(LATEST).first(_PROBED_SAMPLES)  # tokenized before there is a swarm to keep waiting
+        devices = args.num_tpus or place.size
+        most = rules.target_batch_size // (_FEWEST_BATCHES[rules.sync] * rules.min_trainers * devices)
         if args.num_tpus:
-            crew = XlaDevices(workload.blueprint.task, model)
-        elif args.per_device_train_batch_size == "auto" and not workload.blueprint.task.group_size:
-            passes = _FEWEST_BATCHES[rules.sync] * rules.min_trainers * place.size * args.gradient_accumulation_steps
-            learner.find_size(first, most=max(rules.target_batch_size // passes, 1))
+            crew = XlaDevices(task, model)
+        elif args.per_device_train_batch_size == "auto" and not task.group_size:
+            learner.find_size(first, max(most // passes, 1), _copies_kept(rules))
             events.emit("batch_size", f"per_device_train_batch_size is {learner.size} here", size=learner.size)
+        if asked == "auto" and rules.sync == "local" and args.optim == "muon":
+            wanted = passes_for_muon(task, model, first, learner.size * devices)
+            passes = _accumulation(wanted, max(most // learner.size, 1), events)
+        if args.torch_compile:
+            events.say("Compiling the model")
+            learner.warm_up(first)
     if place.size > 1:
         crew = ranks.Ranks(workload.blueprint, workload.corpus(LATEST), model, hardware, learner)
-    return crew, learner.size * args.gradient_accumulation_steps * crew.devices
+    return crew, learner.size * passes * crew.devices
+
+
+def _copies_kept(rules: CollaborativeArguments) -> int:
+    """Of the trainable weights: a sum of gradients, or the shared weights, what is unsent and any outer momentum."""
+    return 1 if rules.sync == "gradients" else 2 + bool(rules.outer_momentum)
+
+
+def _accumulation(wanted: int, most: int, events: Events) -> int:
+    passes = min(wanted, most)
+    why = "so that Muon's step costs little beside a batch"
+    if passes < wanted:
+        why = f"to leave enough local steps in a round; Muon's step would cost little beside {wanted}"
+    if wanted > 1:
+        events.emit("accumulation", f"gradient_accumulation_steps is {passes} here, {why}", passes=passes)
+    return passes
 
 
 def _follow_run(participation: Participation, seconds: float) -> bool:

@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 
 from potluck.peer.errors import UsageError, reading
 from potluck.peer.tasks.base import Task
+from potluck.peer.training.precision import frozen_precision
 from potluck.peer.training.sources import BYTES
 
 _END_OF_TEXT = "<|endoftext|>"
@@ -150,7 +151,7 @@ def frozen_model(task: Task, weights: Path, config: Any, run_files: Path) -> tup
     """The model under what is trained. Only its weights are read from `weights`."""
     with reading(f"the generation config in {run_files}"):
         generation = GenerationConfig.from_pretrained(run_files) if (run_files / GENERATION_CONFIG).exists() else None
-    dtype = torch.bfloat16 if task.args.bf16 else torch.float32
+    dtype = frozen_precision(task.args)
     return pretrained_model(task, str(weights), config, None, dtype, use_safetensors=True, generation_config=generation)
 
 

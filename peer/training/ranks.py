@@ -17,7 +17,8 @@ from potluck.peer.settings.arguments import HFTrainerArguments
 from potluck.peer.storage.events import logger
 from potluck.peer.tasks.base import Sample
 from potluck.peer.training.blueprint import Blueprint, shelf_of
-from potluck.peer.training.hardware import Hardware, pick_device
+from potluck.peer.training.devices import pick_device
+from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.launch import Place
 from potluck.peer.training.learner import Learner, Learnt, prepare
 from potluck.peer.training.samples import study

@@ -13,14 +13,19 @@ _TEMPORARIES = 2  # a pass's peak, over what it keeps for the backward pass, whe
 class Room:
     """For a CPU, and for MPS, which shares its memory."""
 
+    is_own_memory = False
+
     def __init__(self, device: torch.device, threshold: float) -> None:
         self._device, self._threshold = device, threshold
+        self._module = torch.get_device_module(device)
         self.allowance = 0  # bytes, for all that this process holds
         self.crowded = False  # other programs take much of what would be ours
 
     @staticmethod
     def of(device: torch.device, threshold: float) -> "Room":
-        room = (_CudaRoom if device.type == "cuda" else Room)(device, threshold)
+        module = torch.get_device_module(device)
+        is_card = hasattr(module, "mem_get_info") and hasattr(module, "set_per_process_memory_fraction")
+        room = (_CardRoom if is_card else Room)(device, threshold)
         room.look()
         return room
 
@@ -28,8 +33,11 @@ class Room:
         """Takes in what other programs use now."""
 
     def release(self) -> None:
-        if self._device.type == "mps":
-            torch.mps.empty_cache()
+        if hasattr(self._module, "empty_cache"):
+            self._module.empty_cache()
+
+    def forget_peak(self) -> None:
+        """So that the device's peak is that of training, and not of a trial."""
 
     def limited(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -51,33 +59,37 @@ class Room:
         return _TEMPORARIES * kept
 
 
-class _CudaRoom(Room):
+class _CardRoom(Room):
+    """For a device with memory of its own, which torch's caching allocator hands out."""
+
+    is_own_memory = True
     _CONTEXT_BYTES = 2**30  # this process's own use outside torch's allocator stays under this
 
     def look(self) -> None:
-        free, self._total = torch.cuda.mem_get_info(self._device)
-        others = self._total - free - torch.cuda.memory_reserved(self._device)
+        free, self._total = self._module.mem_get_info(self._device)
+        reserved = self._module.memory_reserved(self._device)
+        others = self._total - free - reserved
         self.allowance = max(int(self._threshold * self._total) - others, 0)
         self.crowded = others > self._CONTEXT_BYTES
-        if torch.cuda.memory_reserved(self._device) > self.allowance:
+        if reserved > self.allowance:
             self.release()
 
-    def release(self) -> None:
-        torch.cuda.empty_cache()
+    def forget_peak(self) -> None:
+        self._module.reset_peak_memory_stats(self._device)
 
     @contextlib.contextmanager
     def limited(self) -> Iterator[None]:
         """Only passes are held to the allowance. A step of the run could not be made smaller."""
-        torch.cuda.set_per_process_memory_fraction(self.allowance / self._total, self._device)
+        self._module.set_per_process_memory_fraction(min(self.allowance / self._total, 1.0), self._device)
         try:
             yield
         finally:
-            torch.cuda.set_per_process_memory_fraction(1.0, self._device)
+            self._module.set_per_process_memory_fraction(1.0, self._device)
 
     def spare(self) -> int:
-        return self.allowance - torch.cuda.memory_allocated(self._device)
+        return int(self.allowance - self._module.memory_allocated(self._device))
 
     def used_by(self, work: Callable[[], object]) -> int:
-        torch.cuda.reset_peak_memory_stats(self._device)
+        self.forget_peak()
         work()
-        return torch.cuda.max_memory_allocated(self._device) - torch.cuda.memory_allocated(self._device)
+        return int(self._module.max_memory_allocated(self._device) - self._module.memory_allocated(self._device))

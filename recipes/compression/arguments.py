@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from potluck import HFTrainerArguments, UsageError
 from potluck.commands import CommandGroup, Scope, Settings, Subcommand, setting
 
 RUN = Scope.RUN
 _REFUSED = {
-    "dtype": "precision is each machine's own: use bf16",
+    "dtype": "precision is each machine's own: use precision",
     "device_map": "a process computes on one device: use device",
     "use_flash_attention_2": "torch takes its own flash attention wherever it can",
 }
@@ -69,7 +69,8 @@ class _ModelArguments(Settings):
     super_tokenizer_name_or_path: str = setting("./outputs/model", "A run's model: a folder or a Hub id")
     model_name_or_path: str | None = setting(None, "Your copy of the frozen decoder, if the run's is not at hand")
     device: str = setting("auto", "Where to compute: cpu, cuda, cuda:1, mps")
-    bf16: bool = setting(False, "Compute in bfloat16")
+    precision: Literal["auto", "bf16", "fp16", "float32"] = setting("auto", "auto is bf16 where it is native")
+    bf16: bool | None = setting(None, "The same as precision bf16; false means float32")
     encoding: str = setting("utf-8", "Encoding of the files")
 
 

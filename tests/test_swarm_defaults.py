@@ -1,0 +1,51 @@
+"""What a real peer does on a device when no flag says anything about it."""
+
+import pytest
+import tiny
+from swarm import ON_DEVICE, on_device
+
+
+def run_of(tmp_path, kind="llama", **settings):
+    data = tiny.write_rows(tmp_path / "data.jsonl", tiny.rows(400))
+    sizes = {"seq_length": 16, "target_batch_size": 16, "per_device_train_batch_size": 2, "max_eval_samples": 2}
+    return tiny.from_scratch(tmp_path / kind, kind) | {"dataset": data, "total_steps": 2} | sizes | settings
+
+
+@pytest.mark.parametrize(
+    ("kind", "env", "precision"), [("llama", ON_DEVICE, "bf16"), ("gpt2", on_device(bf16=False), "fp16")]
+)
+def test_a_batch_waits_for_the_device_once_and_goes_up_pinned(swarm, tmp_path, kind, env, precision):
+    peer = swarm.command("peer", "peer", env=env, **run_of(tmp_path, kind, gradient_accumulation_steps=2)).finish()
+    assert [(event["device"], event["precision"]) for event in peer.events("device")] == [("standin:0", precision)]
+    assert f"Computing on standin:0 (Stand-in) in {precision}" in peer.output
+
+    def of_the_passes(kind):
+        batches = peer.by_batch(kind)
+        assert len(batches) >= 6
+        return [[entry for entry in batch if "peer/optimizer/" not in entry["caller"]] for batch in batches]
+
+    syncs = of_the_passes("sync")
+    assert {len(batch) for batch in syncs} == {1}, syncs
+    uploads = [entry for batch in of_the_passes("transfer") for entry in batch if entry["direction"] == "to_device"]
+    assert uploads
+    assert all(entry["pinned"] for entry in uploads)
+
+
+def test_an_unsupported_card_is_told_plainly_by_a_peer_and_by_the_doctor(swarm, tmp_path):
+    broken = on_device(broken=True)
+    peer = swarm.command("peer", "peer", env=broken, **run_of(tmp_path))
+    doctor = swarm.command("doctor", "doctor", env=broken)
+    for process, status in ((peer, 2), (doctor, 1)):
+        assert "has no code for that card" in process.finish(status).output
+        assert "or pass --device cpu" in process.output
+    assert not peer.events("ready")
+
+
+def test_local_mode_accumulates_for_muon_unless_the_founder_has_stated_otherwise(swarm, tmp_path):
+    run = run_of(tmp_path, sync="local", optim="muon", target_batch_size=360, total_steps=1)
+    chosen = swarm.command("chosen", "peer", **run)
+    stated = swarm.command("stated", "aux", gradient_accumulation_steps=2, dashboard=False, **run)
+    joiner = swarm.command("joiner", "peer", dataset=run["dataset"], **stated.address)
+    assert chosen.finish().events("accumulation")[0]["passes"] == 3  # 60 local steps, of 3 passes of 2 samples
+    assert "gradient_accumulation_steps is 3 here" in chosen.output
+    assert not joiner.finish().events("accumulation")
