@@ -13,12 +13,18 @@ from safetensors.torch import save_file
 from toy import DEVICE, Toy, loss_at
 
 from potluck import CollaborativeArguments, CollaborativeOptimizer, TrainingPeerArguments, UpdateArguments
+from potluck.peer.codecs.dense import Float16
+from potluck.peer.optimizer import device
 
 gc.disable()  # starts and ends a second sooner
 options = json.loads(sys.argv[1])
 logging.basicConfig(level=logging.INFO)
 torch.set_num_threads(options.get("threads", 1))
 model = Toy(options.get("batch_norm", True), options.get("width", 96)).to(options.get("device", DEVICE))
+
+if delay := options.get("encoding_seconds"):  # for each chunk, as a large model's would take
+    quantize, device._HOST_CHUNK_VALUES = Float16.quantize, 1
+    Float16.quantize = lambda *arguments: time.sleep(delay) or quantize(*arguments)
 
 with CollaborativeOptimizer(
     model,
@@ -36,6 +42,7 @@ with CollaborativeOptimizer(
             model.head.bias.data += 1
         loss, weight = loss_at(model, optimizer.take_samples(size))
         loss.backward()
+        torch.empty(options.get("activation_bytes", 0), dtype=torch.uint8, device=loss.device)
         time.sleep(options.get("seconds", 0.01))
         with (folder / "computed").open("a") as tally:
             tally.write("." * size)

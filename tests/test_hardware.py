@@ -21,7 +21,7 @@ from potluck.peer.training.evaluation import evaluate
 from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.learner import Learner, prepare
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.gpu
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 GIB = 2**30
 

@@ -292,3 +292,36 @@ def test_only_a_lone_trainer_waits_for_a_peer_that_falls_behind_and_not_for_ever
             table.round.hear_pursuer(D, table.round.parent.record.step, table.now)
             table.wait(10)
     assert table.round.phase == "cutting"
+
+
+def test_the_deadline_bounds_a_trainers_silence_and_not_its_encoding():
+    table = Table(dict.fromkeys((A, B), TRAINER))
+    for peer in (A, B):
+        table.say(peer, samples=5)
+    table.offer(A, 5)
+    for ticks in range(1, 10):
+        table.wait(10)
+        table.say(B, samples=5, ticks=ticks)
+    assert table.round.phase == "cutting"
+    table.wait(16)
+    directive = table.round.directive_for(A, table.now)
+    assert directive.phase == "collecting"
+    assert f"5 of 10 samples, from 1 of at least 1 trainers: {B} made no offer in 15 s" in directive.last_failure
+
+
+def test_ticking_without_end_does_not_hold_a_round_for_ever():
+    table = Table(dict.fromkeys((A, B), TRAINER))
+    table.say(B, samples=1)
+    table.say(A, samples=10)
+    table.offer(A, 10)
+    for ticks in range(1, 130):
+        table.wait(10)
+        table.say(B, samples=1, ticks=ticks)
+    assert table.round.phase == "exchanging"
+
+
+@pytest.mark.parametrize(("prepared", "counted"), [(10, 10), (6, 14)])
+def test_a_kept_contribution_is_counted_on_if_it_is_enough(prepared, counted):
+    table = Table({A: TRAINER})
+    table.say(A, samples=14, prepared=prepared)
+    assert table.round.directive_for(A, 0).counted == counted

@@ -172,9 +172,7 @@ def comparable(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_two_ranks_under_torchrun_are_one_peer_and_end_together(swarm, comparable, device):
     settings = comparable | {"output_dir": swarm.root / "peer", "host_maddrs": LOOPBACK, "total_steps": 10**4}
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

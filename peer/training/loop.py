@@ -58,7 +58,8 @@ def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> 
     torch.manual_seed(zlib.crc32(f"{membership.key.peer_id} {optimizer.global_step}".encode()))  # its own dropout
     feed, participation = Feed(workload, optimizer), optimizer.participation
     if isinstance(crew, Learner):
-        crew.pause = functools.partial(_follow_run, participation)
+        crew.pause, crew.offload = functools.partial(_follow_run, participation), optimizer.offload
+    participation.replica.mode.lane.memory_share = args.gpu_memory_threshold
     try:
         lifecycle.arrive(participation)
         while args.do_train and not (optimizer.finished or optimizer.global_step >= args.max_steps or stop.requested):
