@@ -16,7 +16,7 @@ import pytest
 import torch
 from alone import command
 from safetensors.torch import load, load_file
-from swarm import LOOPBACK, POTLUCK, positions
+from swarm import LOOPBACK, POTLUCK, positions, wait_until
 
 from potluck.peer.storage.archive import Archive
 
@@ -72,7 +72,7 @@ def assert_went_on(peer, expected):
 
 
 def assert_same_change(before, after, expected):
-    """Rounding can move a gradient to a codec's next level. Losing the optimizer's state changes a step by half."""
+    """Rounding can move a gradient to a codec's next level. Losing the optimizer's state is well past this bound."""
     assert after.keys() == expected.keys()
     for name, theirs in expected.items():
         assert (after[name] - theirs).norm() <= 0.02 * (theirs - before[name]).norm(), name
@@ -133,11 +133,17 @@ def test_a_trainers_model_is_measured_and_its_command_resumes(swarm, capsys, nam
     assert_same_change(before, weights_of(model), load_file(swarm.root / "next.safetensors"))
 
 
+def curves_of(aux):
+    with urllib.request.urlopen(f"{aux.wait_for('dashboard')['url']}curves.json", timeout=30) as reply:
+        return json.load(reply)
+
+
 def go_on(swarm, aux, expected, case, backup, trainer="newcomer"):
     """Has a trainer make the steps that one made under the release, and returns it."""
     entrance, theirs = {"initial_peers": aux.address["initial_peers"]}, expected[case]
-    with urllib.request.urlopen(f"{aux.wait_for('dashboard')['url']}curves.json", timeout=30) as reply:
-        curves = json.load(reply)
+    # The curves are brought up to date just after the ready event.
+    wait_until(lambda: curves_of(aux)["training"]["steps"] == theirs["curves"]["training"]["steps"], "the curves", 20)
+    curves = curves_of(aux)
     for name, curve in theirs["curves"].items():
         assert curves[name] == curve | {"values": pytest.approx(curve["values"])}
 
