@@ -48,7 +48,7 @@ def test_tiny_lm_trains_on_a_device_with_an_auxiliary_peer_on_the_cpu(swarm, env
     model_bytes = 4 * sum(map(torch.numel, load_file(aux.folder / "model" / "model.safetensors").values()))
     assert trainer.steps[4]["samples"] == 32
     assert trainer.bytes_moved(steps=(3, 4)) < 1.25 * model_bytes
-    assert trainer.bytes_moved(steps=(3, 4), pinned=False) == 0
+    assert trainer.bytes_moved(steps=(3, 4), pinned=False) < 1000  # each batch's loss and norm
     assert {len(syncs) for syncs in trainer.by_batch("sync", steps=(2, 5))} == {1}
     assert max(sum(e["bytes"] for e in batch) for batch in trainer.by_batch("transfer", (2, 5))) < model_bytes / 100
     assert all(

@@ -16,9 +16,11 @@ def _cpu_seconds(peer):
 
 
 def _round_cost(sync, rounds=6):
-    with Trial(2, link=None, warm=False) as trial:
+    with Trial(2, link=None, warm=False, loopback=True) as trial:
         settings = {"sync": sync, "target_batch_size": 8, "min_trainers": 2, "bandwidth": 1000}
-        first = trial.start("Potluck", _matrices(10**8), settings, paces=[1.0, 1.0]).go().peers[0]
+        first = (
+            trial.start("Potluck", _matrices(10**8), settings, paces=[1.0, 1.0], hooks=sync == "local").go().peers[0]
+        )
         readings = []
         for step in (2, 2 + rounds):
             first.wait_for_step(step)

@@ -48,12 +48,13 @@ class Potluck(Alone):
     def join(self, optimizer, cleanup, folder, host, first, client_mode=False, update=None, rank=0, peers=1, **rounds):
         import potluck
 
+        own = {"backup_every_steps": rounds.pop("backup_every_steps", None), **(first or {})}
         self._optimizer = potluck.CollaborativeOptimizer(
             self.work.model,
             optimizer,
             potluck.CollaborativeArguments(**rounds),
             potluck.TrainingPeerArguments(
-                output_dir=folder, host_maddrs=[f"/ip4/{host}/tcp/0"], client_mode=client_mode, **(first or {})
+                output_dir=folder, host_maddrs=[f"/ip4/{host}/tcp/0"], client_mode=client_mode, **own
             ),
             potluck.UpdateArguments(max_grad_norm=self.work.max_grad_norm, **(update or {})),
         )

@@ -37,12 +37,14 @@ class Pace:
         self._owed += self._seconds - (time.perf_counter() - began)
 
 
-def train(system, workload, seconds, place, settings, race_seconds=None):
+def train(system, workload, seconds, place, settings, race_seconds=None, hooks=True):
     folder, pace = Path(place["folder"]), Pace(seconds)
     folder.mkdir(exist_ok=True)
     work = getattr(workloads, workload.pop("name"))(**workload)
     with contextlib.ExitStack() as cleanup, (folder / "trace.jsonl").open("w", buffering=1) as trace:
-        system = getattr(systems, system)(work, pace.timed, cleanup, **place, **settings)
+        system = getattr(systems, system)(
+            work, pace.timed if hooks else lambda optimizer: optimizer, cleanup, **place, **settings
+        )
         print(json.dumps({"address": system.address}), file=trace)
         deadline = time.time() + LONGEST_RUN
         while not (folder.parent / "go").exists() and time.time() < deadline:

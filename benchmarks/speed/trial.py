@@ -18,16 +18,27 @@ PACE = 0.25
 HOME = (20, 100)  # Mbit/s up and down
 
 
+class Loopback:
+    """In place of links, for what does not depend on them. A namespace's small packets cost CPU time of their own."""
+
+    def launcher(self, name):
+        return []
+
+    def address(self, name):
+        return "127.0.0.1"
+
+
 class Trial(contextlib.ExitStack):
-    def __init__(self, peers=4, link=HOME, *, aux_link=None, round_trip=0.0, warm=True):
+    def __init__(self, peers=4, link=HOME, *, aux_link=None, round_trip=0.0, warm=True, loopback=False):
         super().__init__()
         self.names = [f"peer{rank}" for rank in range(peers)]
         self._limits = dict.fromkeys(self.names, link) | ({"aux": aux_link} if aux_link else {})
+        self._loopback = loopback
         self._round_trip, self._warm, self.peers = round_trip, warm, []
 
     def __enter__(self):
         root = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self.links = self.enter_context(Links(self._limits))
+        self.links = Loopback() if self._loopback else self.enter_context(Links(self._limits))
         if self._round_trip:
             self.links.delay(self._round_trip)
         self.swarm = Swarm(root, self._warm)

@@ -114,13 +114,16 @@ def _compute(op, *args, **kwargs):
         elif parameter in no_numbers and value is not None:  # the 1 of `x & 1` reaches Python as a number again
             like = next(tensor for tensor in args if isinstance(tensor, Tensor))
             return torch.scalar_tensor(value, dtype=torch.result_type(like, value), device=CPU)
-        elif isinstance(value, list | tuple):
-            return [lower(parameter, item) for item in value]
         elif isinstance(value, torch.Generator):
             raise RuntimeError(f"Expected a '{NAME}' device type for generator but found '{value.device.type}'")
         return CPU if isinstance(value, torch.device) else value
 
-    result = op(*map(lower, parameters, args), **{key: lower(key, value) for key, value in kwargs.items()})
+    def lower_all(parameter, value):  # apart, since a closure that calls itself keeps its tensors until a collection
+        return (
+            [lower(parameter, item) for item in value] if isinstance(value, list | tuple) else lower(parameter, value)
+        )
+
+    result = op(*map(lower_all, parameters, args), **{key: lower_all(key, value) for key, value in kwargs.items()})
     if name in _INDEXING:
         _count_indexing(*args[1:3])
     elif name in _SYNCING and kwargs.get("output_size") is None:
