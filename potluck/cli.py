@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from potluck.commands import ENTRY_POINTS, CommandGroup, Subcommand
+from potluck.peer import hub_kernels
 from potluck.peer.errors import PotluckError, UsageError, reading
 from potluck.peer.settings import roles
 from potluck.peer.settings.arguments import (
@@ -183,6 +184,7 @@ COMMANDS = {
 
 def _installed_groups() -> dict[str, CommandGroup]:
     groups = {}
+    hub_kernels.settle(allowed=False)  # another package's may import transformers
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         with reading(f"the command {entry.name}"):
             groups[entry.name] = entry.load()
@@ -208,6 +210,10 @@ def _stated(command: Command, parser: Parser, argv: Sequence[str]) -> dict[str, 
     return values
 
 
+def _settle_kernels(command: Command, values: dict[str, Any]) -> None:
+    hub_kernels.settle(allowed=command.run is _peer and values.get("use_kernels", False))
+
+
 def _parser_for_task(name: str, argv: Sequence[str]) -> Parser:
     """One that also knows the settings of the task that the flags or the config name."""
     command, argv = COMMANDS[name], [word for word in argv if word not in _HELP]
@@ -217,7 +223,9 @@ def _parser_for_task(name: str, argv: Sequence[str]) -> Parser:
     if command.operand is _CONFIG and (operand := skimmer.stated(argv)["operand"]):
         with contextlib.suppress(UsageError):  # it may be the second value of a flag that is not known yet
             config = find_config(operand)
-    task = arguments_class(skimmer.stated(argv, config), must_exist=True)
+    skimmed = skimmer.stated(argv, config)
+    _settle_kernels(command, skimmed)  # loading the task imports transformers
+    task = arguments_class(skimmed, must_exist=True)
     own = {field.name for field in task.own() if command.flags >= roles.TASK_FLAGS} - ALL_SETTINGS.keys()
     return Parser(name, command.summary, command.operand, command.groups, command.flags | own, task)
 
@@ -262,6 +270,7 @@ def _run(argv: Sequence[str]) -> int:
     stop = Stop()
     try:
         command, values = read_command(argv)
+        _settle_kernels(command, values)
         _log_to_console()
         command.run(values, stop)
     except KeyboardInterrupt:

@@ -18,7 +18,7 @@ from potluck.peer.tasks.registry import BUILT_IN
 from potluck.peer.tasks.settings import PLAIN_TASKS
 
 PEER = Path(__file__).parent.parent / "peer"
-LAYERS = ["errors", "startup", "settings", "protocol", "codecs", "storage", "network", "optimizer"]
+LAYERS = ["errors", "startup", "hub_kernels", "settings", "protocol", "codecs", "storage", "network", "optimizer"]
 LAYERS += ["data", "tasks", "training"]
 
 

@@ -72,6 +72,7 @@ class HFTrainerArguments(Settings):
     fp16: bool | None = setting(None, "The same as precision fp16, which scales the loss; false means float32")
     bf16: bool | None = setting(None, "The same as precision bf16, also for LoRA's frozen weights; false means float32")
     torch_compile: bool = setting(False, "Compile the model's layers and the loss: slower to start, faster after")
+    use_kernels: bool = setting(False, "Let transformers fetch faster layers from the Hub, and run their code here")
     gradient_checkpointing: bool = setting(False, "Save memory by computing activations twice", INHERITED)
     gpu_memory_threshold: float = setting(
         0.85, "Keep all programs' use of the GPU's memory under this share, with smaller passes", above=0, most=1
@@ -130,11 +131,13 @@ class HFTrainerArguments(Settings):
             ("fp16: use bf16", self.asked_precision == "fp16"),
             ("device", self.device != "auto"),
             ("torch_compile: XLA compiles by itself", self.torch_compile),
+            ("use_kernels", self.use_kernels),
         ):
             if self.num_tpus and clashes:
                 raise UsageError(f"num_tpus cannot be combined with {what}")
-        if self.torch_compile and not self.do_train:
-            raise UsageError("torch_compile is for training, but do_train is false")
+        for name in ("torch_compile", "use_kernels"):
+            if getattr(self, name) and not self.do_train:
+                raise UsageError(f"{name} is for training, but do_train is false")
 
     @property
     def asked_precision(self) -> Precision:

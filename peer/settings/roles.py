@@ -19,7 +19,7 @@ def _names(*kinds: type[Settings]) -> set[str]:
 
 _ONLY_TRAINERS = {
     *("do_train", "logging_steps", "performance_ema_alpha", "reuse_grad_buffers"),
-    *("num_tpus", "gpu_memory_threshold", "gpu_check_interval", "torch_compile"),
+    *("num_tpus", "gpu_memory_threshold", "gpu_check_interval", "torch_compile", "use_kernels"),
 }
 _DATA = {"dataset", "dataset_config_name", "dataset_split", "columns", "encoding"}
 PRECISION_FLAGS = {"precision", "bf16", "fp16"}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from potluck.peer.errors import UsageError
 from potluck.peer.tasks.base import Sample, Task
-from potluck.peer.training import compiling
+from potluck.peer.training import compiling, models
 from potluck.peer.training.devices import is_out_of_memory
 from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.precision import LossScale
@@ -53,6 +53,8 @@ def prepare(model: Any, task: Task, hardware: Hardware) -> Any:
             raise UsageError(f"gradient_checkpointing: transformers has none for {model.config.model_type} models")
         model.activation_checkpointing_enable({"use_reentrant": False})
     model.to(hardware.device).train()
+    if task.args.use_kernels:
+        models.take_hub_kernels(model, task)
     if task.args.torch_compile:
         compiling.compile_in_place(model, task)
     return model

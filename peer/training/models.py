@@ -60,7 +60,9 @@ def load_config(source: str, cache: Path | None) -> Any:
         path = Path(source) / "config.json" if Path(source).is_dir() else Path(source)
         if path.is_file():
             return _config_in(path)
-        return AutoConfig.from_pretrained(source, cache_dir=cache, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(source, cache_dir=cache, trust_remote_code=False)
+    config._attn_implementation = config._experts_implementation = None  # either can name a kernel on the Hub
+    return config
 
 
 def config_settings(config: Any) -> dict[str, Any]:
@@ -133,6 +135,7 @@ def pretrained_model(
     """With the names of the weights that are new: those of a head that the source lacks, or has in another size."""
     torch.manual_seed(task.args.seed)
     options |= {"dtype": dtype, "cache_dir": cache, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    options["use_kernels"] = False  # a trainer that wants them takes them once the model is on its device
     with reading(f"the model {source} for the task {task.name}"):
         model, report = task.model_class.from_pretrained(source, config=config, trust_remote_code=False, **options)
     new = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
@@ -153,6 +156,16 @@ def frozen_model(task: Task, weights: Path, config: Any, run_files: Path) -> tup
         generation = GenerationConfig.from_pretrained(run_files) if (run_files / GENERATION_CONFIG).exists() else None
     dtype = frozen_precision(task.args)
     return pretrained_model(task, str(weights), config, None, dtype, use_safetensors=True, generation_config=generation)
+
+
+def take_hub_kernels(model: Any, task: Task) -> None:
+    """Those that transformers itself lists for the model's layers and device. A run's config cannot name others."""
+    with reading("the Hub's kernels for use_kernels"):
+        from kernels import Mode
+
+        model.set_use_kernels(
+            True, mode=Mode.TRAINING | Mode.TORCH_COMPILE if task.args.torch_compile else Mode.TRAINING
+        )
 
 
 def _write_settings(path: Path, settings: dict[str, Any]) -> None:
