@@ -6,6 +6,7 @@ import importlib.metadata
 import io
 import logging
 import os
+import select
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -263,6 +264,12 @@ def _log_to_console() -> None:
     logger.propagate = logging.raiseExceptions = False  # a closed terminal is no reason to stop training
 
 
+def _nobody_reads_output() -> bool:
+    poller = select.poll()
+    poller.register(1, select.POLLERR | select.POLLHUP)
+    return bool(poller.poll(0))
+
+
 def _run(argv: Sequence[str]) -> int:
     if not argv or argv[0] in (*_HELP, "--version"):
         print(f"potluck {importlib.metadata.version('potluck')}" if "--version" in argv else _overview())
@@ -275,15 +282,15 @@ def _run(argv: Sequence[str]) -> int:
         command.run(values, stop)
     except KeyboardInterrupt:
         logging.getLogger("potluck").info("Stopped on request")
-    except BrokenPipeError:
-        return 1  # as under `head`, whose user has seen enough
     except (PotluckError, OSError) as error:
+        if isinstance(error, BrokenPipeError) and _nobody_reads_output():
+            return 1  # as under `head`, whose user has seen enough
         from potluck.peer.storage.events import printable
 
         print(f"potluck: {printable(str(error))}", file=sys.stderr)
         return error.exit_status if isinstance(error, PotluckError) else 1
     except Exception:
-        if not stop.requested:  # a library that is interrupted while it is being imported can raise anything
+        if not stop.explains_any_error:
             raise
     return 0
 

@@ -24,7 +24,8 @@ from potluck.peer.tasks.settings import arguments_class
 from potluck.peer.training.plan import Plan
 from potluck.peer.training.stopping import PARENT_VARIABLE, Stop
 
-_LEAVING_SECONDS = 60
+_LEAVING_SECONDS = 60  # for a peer to end in, or to write more of its backup and its model
+_MOST_EXTENSIONS, _LEAST_WRITTEN = 60, 2**20
 _ERROR_PREFIX = "potluck: "
 
 
@@ -32,7 +33,8 @@ class _Child:
     def __init__(
         self, name: str, command: str, values: dict[str, Any], env: dict[str, str], ended: "queue.Queue[_Child]"
     ) -> None:
-        self.name, self.error = name, ""
+        self.name, self.error, self._folder = name, "", Path(values["output_dir"])
+        self.heard = False  # whether its end has been acted on
         words = [f"--{key}={word}" for key, value in values.items() for word in as_words(value)]
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "potluck", command, *words],
@@ -58,6 +60,27 @@ class _Child:
                     sys.stdout.flush()
         self.process.wait()
         ended.put(self)
+
+    def wait_or_kill(self) -> None:
+        for _ in range(_MOST_EXTENSIONS):
+            before = self._bytes_stored()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_LEAVING_SECONDS)
+            if self.process.poll() is not None or abs(self._bytes_stored() - before) < _LEAST_WRITTEN:
+                break
+        if self.process.poll() is None:
+            self.error = "it hung while leaving and was killed, so its backup and its model may be old"
+            self.process.kill()
+            self.process.wait()
+        self.relaying.join(5)  # its last words
+
+    def _bytes_stored(self) -> int:
+        total = 0
+        for folder, _, names in os.walk(self._folder):
+            for name in names:
+                with contextlib.suppress(OSError):
+                    total += Path(folder, name).stat().st_size
+        return total
 
     def failure(self) -> PotluckError:
         kind = UsageError if self.process.returncode == UsageError.exit_status else PotluckError
@@ -99,10 +122,9 @@ def run_swarm(values: dict[str, Any], stop: Stop) -> None:
         _supervise(children, ended)
     finally:
         stop.hold_off()
-        _stop(children[1:])
-        if values.get("repo_url"):  # the auxiliary peer last, so that its backup has the last step
-            _stop_after_upload(children[0], stop)
-        _stop(children[:1])
+        failures = _stop_all(children, stop, uploads=bool(values.get("repo_url")))
+        if failures and not isinstance(sys.exception(), Exception):  # which would be the cause of theirs
+            raise PotluckError("; ".join(map(str, failures))) if failures[1:] else failures[0]
     _print_results(folder, values)
 
 
@@ -130,6 +152,7 @@ def _supervise(children: list[_Child], ended: "queue.Queue[_Child]") -> None:
     aux, trainers = children[0], set(children[1:])
     while True:
         child = ended.get()
+        child.heard = True
         trainers.discard(child)
         status = child.process.returncode
         if status > 0 or (status and (child is aux or not trainers)):
@@ -140,14 +163,22 @@ def _supervise(children: list[_Child], ended: "queue.Queue[_Child]") -> None:
             return
 
 
+def _stop_all(children: list[_Child], stop: Stop, *, uploads: bool) -> list[PotluckError]:
+    """The auxiliary peer last, so that its backup has the last step. Gives the failures of those that left badly."""
+    aux, unheard = children[0], [child for child in children if not child.heard]
+    _stop(children[1:])
+    if uploads:
+        _stop_after_upload(aux, stop)
+    _stop([aux])
+    # SIGTERM ends only a peer that has not yet set its handler, and so has nothing to save.
+    return [child.failure() for child in unheard if child.process.returncode not in (0, -signal.SIGTERM)]
+
+
 def _stop(children: list[_Child]) -> None:
     for child in children:
         child.process.terminate()
     for child in children:
-        try:
-            child.process.wait(_LEAVING_SECONDS)
-        except subprocess.TimeoutExpired:
-            child.process.kill()
+        child.wait_or_kill()
 
 
 def _stop_after_upload(aux: _Child, stop: Stop) -> None:
@@ -160,8 +191,6 @@ def _stop_after_upload(aux: _Child, stop: Stop) -> None:
             time.sleep(0.1)
         except KeyboardInterrupt:
             aux.process.send_signal(signal.SIGINT)
-    if aux.process.returncode > 0:
-        raise aux.failure()
 
 
 def _print_results(folder: Folder, values: dict[str, Any]) -> None:

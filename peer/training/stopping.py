@@ -4,6 +4,8 @@ import os
 import signal
 import threading
 import time
+import traceback
+from types import FrameType
 
 PARENT_VARIABLE = "POTLUCK_PARENT_PID"  # set by `potluck local`, whose peers must not outlive it
 
@@ -13,7 +15,7 @@ class Stop:
 
     def __init__(self) -> None:
         self.requested = False  # Python swallows an interrupt that lands in a finalizer, so loops check this too
-        self._leaving = self._may_interrupt = False
+        self._leaving = self._may_interrupt = self._cut_import = False
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
         if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # under nohup it is ignored, and stays so
@@ -28,9 +30,17 @@ class Stop:
         """The state is safe, so Ctrl-C may cut short what is left. SIGTERM may not: `potluck local` sends it to all."""
         self._may_interrupt = True
 
-    def _on_signal(self, number: int, _: object) -> None:
+    @property
+    def explains_any_error(self) -> bool:
+        """A library that is interrupted while it is being imported can raise anything. Leaving must still succeed."""
+        return self._cut_import and not self._leaving
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self.requested = True
         if not self._leaving or (self._may_interrupt and number == signal.SIGINT):
+            self._cut_import |= any(
+                "importlib._bootstrap" in f.f_code.co_filename for f, _ in traceback.walk_stack(frame)
+            )
             raise KeyboardInterrupt
 
 
