@@ -161,7 +161,7 @@ def frozen_model(task: Task, weights: Path, config: Any, run_files: Path) -> tup
 def take_hub_kernels(model: Any, task: Task) -> None:
     """Those that transformers itself lists for the model's layers and device. A run's config cannot name others."""
     with reading("the Hub's kernels for use_kernels"):
-        from kernels import Mode
+        from kernels import Mode  # type: ignore[import-untyped]
 
         model.set_use_kernels(
             True, mode=Mode.TRAINING | Mode.TORCH_COMPILE if task.args.torch_compile else Mode.TRAINING
