@@ -14,6 +14,10 @@ BENCHMARKS = {
     "crowd": "crowd",
     "merging": "merging",
     "size": "size",
+    "round_cost": "cost",
+    "largest": "cost",
+    "saving": "cost",
+    "joining": "joining",
     "quality": "quality",
     "race": "race",
 }

@@ -22,12 +22,14 @@ def _measure(device, scratch):
     tensors = ModelTensors.of(work.model.to(device))
     run = Run.open(KEYS[0].seal(replace(make_run(sync="local").manifest, model=tensors.spec)))
     mode, size = LocalMode(run, tensors, Inner(work.optimizer, tensors.parameters), True, scratch), 10**8
+    mode.move_books(torch.device(device))
     seconds = []
     for _ in range(5):
         for parameter in tensors.parameters:
             parameter.add_(torch.randn_like(parameter), alpha=1e-3)
         began = time.perf_counter()
         encoded = mode.cut(1.0)
+        encoded.pack(mode.lane.tick)
         mode.settle(encoded)
         seconds.append(time.perf_counter() - began)
     return {"speed": size / sorted(seconds)[2] / 1e6, "bits": 8 * sum(map(len, encoded.parts)) / (size * 128 / 4096)}

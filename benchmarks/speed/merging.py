@@ -14,7 +14,7 @@ from report import bars
 from runs import KEYS, A, make_run, make_step, member
 from workloads import Language
 
-from potluck.peer.codecs import sparse
+from potluck.peer.codecs import merging as merges
 from potluck.peer.codecs.scheme import Scheme, shares_of
 from potluck.peer.optimizer.inner import Inner
 from potluck.peer.optimizer.local import LocalMode
@@ -26,7 +26,7 @@ PEERS, ROUNDS, LOCAL_STEPS, BATCH = 16, 20, 15, 2
 
 def _train(most_gathered):
     torch.set_num_threads(1)
-    sparse.MOST_GATHERED, peers, position = most_gathered, [], 0
+    merges.MOST_GATHERED, peers, position = most_gathered, [], 0
     for _ in range(PEERS):
         work = Language(optim="muon", muon_momentum=0.8, learning_rate=8e-3)
         tensors = ModelTensors.of(work.model)
@@ -38,12 +38,14 @@ def _train(most_gathered):
         for work, mode in peers:
             for _ in range(LOCAL_STEPS):
                 work.backward(range(position, position := position + BATCH))
-                mode.take_gradients(BATCH, 1 - done / ROUNDS)
+                mode.take_gradients(BATCH, 1 - done / ROUNDS, norm=0.0)  # this run does not clip
                 work.model.zero_grad()
         with torch.no_grad():
             cuts = [mode.cut(1.0) for _, mode in peers]
+            for cut in cuts:
+                cut.pack(mode.lane.tick)
             parts = enumerate(zip(*(cut.parts for cut in cuts), strict=True))
-            result = [scheme.reduce(index, sent, shares_of(record.members))[0] for index, sent in parts]
+            result = [scheme.reduce(index, sent, shares_of(record.members)).part for index, sent in parts]
             for (_, mode), cut in zip(peers, cuts, strict=True):
                 mode.apply(record, result)
                 mode.settle(cut)
@@ -54,7 +56,7 @@ def _train(most_gathered):
 
 def merging(report):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        merged, gathered = pool.map(_train, (sparse.MOST_GATHERED, PEERS))
+        merged, gathered = pool.map(_train, (merges.MOST_GATHERED, PEERS))
     cost = report.add("Potluck, merged", merged)["loss"] / report.add("Gathered whole", gathered)["loss"] - 1
     report.target("the cost of merging, in held-out loss", cost, most=0.01)
     bars(*report.axes(height=1.5), {name: run["loss"] for name, run in report.runs.items()}, "Held-out loss", "{:.3f}")

@@ -36,7 +36,7 @@ def _memory(peer):
     return 1024 * (own + shared)
 
 
-def _watch(trial, peer):
+def watch_memory(trial, peer):
     """Returns a list, to which its memory is added ten times a second."""
     readings, done = [], threading.Event()
 
@@ -52,7 +52,7 @@ def _watch(trial, peer):
 def _alone(size):
     with Trial(1, warm=False) as trial:
         workload = {"name": "Language", "config": str(_write_config(trial, size)[0]), **SETTINGS}
-        memory = _watch(trial, trial.start("Alone", workload, {}, paces=[0]).go().peers[0])
+        memory = watch_memory(trial, trial.start("Alone", workload, {}, paces=[0]).go().peers[0])
         wait_until(lambda: len(trial.trace(trial.peers[0])) > 4, "three batches")
         return max(memory)
 
@@ -67,7 +67,7 @@ def _pair(size, sync):
         if sync == "local":
             trial.links.limit("peer1", 1000, HOME[1])
         second = trial.command("peer1", "peer", **first.address, backup_every_steps=5, **common)
-        memory, arrived = _watch(trial, second), second.wait_for("downloaded")["time"]
+        memory, arrived = watch_memory(trial, second), second.wait_for("downloaded")["time"]
         second.process.wait(600)
         figures = {"parameters": parameters, "memory": max(memory)}
         figures["round"] = statistics.median(
@@ -91,7 +91,7 @@ def _aux():
         trial.swarm.launcher = lambda name: []  # on loopback, which is quicker
         founder = trial.swarm.command("peer0", "peer", "tiny-lm", model_config_path=config, **run)
         aux = trial.swarm.command("aux", "aux", **founder.address, eval_steps=2, store_checkpoints=True)
-        memory = _watch(trial, aux)
+        memory = watch_memory(trial, aux)
         aux.wait_for("eval")
         aux.wait_for("backup")
         aux.stop()

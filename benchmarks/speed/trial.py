@@ -27,6 +27,9 @@ class Loopback:
     def address(self, name):
         return "127.0.0.1"
 
+    def limit(self, name, up, down):
+        pass
+
 
 class Trial(contextlib.ExitStack):
     def __init__(self, peers=4, link=HOME, *, aux_link=None, round_trip=0.0, warm=True, loopback=False):
@@ -50,7 +53,7 @@ class Trial(contextlib.ExitStack):
     def command(self, name, *words, **settings):
         return self.swarm.command(name, *words, host_maddrs=[f"/ip4/{self.links.address(name)}/tcp/0"], **settings)
 
-    def start(self, system, workload, settings, *, paces=None, clients=0, **more):
+    def start(self, system, workload, settings, *, paces=None, clients=0, aux=None, **more):
         """Returns once every trainer has joined. Until `go`, the links are not limited."""
         self._system, self._paces, first = system, paces or [PACE] * len(self.names), None
         python, env = sys.executable, {}
@@ -68,8 +71,9 @@ class Trial(contextlib.ExitStack):
         for peer in self.peers:
             self._wait_for(peer, len)
         if "aux" in self._limits:
-            aux = self.command("aux", "aux", **first, assist_in_averaging=True, bandwidth=self._limits["aux"][0])
-            aux.wait_for("ready")
+            own = {"assist_in_averaging": True, "bandwidth": self._limits["aux"][0]} | (aux or {})
+            self.aux = self.command("aux", "aux", **first, **own)
+            self.aux.wait_for("ready")
         return self
 
     def go(self):

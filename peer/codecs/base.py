@@ -101,5 +101,5 @@ def unbundle(data: bytes, count: int) -> list[bytes]:
     except msgspec.DecodeError as error:
         raise DamagedError(f"it is malformed: {error}") from None
     if len(parts) != count:
-        raise DamagedError(f"it holds {len(parts)} contributions instead of {count}")
+        raise DamagedError(f"it holds {len(parts)} parts instead of {count}")
     return parts

@@ -119,8 +119,11 @@ class MeanOverSenders(Merge):
 
 def _mean(received: Sequence[tuple[Tensor, Tensor]], shares: Shares, size: int) -> Tensor:
     """Without scatter_add_, whose atomic adds flush subnormals on a GPU."""
-    total, weight = received[0][1].new_zeros(2, size).unbind()
-    for (positions, values), share in zip(received, shares, strict=True):
-        total.scatter_(0, positions, total.gather(0, positions).add_(values * share))
-        weight.scatter_(0, positions, weight.gather(0, positions).add_(share))
-    return total.div_(weight.clamp_(min=torch.finfo(torch.float32).tiny))
+    (positions, values), *others = received
+    tiny = torch.finfo(torch.float32).tiny  # so that what nobody sent comes to 0
+    total = values.new_zeros(size).scatter_(0, positions, values * shares[0])
+    weight = values.new_full((size,), tiny).scatter_(0, positions, max(shares[0], tiny))
+    for (positions, values), share in zip(others, shares[1:], strict=True):
+        total.scatter_(0, positions, total.index_select(0, positions).add_(values * share))
+        weight.scatter_(0, positions, weight.index_select(0, positions).add_(share))
+    return total.div_(weight)

@@ -16,8 +16,9 @@ from potluck.peer.protocol.history import Member
 from potluck.peer.protocol.manifest import ModelSpec, Run
 from potluck.peer.settings.arguments import CollaborativeArguments
 
-# More parts share the work out more evenly, and leave less to do after the last one has come. Each costs a message.
+# More parts share the work out more evenly, and leave less to do after the last one has come.
 _FEWEST_PARTS, _AMPLE_PARTS = 8, 256
+_MESSAGE_BYTES, _FEWEST_MESSAGES = (2**18, 2**21 + 2**17), 12  # to each reducer
 _DENSE: dict[str | None, Codec] = {"none": Float32(), "fp16": Float16(), "int8": Int8()}
 
 
@@ -88,8 +89,14 @@ class Scheme:
         """The longest that a whole result can be."""
         return sum(self._part_limits(senders))
 
-    def longest_part(self, senders: int) -> int:
-        return max(self._part_limits(senders))
+    def parts_per_message(self, reducers: int) -> int:
+        """A message costs as much as a megabyte does. But each is a sign of life, which a thin link must give often."""
+        part = self.codec.most_bytes(self.length)
+        message = min(max(part * self.part_count // 100, _MESSAGE_BYTES[0]), _MESSAGE_BYTES[1])
+        return max(min(message // part, self.part_count // (_FEWEST_MESSAGES * reducers)), 1)
+
+    def longest_message(self, senders: int) -> int:
+        return sum(limit + 8 for limit in sorted(self._part_limits(senders))[-self.parts_per_message(1) :])
 
     def is_gathered(self, index: int, senders: int) -> bool:
         return index == len(self.sizes) or self.merge.gathers(senders)

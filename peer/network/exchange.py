@@ -15,7 +15,6 @@ from hivemind.averaging.allreduce import AllReduceRunner
 from hivemind.averaging.load_balancing import load_balance_peers
 from hivemind.p2p import PeerID
 from hivemind.proto.averaging_pb2 import AVERAGED_PART, PART_FOR_AVERAGING, AveragingData
-from hivemind.proto.runtime_pb2 import Tensor
 from hivemind.utils.asyncio import aiter_with_timeout
 
 from potluck.peer.codecs.base import MalformedPartError, bundle, sent_by, unbundle
@@ -30,7 +29,7 @@ from potluck.peer.storage.hashing import piece_hash, root_hash
 from potluck.peer.storage.spool import Spool
 
 # hivemind deals out, orders and waits for tensors. Our parts are already encoded, so it does that with a stand-in
-# for each, and the bytes travel beside them.
+# for each message's worth of them, and the bytes travel beside it.
 _STAND_IN = torch.zeros(16)
 _SHARE_RESOLUTION = 10_000
 
@@ -40,6 +39,12 @@ def share_out(bandwidths: tuple[float, ...]) -> list[float]:
     """Each member's share of the reducing, such that the slowest finishes soonest."""
     with warnings.catch_warnings(action="ignore"):  # of the SciPy solver that hivemind picks
         return [int(size) / _SHARE_RESOLUTION for size in load_balance_peers(_SHARE_RESOLUTION, bandwidths)]
+
+
+def _data(code: int, message: bytes, group_id: bytes = b"") -> AveragingData:
+    data = AveragingData(code=code, group_id=group_id)
+    data.tensor_part.buffer = message  # in place, which spares a copy
+    return data
 
 
 class Exchange(AllReduceRunner):  # type: ignore[misc]
@@ -57,12 +62,17 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         stall_timeout: float,
         largest_result: float,
     ) -> None:
+        count, everything = (
+            scheme.parts_per_message(sum(member.share > 0 for member in group)),
+            range(scheme.part_count),
+        )
+        self._messages = [everything[first : first + count] for first in everything[::count]]  # the parts in each
         super().__init__(
             p2p=service.gate,
             servicer_type=Service,
             prefix=None,
             group_id=attempt.encode(),
-            tensors=[_STAND_IN] * scheme.part_count,
+            tensors=[_STAND_IN] * len(self._messages),
             ordered_peer_ids=[PeerID.from_base58(member.peer) for member in group],
             peer_fractions=tuple(member.share for member in group),
             sender_timeout=stall_timeout,
@@ -74,8 +84,8 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         self._contributors = {index: member.peer for index, member in enumerate(group) if member.work}
         starts = [0, *accumulate(self.tensor_part_container.num_parts_by_peer)]
         self._dealt = {peer: range(starts[i], starts[i + 1]) for i, peer in enumerate(self.ordered_peer_ids)}
-        self._arrived: dict[int, dict[int, bytes]] = {}
-        self._reductions: dict[int, asyncio.Future[bytes]] = {}  # until every member has had its answer
+        self._arrived: dict[int, dict[int, bytes | None]] = {}
+        self._reductions: dict[int, asyncio.Future[list[bytes]]] = {}  # until every member has had its answer
         self._unanswered: dict[int, int] = {}
         self._stored: dict[int, tuple[str, float]] = {}  # each part's hash and sum of squares
         self._norms = [member.work.norm for member in group if member.work]
@@ -127,24 +137,39 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         self.result.put(index, part)
         self._stored[index] = piece_hash(part), squares
 
-    def _reduce_and_store(self, index: int, parts: list[bytes]) -> bytes:
-        reduced = self._scheme.reduce(index, parts, self._shares)
+    def _own_message(self, index: int) -> bytes:
+        return bundle([self._parts[part] for part in self._messages[index]])
+
+    def _reduce_and_store(self, index: int, messages: list[bytes | None]) -> list[bytes]:
+        """None stands for our own message."""
+        numbers, received = self._messages[index], []
+        for sender, message in enumerate(messages):
+            with sent_by(sender):
+                received.append(
+                    [self._parts[n] for n in numbers] if message is None else unbundle(message, len(numbers))
+                )
+        return [self._reduce_part(number, parts) for number, *parts in zip(numbers, *received, strict=True)]
+
+    def _reduce_part(self, number: int, parts: list[bytes]) -> bytes:
+        reduced = self._scheme.reduce(number, parts, self._shares)
         for sender, norm in enumerate(self._norms):
             self._squares[sender] += reduced.squares_by_sender[sender]
             with sent_by(sender):  # or the others would blame us for the result
                 if screening.exceeds(self._squares[sender], norm):
                     raise DamagedError("it is larger than it declared")
-        self._store(index, reduced.part, reduced.squares)
+        self._store(number, reduced.part, reduced.squares)
         return reduced.part
 
-    def _check_and_store(self, index: int, part: bytes) -> float:
-        if (place := self._place_in_result(index, self.ordered_peer_ids.index(self.peer_id))) is not None:
-            part = self._with_part(part, place, self._parts[index])
-        self._store(index, part, squares := self._scheme.check_result_part(index, part, len(self._shares)))
-        return squares
+    def _check_and_store(self, index: int, message: bytes) -> float:
+        me, numbers, total = self.ordered_peer_ids.index(self.peer_id), self._messages[index], 0.0
+        for number, part in zip(numbers, unbundle(message, len(numbers)), strict=True):
+            part = self._with_own_part(number, part, me, self._parts)
+            self._store(number, part, squares := self._scheme.check_result_part(number, part, len(self._shares)))
+            total += squares
+        return total
 
-    async def _reduce(self, sender: int, index: int, part: bytes) -> bytes:
-        self._arrived.setdefault(index, {})[sender] = part
+    async def _reduce(self, sender: int, index: int, message: bytes | None) -> list[bytes]:
+        self._arrived.setdefault(index, {})[sender] = message
         await self.tensor_part_reducer.accumulate_part(sender, index - self._dealt[self.peer_id].start, _STAND_IN)
         if index not in self._reductions:
             arrived = self._arrived.pop(index)
@@ -166,30 +191,29 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         self, stream: AsyncIterator[AveragingData], sender_index: int
     ) -> AsyncIterator[AveragingData]:
         for index in self._dealt[self.peer_id]:
-            part = (await anext(stream)).tensor_part.buffer
-            self._p2p.received_bytes += len(part)
-            reduced = await self._reduce(sender_index, index, part)
-            if (place := self._place_in_result(index, sender_index)) is not None:
-                reduced = self._with_part(reduced, place, b"")
-            self._p2p.sent_bytes += len(reduced)
-            yield AveragingData(code=AVERAGED_PART, tensor_part=Tensor(buffer=reduced))
+            message = (await anext(stream)).tensor_part.buffer
+            self._p2p.received_bytes += len(message)
+            reduced = zip(self._messages[index], await self._reduce(sender_index, index, message), strict=True)
+            answer = bundle([self._with_own_part(number, part, sender_index, None) for number, part in reduced])
+            self._p2p.sent_bytes += len(answer)
+            yield _data(AVERAGED_PART, answer)
         await let_caller_close(self.reducer_timeout)
 
     async def _generate_input_for_peer(self, peer_index: int) -> AsyncIterator[AveragingData]:
         for index in self._dealt[self.ordered_peer_ids[peer_index]]:
-            part = self._parts[index]
-            self._p2p.sent_bytes += len(part)
-            yield AveragingData(code=PART_FOR_AVERAGING, group_id=self.group_id, tensor_part=Tensor(buffer=part))
+            message = self._own_message(index)
+            self._p2p.sent_bytes += len(message)
+            yield _data(PART_FOR_AVERAGING, message, self.group_id)
 
-    def _place_in_result(self, index: int, member: int) -> int | None:
-        """Where a result holds the member's own part as it was sent, which need not travel back to it."""
-        holds = member in self._contributors and self._scheme.is_gathered(index, len(self._contributors))
-        return list(self._contributors).index(member) if holds else None
-
-    def _with_part(self, gathered: bytes, place: int, part: bytes) -> bytes:
-        parts = unbundle(gathered, len(self._contributors))
-        parts[place] = part
-        return bundle(parts)
+    def _with_own_part(self, number: int, result: bytes, member: int, own: Sequence[bytes] | None) -> bytes:
+        """A member's own part, where a result holds that as it was sent, is taken out for the way back, and put in."""
+        if member not in self._contributors:
+            return result
+        if self._scheme.is_gathered(number, len(self._contributors)):
+            parts = unbundle(result, len(self._contributors))
+            parts[list(self._contributors).index(member)] = own[number] if own else b""
+            return bundle(parts)
+        return result if len(self._contributors) > 1 else own[number] if own else b""
 
     async def _communicate_with_peer(self, peer_id: PeerID) -> None:
         reducer = self.ordered_peer_ids.index(peer_id)
@@ -210,7 +234,7 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
     async def _reduce_own(self, me: int) -> AsyncGenerator[None, None]:
         """Yields as each part of the result is stored, as does `_reduce_at`."""
         for index in self._dealt[self.peer_id]:
-            await self._reduce(me, index, self._parts[index])
+            await self._reduce(me, index, None)
             yield
 
     @contextlib.contextmanager

@@ -69,7 +69,7 @@ class _CappedReader:
         self._reader, self._gate, self._peer, self._incoming = reader, gate, peer, incoming
 
     async def readexactly(self, size: int) -> bytes:
-        if size > (limit := self._gate.longest_part + _FRAMING_BYTES):
+        if size > (limit := self._gate.longest_message + _FRAMING_BYTES):
             if self._incoming:
                 self._gate.on_oversized(self._peer)
             raise DamagedError(f"a message of {size} bytes is over the limit of {limit}")
@@ -89,7 +89,7 @@ class Gate(P2P):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.sent_bytes = self.received_bytes = 0
-        self.longest_part = 0
+        self.longest_message = 0
         self.admitted: dict[str, Pass | None] = {}
         self.clock_offsets: dict[str, float] = {}
         self.heard: dict[str, float] = {}

@@ -58,6 +58,8 @@ class _Connection:
         # A fresh interpreter, not a fork: that is safe beside threads and CUDA, and needs no main guard in a script.
         command = [sys.executable, "-P", "-m", "potluck.peer.network.process", str(theirs.fileno()), str(os.getpid())]
         quiet = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        # glibc would otherwise map every large message afresh, and a page's first use costs more than copying it.
+        quiet |= {"MALLOC_MMAP_THRESHOLD_": str(2**24), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
         try:
             with theirs, log.open(log_mode) as output:
                 self._process = subprocess.Popen(

@@ -191,7 +191,7 @@ class Node:
 
         def follow_run() -> None:
             gate.follow(state.run)
-            gate.longest_part = state.scheme.longest_part(state.run.rules.target_group_size)
+            gate.longest_message = state.scheme.longest_message(state.run.rules.target_group_size)
 
         state.on_run = follow_run
         if state.known_run:

@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable
 
 import msgspec
+import uvloop
 
 from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.network import ipc
@@ -69,7 +70,7 @@ def main() -> None:
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     # A service manager signals every process at once; the main process needs us until it has left.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    asyncio.run(_serve(socket.socket(fileno=descriptor)))
+    uvloop.run(_serve(socket.socket(fileno=descriptor)))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from potluck.peer.errors import PotluckError, UsageError
-from potluck.peer.optimizer.device import HOST
+from potluck.peer.optimizer.device import HOST, on_device_or_host
 from potluck.peer.optimizer.inner import OptimizerFactory
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.optimizer.participation import Participation
@@ -242,8 +242,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         if not (mode.lane.concurrent or mode.changes_model):
             return
         if on_host is False or mode.books_fit():
-            mode.move_books(mode.lane.device)
-        elif mode.lane.concurrent:
+            on_device_or_host(mode.lane.device, mode.move_books)
+        if mode.home == HOST and mode.lane.concurrent:
             self._say_offloaded()
 
     def offload(self) -> bool:
@@ -253,17 +253,17 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             self._placed = True
             if mode.home == HOST:
                 return False
-            self._replica.saver.release()
+            self._replica.saver.release()  # or a save would keep them
             mode.move_books(HOST)
         self._say_offloaded()
         return True
 
     def _say_offloaded(self) -> None:
         mode = self._replica.mode
-        size = 4 * mode.scheme.size * mode.book_count / 1e9
+        size = 4 * mode.scheme.size * mode.book_count / 1e6
         cost = "each batch's gradient crosses to it: raise gradient_accumulation_steps"
         cost = cost if mode.changes_model else "a step takes longer"
-        text = f"{mode.lane.device} has no room for {size:.2g} GB more, which stay in host memory, so {cost}"
+        text = f"{mode.lane.device} has no room for {size:,.0f} MB more, which stay in host memory, so {cost}"
         self._membership.events.emit("offloaded", text, warning=True)
 
     def _drop_batch(self, batch_size: int) -> None:

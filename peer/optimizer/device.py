@@ -116,10 +116,14 @@ class Lane:
         if beside_loop:
             self._side.wait_stream(self._main)
         stream = self._side if beside_loop else self._main
-        with stream:
+        # Not `with stream`, which keeps what it replaces in the stream, where two threads would mix that up.
+        with torch.accelerator.device_index(self.device.index):
+            before = torch.accelerator.current_stream(self.device)
+            torch.accelerator.set_stream(stream)
             try:
                 yield
             finally:
+                torch.accelerator.set_stream(before)
                 stream.synchronize()
 
     def spare(self) -> int:

@@ -2,7 +2,7 @@
 
 Local mode's weights are equal to the bit everywhere, so their bytes are hashed, and a shard from any donor can be
 checked. In gradients mode unlike devices round differently, and the digest only tells like replicas that they agree.
-There a shard is first folded, on its device, into the sums of its rows and columns as integers: nothing of the
+There a shard is first folded, on its device, into the sum of each 1024 values' bits: nothing of the
 model's size crosses to the host, and the step does not wait for a hash.
 """
 
@@ -35,10 +35,9 @@ class Fingerprinter:
         values = shard.view(torch.float32)
         if len(values) % _ROW:
             values = torch.nn.functional.pad(values, (0, -len(values) % _ROW))
-        rows, words = values.view(-1, _ROW), values.view(torch.int64).view(-1, _ROW // 2)
-        figures = torch.cat([rows.sum(0).view(SKETCH_SIZE, -1).sum(1), torch.linalg.vector_norm(values)[None]])
+        figures = torch.cat([values.view(SKETCH_SIZE, -1).sum(1), torch.linalg.vector_norm(values)[None]])
         *sums, norm = moved(figures, HOST).tolist()
-        self.add_bytes(shard if self._exact else torch.cat([words.sum(0), words.sum(1)]).view(torch.uint8))
+        self.add_bytes(shard if self._exact else values.view(torch.int64).view(-1, _ROW // 2).sum(1).view(torch.uint8))
         self._sketch = [total + more for total, more in zip(self._sketch, sums, strict=True)]
         self._squares += norm**2
 

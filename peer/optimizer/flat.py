@@ -71,6 +71,15 @@ class Flat:
                 buffer[end : there.stop].zero_()
         return buffer[: place.stop - place.start]
 
+    def peek(self, place: slice, buffer: Tensor) -> Tensor:
+        """The same, but without a copy where one tensor on the buffer's device holds all of `place`."""
+        tensor, inside, _ = next(self._runs(place))
+        if isinstance(tensor, Tensor) and inside.stop - inside.start == place.stop - place.start:
+            view = bytes_of(tensor)[inside]
+            if view.device == buffer.device and view.storage_offset() % 8 == 0:
+                return view
+        return self.read(place, buffer)
+
     def write(self, place: slice, source: Tensor) -> None:
         for tensor, inside, there in self._runs(place):
             assert isinstance(tensor, Tensor)

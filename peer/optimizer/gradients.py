@@ -56,7 +56,7 @@ class GradientMode(Mode):
     def _shared_shards(self) -> Iterator[Tensor]:
         flat = Flat(self.tensors.parameters)
         buffer = torch.empty(flat.longest_shard, dtype=torch.uint8, device=self.lane.device)
-        return (flat.read(place, buffer) for place in flat.shards)
+        return (flat.peek(place, buffer) for place in flat.shards)
 
     def take_gradients(self, weight: float, lr_factor: float, norm: float) -> None:
         if self._sum_is_void:

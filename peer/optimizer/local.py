@@ -83,9 +83,9 @@ class LocalMode(Mode):
         """Where `anchor` lies, which is that place of it."""
         if self.spoilt or self._set_aside:
             return torch.zeros_like(anchor) if self.spoilt else -anchor
-        weights = torch.empty_like(anchor)
-        self._model.read(slice(4 * place.start, 4 * place.stop), weights.view(torch.uint8))
-        return weights.sub_(anchor)
+        progress = torch.empty_like(anchor)
+        weights = self._model.peek(slice(4 * place.start, 4 * place.stop), progress.view(torch.uint8))
+        return torch.sub(weights.view(torch.float32), anchor, out=progress)
 
     def cut(self, weight: float) -> Encoded:
         everything = np.packbits(np.ones(len(self.tensors.parameters), np.uint8)).tobytes()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from potluck.peer.codecs.merging import Shares
 from potluck.peer.codecs.scheme import Extras, offsets_of
 from potluck.peer.errors import UsageError
+from potluck.peer.optimizer.device import HOST, on_device_or_host
 from potluck.peer.optimizer.flat import bytes_of, spec_of
 from potluck.peer.protocol.manifest import ModelSpec
 
@@ -20,6 +21,12 @@ def _raw(tensor: Tensor) -> memoryview:
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
+    listed = list(tensors)
+    device = next((tensor.device for tensor in listed if not tensor.is_cpu), HOST)
+    return on_device_or_host(device, lambda where: _all_finite(t.cpu() if where == HOST else t for t in listed))
+
+
+def _all_finite(tensors: Iterable[Tensor]) -> bool:
     by_device: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
         if tensor.is_floating_point() and tensor.numel():

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainingArguments, set_seed
@@ -20,6 +21,7 @@ from transformers.trainer_utils import SchedulerType, TrainOutput, has_length, u
 from potluck.peer.data.order import shuffled
 from potluck.peer.errors import UsageError
 from potluck.peer.optimizer.collaborative import CollaborativeOptimizer
+from potluck.peer.optimizer.device import HOST, moved
 from potluck.peer.optimizer.membership import Membership
 from potluck.peer.optimizer.reports import StepReport
 from potluck.peer.protocol.manifest import Run
@@ -241,8 +243,9 @@ class CollaborativeTrainer(Trainer):
             # training_step adds the gradients of a mean and takes no weight, so the sum is kept in units of that mean.
             # A count for all passes together would not do: many models accept num_items_in_batch and ignore it.
             self._scale_gradients(last_weight / weight)
-            wants_count = self._get_num_items_in_batch([batch], self.args.device) is not None
-            count = torch.tensor(weight, device=self.args.device) if wants_count else None
+            wants_count = self._get_num_items_in_batch([batch], HOST) is not None
+            count = torch.full((), weight, device=self.args.device) if wants_count else None
+            batch = recursively_apply(moved, batch, self.args.device)  # Trainer's own copy would wait for the device
             loss_sum += weight * self.training_step(self.model_wrapped, batch, count)
             total_weight, last_weight = total_weight + weight, weight
         if not total_weight:
@@ -257,10 +260,8 @@ class CollaborativeTrainer(Trainer):
         self._notify("on_optimizer_step")
 
     def _scale_gradients(self, factor: float) -> None:
-        if factor != 1:
-            for parameter in self.model.parameters():
-                if parameter.grad is not None:
-                    parameter.grad.mul_(factor)
+        if factor != 1 and (gradients := [p.grad for p in self.model.parameters() if p.grad is not None]):
+            torch._foreach_mul_(gradients, factor)
 
     def _advance_to(self, step: int, optimizer: CollaborativeOptimizer, samples: "_Samples") -> None:
         """Brings Trainer's state to a step of the run, which can be several ahead, and marks what has fallen due."""

@@ -105,17 +105,16 @@ def install():
         strike(directive.phase)
         return follow(self, directive)
 
-    @wrap(exchange.Exchange, "_reduce")
-    async def _(reduce, self, sender, index, part):
-        reduced = await reduce(self, sender, index, part)
+    @wrap(exchange.Exchange, "_reduce_part")
+    def _(reduce, self, number, parts):
+        reduced, scheme = reduce(self, number, parts), self._scheme
         strike("reducing")
         if not armed("reducer"):
             return reduced
-        if index == self._scheme.part_count - 1:
+        if number == scheme.part_count - 1:
             return bundle([b"rubbish"] * len(self._shares))  # whole, or the reducer itself would trip over it
-        scheme = self._scheme
-        values = scheme.merge.values([reduced], self._shares, [scheme.sizes[index]], lambda tensor: tensor)
-        return scheme.reduce(index, [scheme.codec.encode(values * 1000)] * len(self._shares), self._shares).part
+        values = scheme.merge.values([reduced], self._shares, [scheme.sizes[number]], lambda tensor: tensor)
+        return scheme.reduce(number, [scheme.codec.encode(values * 1000)] * len(self._shares), self._shares).part
 
     @wrap(exchange.Exchange, "complete")
     async def _(complete, self):
