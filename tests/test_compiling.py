@@ -8,6 +8,7 @@ from test_hardware import DEVICES, Bench, needs_gpu
 
 from potluck import HFTrainerArguments, UsageError
 from potluck.cli import read_command
+from potluck.peer.training import compiling
 from potluck.peer.training.evaluation import evaluate
 
 
@@ -37,6 +38,8 @@ def graphs(monkeypatch):
     ids=str,
 )
 def test_layers_share_one_graph_and_other_shapes_add_few(graphs, device, settings):
+    if settings == {"gradient_checkpointing": True} and not hasattr(torch._dynamo.config, compiling.SIDE_EFFECTS):
+        pytest.skip("this torch compiles that only without the package kernels, which a peer hides and pytest does not")
     plain = Bench(layers=3, device=device, **settings)
     bench = Bench(layers=3, device=device, torch_compile=True, per_device_train_batch_size="auto", **settings)
     bench.learner.find_size(bench.samples, 8, copies=1)

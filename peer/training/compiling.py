@@ -16,10 +16,16 @@ from potluck.peer.tasks.base import Task
 from potluck.peer.tasks.causal import EmptyCache
 from potluck.peer.training.devices import is_out_of_memory
 
+SIDE_EFFECTS = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+
 
 def compile_in_place(model: Any, task: Task) -> None:
-    if task.args.gradient_checkpointing:  # attention sets a global and puts it back, which needs no second time
-        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    # Beside the package `kernels`, attention sets a global and puts it back. torch gives up on a checkpointed layer
+    # for that, unless it has this setting.
+    if hasattr(torch._dynamo.config, SIDE_EFFECTS):
+        setattr(torch._dynamo.config, SIDE_EFFECTS, True)
+    elif task.args.use_kernels and task.args.gradient_checkpointing:
+        raise UsageError("torch_compile with both use_kernels and gradient_checkpointing needs a newer torch")
     whole = set(getattr(model, "_no_split_modules", None) or ())
     layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in whole]
     inner = {id(part) for layer in layers for part in layer.modules() if part is not layer}
