@@ -33,7 +33,7 @@ def serve(
         if run and not _can_build(run, plan):
             _serve_tensors(run, plan, membership, host)
         else:
-            _serve_model(plan, membership, host)
+            _serve_model(plan, membership, host, stop)
 
 
 def _can_build(run: Run, plan: Plan) -> bool:
@@ -58,7 +58,7 @@ def _serve_tensors(run: Run, plan: Plan, membership: Membership, host: Host) -> 
         host.watch(participation, plan.trainer_args.max_steps, lambda: None)
 
 
-def _serve_model(plan: Plan, membership: Membership, host: Host) -> None:
+def _serve_model(plan: Plan, membership: Membership, host: Host, stop: Stop) -> None:
     # transformers takes seconds to import, and a script's run does without it.
     with slow_imports():
         from potluck.aux.evaluator import Evaluator
@@ -68,6 +68,7 @@ def _serve_model(plan: Plan, membership: Membership, host: Host) -> None:
         from potluck.peer.training.workload import Workload
 
     hardware, workload = Hardware(plan.trainer_args), Workload.prepare(plan, membership)
+    hardware.announce(membership.events)
     blueprint = workload.blueprint
     if not blueprint.frozen:
         model = workload.take_model().to(hardware.device)
@@ -94,4 +95,5 @@ def _serve_model(plan: Plan, membership: Membership, host: Host) -> None:
         lifecycle.arrive(participation)
         host.watch(participation, plan.trainer_args.max_steps, lambda: lifecycle.export_if_due(participation))
     finally:
+        stop.hold_off()
         lifecycle.leave(participation)

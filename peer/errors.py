@@ -27,8 +27,9 @@ def one_line(error: BaseException) -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA's allocator has a class for it. The words are those of MPS, the CPU and cuBLAS."""
-    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
+    words = ("OutOfMemoryError", "out of memory", "can't allocate memory", "ALLOC_FAILED")
+    said = isinstance(error, RuntimeError) and any(word in repr(error) for word in words)
+    return said or isinstance(error, MemoryError)
 
 
 @contextlib.contextmanager

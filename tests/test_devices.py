@@ -130,7 +130,7 @@ def test_frozen_weights_follow_auto_but_are_merged_unrounded(monkeypatch, tmp_pa
     assert torch.equal(merged["model.embed_tokens.weight"], base.model.embed_tokens.weight)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_real_gpu_is_taken_and_named():
     hardware = Hardware(HFTrainerArguments())
     assert (hardware.facts["device"], hardware.name) == ("cuda:0", torch.cuda.get_device_name())

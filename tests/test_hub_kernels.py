@@ -6,7 +6,6 @@ import sys
 
 import pytest
 import tiny
-import torch
 from swarm import POTLUCK, Swarm
 from test_swarm_defaults import run_of
 
@@ -62,7 +61,7 @@ def test_the_peers_own_flag_lets_it(cold, hub, rwkv_run):
     assert kernel_requests(hub)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("asked", [False, True])
 def test_a_pretrained_llama_on_a_gpu_asks_for_kernels_only_with_the_flag(cold, hub, tmp_path, asked):
     run = {name: value for name, value in run_of(tmp_path).items() if not name.endswith("_path")}

@@ -71,11 +71,14 @@ def assert_went_on(peer, expected):
     assert not [event for name in ("damaged", "refounded", "restored", "repair") for event in peer.events(name)]
 
 
-def assert_same_change(before, after, expected):
-    """Rounding can move a gradient to a codec's next level. Losing the optimizer's state is well past this bound."""
+def assert_same_change(before, after, expected, int8=False):
+    """Rounding can move a gradient to a codec's next level. Losing the optimizer's state is well past these bounds.
+
+    The release rounded a lone trainer's gradient to int8 twice, and its step has that noise.
+    """
     assert after.keys() == expected.keys()
     for name, theirs in expected.items():
-        assert (after[name] - theirs).norm() <= 0.02 * (theirs - before[name]).norm(), name
+        assert (after[name] - theirs).norm() <= (0.1 if int8 else 0.02) * (theirs - before[name]).norm(), name
 
 
 @pytest.mark.parametrize(
@@ -109,7 +112,7 @@ def test_a_scripts_folder_resumes(swarm, name, tolerance):
     compare("own/", rtol=0, atol=1e-6)  # with the unsent progress
     compare("optimizer/", rtol=100 * tolerance, atol=tolerance / 1000)
     if rounds.get("sync") != "local" or "compression" in rounds:  # the sparse codec may choose otherwise among equals
-        compare("next/", rtol=0, atol=1e-5)
+        compare("next/", rtol=0, atol=1e-4 if "int8" in name else 1e-5)  # see assert_same_change
 
 
 @pytest.mark.parametrize("name", ["lora", "lamb", "local-muon"])
@@ -156,7 +159,9 @@ def go_on(swarm, aux, expected, case, backup, trainer="newcomer"):
     assert_went_on(aux.stop(), theirs)
     for peer in (aux, trainer):
         after = weights_of(peer.folder / "model")
-        assert_same_change(weights_in(STORED / "aux" / backup), after, load_file(swarm.root / f"{case}.safetensors"))
+        assert_same_change(
+            weights_in(STORED / "aux" / backup), after, load_file(swarm.root / f"{case}.safetensors"), int8=True
+        )
     return trainer
 
 

@@ -205,7 +205,7 @@ def test_two_xla_devices_are_one_peer(swarm, comparable):
     assert_same_as_one_process(peer, comparable["model_name_or_path"], comparable["dataset"])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("sync", ["gradients", "local"])
 def test_gpus_and_a_cpu_in_three_precisions_agree(swarm, data, sync):
     settings = QUICK | tiny.from_scratch(swarm.root / "model", "llama") | {"min_trainers": 3, "device": "auto"}

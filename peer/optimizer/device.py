@@ -53,8 +53,8 @@ def staging(size: int, source: torch.device) -> Tensor:
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """For no more than a chunk, since torch keeps the pinned memory that it has used. An upload does not wait."""
-    if tensor.is_cpu and _has_streams(device):
+    """Through pinned memory, so that an upload does not wait for the device. torch keeps that: move a chunk at most."""
+    if tensor.is_cpu and _has_streams(device) and not tensor.is_sparse:
         return tensor.pin_memory().to(device, non_blocking=True)
     if device == HOST and _has_streams(tensor.device):
         return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)

@@ -62,6 +62,7 @@ class Engine:
         self._ticked = 0.0
         self._backlog: deque[ipc.ToMain] = deque()
         self._failure: Exception | None = None
+        self._failure_told = False
         self._parked, self._closing = True, False
         self._cut_wanted: str | None = None
         self._timing = CutTiming(membership.collab_args.averaging_expiration)
@@ -145,6 +146,7 @@ class Engine:
             self._parked = not self.membership.profile.trains
             self._occupancy.go_on(time.monotonic())
         if self._failure:
+            self._failure_told = True
             raise self._failure
 
     @contextmanager
@@ -220,6 +222,8 @@ class Engine:
                     replica.mode.refresh_model()
                     replica.mode.tensors.reset_buffers()
             replica.finish_saves()
+        if self._failure and not self._failure_told:  # it came after the loop's last step
+            raise self._failure
 
     def _reporting_failure(self, work: Callable[[], None]) -> None:
         try:

@@ -35,9 +35,14 @@ def _all_finite(tensors: Iterable[Tensor]) -> bool:
     return all(torch.stack([end.float() for end in ends]).isfinite().all() for ends in by_device.values())
 
 
+def total_norm(gradients: Sequence[Tensor]) -> Tensor:
+    """It is not finite if any gradient is not."""
+    return torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients]).float()
+
+
 def loss_and_norm(loss: Tensor | float | None, gradients: Sequence[Tensor]) -> tuple[float | None, float]:
-    """The loss as a number and the norm of all the gradients, for one wait on the device."""
-    norm = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+    """Both as numbers, for one wait on the device."""
+    norm = total_norm(gradients)
     if not isinstance(loss, Tensor) or loss.device != norm.device:
         return None if loss is None else float(loss), float(norm)
     both = torch.stack([loss.detach().reshape(()).float(), norm]).tolist()

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from potluck.peer.errors import UsageError, one_line
+from potluck.peer.errors import UsageError, is_out_of_memory, one_line
 from potluck.peer.tasks.base import Task
 from potluck.peer.tasks.causal import EmptyCache
-from potluck.peer.training.devices import is_out_of_memory
 
 SIDE_EFFECTS = "skip_fwd_side_effects_in_bwd_under_checkpoint"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from potluck.peer.errors import UsageError, one_line
+from potluck.peer.errors import UsageError, is_out_of_memory, one_line
 
 CPU = torch.device("cpu")
 _INSTALL = "from https://pytorch.org/get-started/locally"
@@ -20,13 +20,6 @@ _NOTHING_THERE = ("no NVIDIA driver", "No CUDA GPUs", "No HIP GPUs", "stub libra
 _NO_CODE = ("no kernel image", "invalid device function", "ARCH_MISMATCH", "unsupported toolchain")
 _PCI = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY = "0x10de", "0x03"  # a PCI vendor, and the start of a PCI class
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has a class for it. The words are those of MPS, the CPU and cuBLAS."""
-    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    said = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def named_device(name: str) -> torch.device:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from potluck.peer.errors import UsageError
+from potluck.peer.optimizer.device import moved
 from potluck.peer.settings.arguments import HFTrainerArguments
 from potluck.peer.storage.events import Events
 from potluck.peer.tasks.base import Batch
@@ -24,9 +25,8 @@ class Hardware:
         self.name = self.device.type
         self.may_change_precision = args.asked_precision == "auto"
         self.warning = idle_gpu() if self.device == CPU and args.device == "auto" and not args.num_tpus else None
-        self._pins = self.device.type not in ("cpu", "mps", "xla")  # the others copy from any memory alike
         with trying(self.device):
-            if self._pins:
+            if self.device.type not in ("cpu", "mps", "xla"):
                 self._take_card()
             self.precision = precision_of(args, self.device)
             self._try()
@@ -61,9 +61,4 @@ class Hardware:
         """Gives the batch on the device, and does not wait for it to arrive."""
         precision = precision or self.precision
         with contextlib.nullcontext() if precision == torch.float32 else torch.autocast(self.device.type, precision):
-            yield {key: self._sent(value) for key, value in batch.items()}
-
-    def _sent(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._pins and tensor.is_cpu:  # a copy from pageable memory waits for all that the device has yet to do
-            return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+            yield {key: moved(value.contiguous(), self.device) for key, value in batch.items()}

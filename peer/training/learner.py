@@ -10,10 +10,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from potluck.peer.errors import UsageError
+from potluck.peer.errors import UsageError, is_out_of_memory
+from potluck.peer.optimizer.tensors import total_norm
 from potluck.peer.tasks.base import Sample, Task
 from potluck.peer.training import compiling, models
-from potluck.peer.training.devices import is_out_of_memory
 from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.precision import LossScale
 from potluck.peer.training.room import Room
@@ -207,11 +207,8 @@ class Learner:
         return mean, total
 
     def _norm(self) -> Tensor:
-        """It is not finite if any gradient is not."""
         gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
-        if not gradients:
-            return torch.zeros((), device=self._hardware.device)
-        return torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients]).float()
+        return total_norm(gradients) if gradients else torch.zeros((), device=self._hardware.device)
 
     def _clear_gradients(self) -> None:
         for parameter in self._trained:  # the device is idle meanwhile, and zero_grad walks every module

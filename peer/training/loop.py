@@ -44,7 +44,8 @@ def train(plan: Plan, membership: Membership, place: Place, stop: Stop) -> None:
 def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> None:
     args, membership = workload.args, workload.membership
     model = prepare(workload.take_model(), workload.blueprint.task, hardware)
-    crew, batch_size = _crew(workload, model, hardware, place)
+    learner = Learner(workload.blueprint.task, model, hardware, membership.events.emit)
+    crew, batch_size = _crew(workload, model, learner, hardware, place)
     lifecycle = Lifecycle(workload, model, hardware, runnable=lambda: model)
     lifecycle.before_founding()
     optimizer = CollaborativeOptimizer(
@@ -57,8 +58,9 @@ def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> 
     )
     torch.manual_seed(zlib.crc32(f"{membership.key.peer_id} {optimizer.global_step}".encode()))  # its own dropout
     feed, participation = Feed(workload, optimizer), optimizer.participation
-    if isinstance(crew, Learner):
-        crew.pause, crew.offload = functools.partial(_follow_run, participation), optimizer.offload
+    if crew is learner:
+        learner.pause = functools.partial(_follow_run, participation)
+    learner.offload = optimizer.offload
     participation.replica.mode.lane.memory_share = args.gpu_memory_threshold
     try:
         lifecycle.arrive(participation)
@@ -73,13 +75,12 @@ def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> 
         lifecycle.leave(participation)
 
 
-def _crew(workload: Workload, model: Any, hardware: Hardware, place: Place) -> tuple[Crew, int]:
+def _crew(workload: Workload, model: Any, learner: Learner, hardware: Hardware, place: Place) -> tuple[Crew, int]:
     """With the samples in one batch of all its devices."""
     args, events, rules = workload.args, workload.membership.events, workload.membership.collab_args
     task, asked = workload.blueprint.task, args.gradient_accumulation_steps
     passes = 1 if asked == "auto" else asked
-    crew: Crew
-    crew = learner = Learner(task, model, hardware, events.emit)
+    crew: Crew = learner
     if args.do_train:
         first = workload.samples(LATEST).first(_PROBED_SAMPLES)  # tokenized before there is a swarm to keep waiting
         devices = args.num_tpus or place.size
