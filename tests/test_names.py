@@ -20,7 +20,7 @@ from potluck.peer.protocol.signing import verify
 
 TAGS = {"Standing", "Directive", "Committed", "NotLeading", "NoPlace", "Twin", "Status", "Ping", "Pursuing"}
 TAGS |= {"AskRoster", "AskSummary", "DialBack", "AskManifest", "AskId", "AskEvidence", "Announce"}
-TAGS |= {"WantFile", "WantSnapshot", "WantStep"}
+TAGS |= {"WantFile", "WantSnapshot", "WantStep", "WantShard", "AskSnapshots"}
 
 
 def renamed(kind):

@@ -1,66 +1,114 @@
 """Serves files, snapshots and past steps from disk, so that training goes on meanwhile."""
 
 import asyncio
+import contextlib
 import os
-from collections.abc import AsyncGenerator
-from typing import BinaryIO
+from collections.abc import AsyncGenerator, Callable
+from pathlib import Path
 
 import msgspec
 
-from potluck.peer.errors import PotluckError
-from potluck.peer.network import ipc
+from potluck.peer.network.gate import Gate
+from potluck.peer.network.pins import Pins
 from potluck.peer.network.state import State
-from potluck.peer.protocol.messages import Parcel, Want, WantFile, WantStep
-from potluck.peer.storage.archive import Archive
+from potluck.peer.protocol.messages import (
+    MOST_LISTED,
+    Parcel,
+    Snapshots,
+    Want,
+    WantFile,
+    WantShard,
+    WantSnapshot,
+    WantStep,
+)
+from potluck.peer.protocol.pacing import HEARTBEAT
 
 _CHUNK_BYTES = 2**16  # each is a sign of life, which a thin link must give often enough
-_FRESH_STEPS = 2  # a snapshot this recent is served as it is, so that joiners who come together share one
+_READ_BYTES = 2**20
+_MISSING, _PENDING = (msgspec.msgpack.encode(parcel) for parcel in (Parcel(state="missing"), Parcel(state="pending")))
 
 
 class Donor:
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self._refreshing = asyncio.Lock()
+    def __init__(self, state: State, gate: Gate) -> None:
+        self._state, self._gate, self.pins = state, gate, Pins(state)
 
-    async def serve(self, want: Want) -> AsyncGenerator[bytes, None]:
-        state, step, id = self._state, 0, None
-        if isinstance(want, WantFile):
-            if want.name not in state.run.manifest.files:
-                raise PotluckError("the run has no such file")
-            path = state.folder.run_files / want.name
-        elif isinstance(want, WantStep):
-            path = state.folder.journal.path(want.step, want.parent)
-            if state.known_history and state.history.head.id == want.parent and state.held:
-                await state.changed.until(path.exists, state.heartbeat)  # we may be storing it right now
-        else:
-            await self._refresh_snapshot()
-            path = state.folder.journal.snapshot
-        try:
-            file = path.open("rb")  # an open file stays as it is when a newer one takes its name
-        except FileNotFoundError:
-            raise PotluckError("it does not have that") from None  # and our paths are nobody's business
-        with file:
-            if path == state.folder.journal.snapshot:
-                history = (await asyncio.to_thread(Archive.open, path, file)).history
-                step, id = history.step, history.head.id
-            async for chunk in _chunks(file, Parcel(os.fstat(file.fileno()).st_size, step, id)):
-                yield chunk
-
-    async def _refresh_snapshot(self) -> None:
-        state = self._state
+    async def snapshots(self, peer: str) -> Snapshots | None:
+        """None if we are not up to date ourselves."""
+        state, book = self._state, self._gate.book
         if not state.current:
-            raise PotluckError("it is not up to date itself")
-        async with self._refreshing:
-            saved = (await asyncio.to_thread(Archive.open, state.folder.journal.snapshot)).history
-            if state.history.step - saved.step > _FRESH_STEPS:
-                count = state.snapshots_saved
-                state.tell(ipc.SaveSnapshot())
-                # If the replica is busy, the older snapshot and the steps since lead to the same place.
-                await state.changed.until(lambda: state.snapshots_saved > count, state.patience)
+            return None
+        held, first_step = await self.pins.held(), await asyncio.to_thread(state.folder.journal.first_step)
+        members = [member.peer for member in state.history.head.record.members if member.dialable]
+        known = [other for other in dict.fromkeys([*members, *self._gate.admitted]) if other not in (peer, state.me)]
+        others = {other: book.of(other) for other in [other for other in known if book.of(other)][:MOST_LISTED]}
+        head = state.history.step
+        return Snapshots(head, held[-MOST_LISTED:], self.pins.next_step(peer), first_step or head + 1, others)
+
+    def serve(self, peer: str, want: Want) -> AsyncGenerator[bytes, None]:
+        self.pins.renew(peer)
+        match want:
+            case WantSnapshot():
+                return self._listing(peer, want)
+            case WantShard():
+                return self._shard(want)
+            case WantStep():
+                return self._file(self._state.folder.journal.path(want.step, want.parent), want.parent)
+            case WantFile(name):
+                return self._file(
+                    self._state.folder.run_files / name if name in self._state.run.manifest.files else None
+                )
+
+    async def _listing(self, peer: str, want: WantSnapshot) -> AsyncGenerator[bytes, None]:
+        snapshot = None
+        if self._state.current:
+            taking = self._state.tasks.spawn(self.pins.take(peer, want))
+            try:
+                while not (await asyncio.wait([taking], timeout=HEARTBEAT))[0]:
+                    yield _PENDING
+            finally:
+                taking.cancel()
+            snapshot = taking.result()
+        if snapshot is None:
+            yield _MISSING
+            return
+        text = snapshot.listing.text
+        async for chunk in _parcel(lambda offset, size: text[offset : offset + size], range(len(text))):
+            yield chunk
+
+    async def _shard(self, want: WantShard) -> AsyncGenerator[bytes, None]:
+        snapshot = self.pins.snapshot_at(want.id)
+        if snapshot is None or want.hash not in snapshot.places:
+            yield _MISSING
+            return
+        async for chunk in _parcel(snapshot.read, snapshot.places[want.hash][want.start : want.stop]):
+            yield chunk
+
+    async def _file(self, path: Path | None, parent: str | None = None) -> AsyncGenerator[bytes, None]:
+        state, file = self._state, None
+        if path and state.known_history and state.history.head.id == parent and state.held:
+            await state.changed.until(path.exists, state.heartbeat)  # we may be storing that step right now
+        with contextlib.suppress(FileNotFoundError):
+            file = await asyncio.to_thread(lambda: path.open("rb")) if path else None
+        if file is None:
+            yield _MISSING
+            return
+
+        def read(offset: int, size: int) -> bytes:
+            file.seek(offset)
+            return file.read(size)
+
+        try:
+            async for chunk in _parcel(read, range(os.fstat(file.fileno()).st_size)):
+                yield chunk
+        finally:
+            state.tasks.spawn(asyncio.to_thread(file.close))  # which frees its blocks, if it has been deleted
 
 
-async def _chunks(file: BinaryIO, header: Parcel) -> AsyncGenerator[bytes, None]:
-    yield msgspec.msgpack.encode(header)
-    file.seek(0)
-    while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
-        yield chunk
+async def _parcel(read: Callable[[int, int], bytes], place: range) -> AsyncGenerator[bytes, None]:
+    yield msgspec.msgpack.encode(Parcel(len(place)))
+    for offset in place[::_READ_BYTES]:
+        data = await asyncio.to_thread(read, offset, min(_READ_BYTES, place.stop - offset))
+        if not data:
+            raise OSError("it has let that go")
+        for start in range(0, len(data), _CHUNK_BYTES):
+            yield data[start : start + _CHUNK_BYTES]

@@ -125,7 +125,7 @@ class Gate(P2P):  # type: ignore[misc]
             del self.heard[peer]
             self.admitted.pop(peer, None)
             self._dropping.add(task := asyncio.create_task(self._client.disconnect(PeerID.from_base58(peer))))
-            task.add_done_callback(_retrieve)
+            task.add_done_callback(retrieve)
             task.add_done_callback(self._dropping.discard)
 
     def _own_hello(self) -> BytesValue:
@@ -158,7 +158,7 @@ class Gate(P2P):  # type: ignore[misc]
         self.admitted.pop(peer, None)
         if peer not in self._greetings:
             self._greetings[peer] = task = asyncio.create_task(self._greet(peer))
-            task.add_done_callback(_retrieve)
+            task.add_done_callback(retrieve)
             task.add_done_callback(lambda _: self._greetings.pop(peer))
         await asyncio.shield(self._greetings[peer])
 
@@ -221,7 +221,7 @@ class Gate(P2P):  # type: ignore[misc]
         # If an answer arrives just as its call is cancelled, hivemind's reader dies of InvalidStateError and every
         # later call hangs. So an abandoned call is left to finish, and is only cancelled when long overdue.
         call = asyncio.create_task(super()._call_unary_protobuf_handler(peer_id, name, request, response_type))
-        call.add_done_callback(_retrieve)
+        call.add_done_callback(retrieve)
         self.sent_bytes += request.ByteSize()
         try:
             response = await asyncio.shield(call)
@@ -291,7 +291,7 @@ def _read_hello(data: bytes) -> Hello:
     return msgspec.msgpack.decode(data, type=Hello)
 
 
-def _retrieve(task: asyncio.Task[Any]) -> None:
+def retrieve(task: asyncio.Task[Any]) -> None:
     """Keeps asyncio from logging the failure of a task whose caller has stopped waiting."""
     if not task.cancelled():
         task.exception()
@@ -319,5 +319,5 @@ async def _knock(addresses: tuple[str, ...]) -> None:
         raise UnreachableError(cause)
     finally:
         for task in knocks:
-            task.add_done_callback(_retrieve)
+            task.add_done_callback(retrieve)
             task.cancel()

@@ -63,7 +63,7 @@ class Contribution(Note, frozen=True):
 
 
 class SnapshotSaved(Note, frozen=True):
-    pass
+    step: int
 
 
 class Loaded(Note, frozen=True):
@@ -202,6 +202,12 @@ class SaveSnapshot(Note, frozen=True):
     pass
 
 
+class KeepSteps(Note, frozen=True):
+    """Other peers are fetching a snapshot, and will need the steps after it."""
+
+    after: int | None
+
+
 class Amended(Note, frozen=True):
     manifest: Signed
 
@@ -246,6 +252,7 @@ ToMain = (
     | Apply
     | Load
     | SaveSnapshot
+    | KeepSteps
     | Amended
     | Notice
     | Downloading

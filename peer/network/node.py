@@ -13,7 +13,6 @@ from potluck.peer.network import daemon, ipc
 from potluck.peer.network.addresses import AddressBook
 from potluck.peer.network.courier import Courier
 from potluck.peer.network.directory import Directory
-from potluck.peer.network.donor import Donor
 from potluck.peer.network.gate import PEER_FAULTS, Gate
 from potluck.peer.network.participant import Participant
 from potluck.peer.network.service import Service
@@ -74,7 +73,7 @@ class Node:
             case ipc.Loaded():
                 self._state.loaded = note
             case ipc.SnapshotSaved():
-                self._state.snapshots_saved += 1
+                self._state.snapshots_saved.append(note.step)
             case ipc.NeedState():
                 self._state.needs_state, self._state.current = True, False
         self._state.changed.fire()
@@ -125,7 +124,7 @@ class Node:
         gate = await self._open_gate(start, peer_args, book, listen)
         service = Service(gate, state.args.averaging_timeout)
         self._participant = participant = Participant(state, service, start.relay)
-        service.answer, service.serve = participant.answer, Donor(state).serve
+        service.answer, service.serve = participant.answer, participant.donor.serve
         await service.add_p2p_handlers(gate)
         self.tasks.spawn(self._show_life(gate))
         if start.errand not in ("join", "rejoin"):
@@ -134,6 +133,8 @@ class Node:
             await participant.reach_swarm()
         self.tasks.spawn(participant.reach.keep_relay())
         self._report_connected(gate, peer_args, listen)
+        if state.known_run and not (start.manifest or state.profile.relays):  # it has no state of its own
+            participant.begin_early()
 
         begin = await self._begin
         if state.known_run and state.run.amends(Run.open(begin.manifest)):
@@ -148,6 +149,7 @@ class Node:
         )
         if not state.profile.relays:
             self._taking_part = self.tasks.spawn(participant.take_part())
+            self.tasks.spawn(participant.donor.pins.keep_sweeping())
         self.tasks.spawn(participant.scout.keep_watch(directory))
         self.tasks.spawn(self._publish_metrics(directory))
         self.tasks.spawn(participant.scout.seek_the_lost())

@@ -11,9 +11,12 @@ from potluck.peer.network.attendance import Attendance
 from potluck.peer.network.catchup import CatchUp
 from potluck.peer.network.courier import DELIVERY_SECONDS
 from potluck.peer.network.desk import Desk
+from potluck.peer.network.donor import Donor
+from potluck.peer.network.fetcher import Fetcher
 from potluck.peer.network.gate import RefusedError, SilentError, UnreachableError
 from potluck.peer.network.lookout import Lookout
 from potluck.peer.network.reach import Reach
+from potluck.peer.network.repairs import Repairs
 from potluck.peer.network.scout import Scout
 from potluck.peer.network.service import Service
 from potluck.peer.network.state import State
@@ -26,6 +29,7 @@ from potluck.peer.protocol.messages import (
     AskId,
     AskManifest,
     AskRoster,
+    AskSnapshots,
     AskSummary,
     Committed,
     DialBack,
@@ -47,8 +51,10 @@ _REMEMBERED_TRIED = 16
 class Participant:
     def __init__(self, state: State, service: Service, relay: str | None) -> None:
         self._state, self._service = state, service
-        self._catch_up = CatchUp(state, service)
-        self.scout = Scout(state, service, self._catch_up)
+        self._fetcher, self.donor = Fetcher(state, service), Donor(state, service.gate)
+        self._catch_up, self._repairs = CatchUp(state, service, self._fetcher), Repairs()
+        self._early: asyncio.Task[None] | None = None
+        self.scout = Scout(state, service, self._fetcher)
         self.reach, self.lookout = Reach(state, service, relay), Lookout(state, service, self.scout)
         self._desk = Desk(state, service.gate, self.scout)
         self._attendance: Attendance | None = None
@@ -73,6 +79,8 @@ class Participant:
                 return await self._desk.roster()
             case AskSummary():
                 return await self.lookout.summary()
+            case AskSnapshots():
+                return await self.donor.snapshots(peer)
             case DialBack():
                 return await self._service.gate.can_dial(peer)
             case AskManifest():
@@ -126,10 +134,47 @@ class Participant:
         if state.known_run is None or run.amends(state.run):
             state.adopt_run(run)
         await self._service.gate.admit(peer)  # again, now that we know whether it needs an invite
-        await self._catch_up.fetch_files(state.run, peer)
+        await self._fetcher.files(state.run, peer)
         await self.reach.check(peer)
 
+    def begin_early(self) -> None:
+        """Starts on the run's weights while the main process builds its model. No leader waits for us meanwhile."""
+        if not self._catch_up.transfer.is_small:
+            self._early = self._state.tasks.spawn(self._fetch_early())
+
+    async def _fetch_early(self) -> None:
+        pause = _RETRY_SECONDS
+        while True:
+            if donor := self._best_donor(await self.scout.survey()):
+                try:
+                    await self._catch_up.transfer.fetch(donor, early=True)
+                    return
+                except (UnreachableError, DamagedError) as error:
+                    self._blame(donor, error)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, self._state.args.max_refresh_period)
+
+    async def _end_early(self) -> None:
+        """What it has fetched is on disk, where the next attempt finds it."""
+        if early := self._early:
+            async with self._catch_up.transfer.agreeing:
+                self._early = None
+                early.cancel()
+            await asyncio.wait([early])
+
+    def _best_donor(self, statuses: dict[str, Status]) -> str | None:
+        state, initial = self._state, self._service.gate.book.initial
+        able = [peer for peer, s in statuses.items() if s.current and s.era == state.run.era and peer != state.me]
+        # The initial peer is the only one that the user has vouched for.
+        return max(able, key=lambda p: (-self.scout.failures_of(p), p in initial, statuses[p].step), default=None)
+
+    def _blame(self, donor: str | None, error: Exception) -> None:
+        self.scout.donor_failed(donor)
+        if isinstance(error, SilentError):
+            self.scout.found_silent(error.peer)
+
     async def take_part(self) -> None:
+        await self._end_early()
         state, leader, repair_from, pause = self._state, None, None, _RETRY_SECONDS
         while not self._leaving:
             try:
@@ -147,9 +192,7 @@ class Participant:
                 leader, repair_from = await self._conclude(attendance), attendance.repair_from
                 pause = _RETRY_SECONDS
             except (UnreachableError, DamagedError) as error:
-                self.scout.donor_failed(self._catch_up.donor)
-                if isinstance(error, SilentError):
-                    self.scout.found_silent(error.peer)
+                self._blame(self._catch_up.donor, error)
                 state.waiting(f"Catching up failed, and is tried again: {error}")
                 state.tell(ipc.Resume())
                 leader = repair_from = state.leader = None
@@ -160,10 +203,12 @@ class Participant:
 
     async def _repair(self, donor: str) -> None:
         self._state.leader = None
+        self._repairs.check(self._state.history.step, self._state.run.rules.sync)
         text = f"This peer's weights have drifted from the swarm's; fetching them from {donor}"
         self._state.notice("repair", text, warning=True, step=self._state.history.step, donor=donor)
         with self._catch_up.in_sight_of(self._state.history.head.record.leader):
-            await self._catch_up.load_snapshot(donor, abandons_branch=False)
+            await self._catch_up.load_snapshot(donor, abandons_branch=False, repair=True)
+        self._repairs.count(self._state.history.step)
 
     async def _find_leader(self) -> str:
         """Brings our history up to the best that any peer has, and returns who leads the next round."""
@@ -179,20 +224,14 @@ class Participant:
                 if leader := self._leader_named_by(statuses.get(lead.peer)):
                     return leader
                 continue
-            if state.rolled_back and self._holds_checkpoint():
+            if state.rolled_back and await asyncio.to_thread(self._holds_checkpoint):
                 await self._catch_up.load_snapshot(None, abandons_branch=True)
                 continue
             if state.known_history is None or state.needs_state or state.rolled_back:
-                able = {
-                    peer: s for peer, s in statuses.items() if s.current and s.era == state.run.era and peer != state.me
-                }
-                if able:
-                    # The initial peer is the only one that the user has vouched for.
-                    initial = self._service.gate.book.initial
-                    donor = max(able, key=lambda peer: (-scout.failures_of(peer), peer in initial, able[peer].step))
-                    with self._catch_up.in_sight_of(donor, able[donor]):
+                if donor := self._best_donor(statuses):
+                    with self._catch_up.in_sight_of(donor, statuses[donor]):
                         await self._catch_up.load_snapshot(donor, abandons_branch=state.rolled_back)
-                    if leader := self._leader_named_by(able[donor]):
+                    if leader := self._leader_named_by(statuses[donor]):
                         return leader
                     continue
                 reason = "Waiting for a peer that holds the run's weights"
@@ -255,6 +294,8 @@ class Participant:
             step = Step.open(ending.record)
             with self._catch_up.in_sight_of(attendance.leader):
                 await self._catch_up.adopt(step, attendance.leader)
+            if not state.has_committed:  # a download that an earlier process has left is of no use now
+                await self._catch_up.transfer.discard()
             member, state.has_committed = step.record.member(state.me), True
             self._offended |= state.me in step.record.offences
             if member and member.demoted and not self._offended:

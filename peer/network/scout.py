@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from potluck.peer.errors import UsageError
 from potluck.peer.network import ipc
-from potluck.peer.network.catchup import CatchUp
 from potluck.peer.network.directory import Directory
+from potluck.peer.network.fetcher import Fetcher
 from potluck.peer.network.gate import SilentError, UnreachableError
 from potluck.peer.network.service import Service
 from potluck.peer.network.state import State
@@ -33,10 +33,10 @@ _COMPANY_SECONDS = 3.0
 
 
 class Scout:
-    def __init__(self, state: State, service: Service, catch_up: CatchUp) -> None:
+    def __init__(self, state: State, service: Service, fetcher: Fetcher) -> None:
         self._state, self._service, self._book = state, service, service.gate.book
         self.directory: Directory | None = None
-        self._catch_up, self._amending = catch_up, asyncio.Lock()
+        self._fetcher, self._amending = fetcher, asyncio.Lock()
         self.claims: dict[str, Claim] = {}
         self.outranked = False  # another peer leads the same round as we do, with the better right
         self._silent: dict[str, float] = {}
@@ -177,10 +177,10 @@ class Scout:
                         return False
                 elif not run.amends(state.run):
                     return run.signed == state.run.signed
-                await self._catch_up.fetch_files(run, donor)
+                await self._fetcher.files(run, donor)
             except UsageError as error:
                 raise UnreachableError(str(error)) from None
-            state.folder.keep_manifest(signed)
+            await asyncio.to_thread(state.folder.keep_manifest, signed)
             state.adopt_run(run)
             state.tell(ipc.Amended(signed))
         for peer in list(self._service.gate.admitted):

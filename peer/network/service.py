@@ -32,7 +32,7 @@ async def let_caller_close(timeout: float) -> None:
 
 class Service(ServicerBase):  # type: ignore[misc]
     answer: Callable[[str, Question], Awaitable[object]]
-    serve: Callable[[Want], AsyncGenerator[bytes, None]]
+    serve: Callable[[str, Want], AsyncGenerator[bytes, None]]
 
     def __init__(self, gate: Gate, stall_timeout: float) -> None:
         self.gate = gate
@@ -57,7 +57,7 @@ class Service(ServicerBase):  # type: ignore[misc]
         return BytesValue(value=msgspec.msgpack.encode(answer))
 
     async def rpc_download(self, request: BytesValue, context: P2PContext) -> AsyncIterator[BytesValue]:
-        async with contextlib.aclosing(self.serve(_WANTS.decode(request.value))) as chunks:
+        async with contextlib.aclosing(self.serve(str(context.remote_id), _WANTS.decode(request.value))) as chunks:
             async for chunk in chunks:
                 self.gate.sent_bytes += len(chunk)
                 yield BytesValue(value=chunk)

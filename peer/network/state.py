@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,6 +93,7 @@ class State:
     lease: Spans = ()
     due: float | None = None  # when the step is expected, on the monotonic clock
     held: tuple[str, Spool] | None = None  # a result, under its hash, that no record names yet
+    stepped_at: deque[float] = field(default_factory=lambda: deque(maxlen=256))  # the times of the last steps
     round_seconds: tuple[float, float] = (0.0, 0.0)  # for ipc.Apply
 
     progress: ipc.Progress = field(default_factory=ipc.Progress)
@@ -99,7 +101,7 @@ class State:
     contribution: ipc.Contribution | None = None
     parts: Sequence[bytes] = ()  # of that contribution
     loaded: ipc.Loaded | None = None
-    snapshots_saved: int = 0
+    snapshots_saved: deque[int] = field(default_factory=lambda: deque(maxlen=8))  # the steps of the last few
     needs_state: bool = False
 
     _reminded: dict[str, float] = field(default_factory=dict)
@@ -121,6 +123,16 @@ class State:
     @property
     def patience(self) -> float:
         return patience(self.args.averaging_expiration)
+
+    @property
+    def stall_timeout(self) -> float:
+        """For a download from a donor that still answers pings."""
+        return max(self.args.averaging_timeout, 2 * self.patience)
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """Roughly: the weights and, in gradients mode, the optimizer's two moments."""
+        return self.scheme.size * (12 if self.run.rules.sync == "gradients" else 4)
 
     def adopt_run(self, run: Run) -> None:
         self.known_run, self.scheme = run, Scheme(run)

@@ -288,7 +288,9 @@ class Engine:
             case ipc.Load():
                 self._load(note)
             case ipc.SaveSnapshot() if replica.weights:
-                replica.save_snapshot(partial(self._link.send, ipc.SnapshotSaved()))
+                replica.save_snapshot(partial(self._link.send, ipc.SnapshotSaved(replica.history.step)))
+            case ipc.KeepSteps():
+                replica.pinned_step = note.after
             case ipc.Reject() if any(cut.number == note.number for cut in replica.work.cuts):
                 replica.work.shunned.append(replica.work.unsent.positions)
                 replica.drop_work("the leader left it out, as too far from the others'")

@@ -22,6 +22,7 @@ from potluck.peer.protocol import spans
 from potluck.peer.protocol.history import History, Member, Record, Step
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Fingerprint, Profile
+from potluck.peer.protocol.round import DRIFT_TOLERANCE, drift
 from potluck.peer.protocol.signing import Key
 from potluck.peer.storage import backups
 from potluck.peer.storage.archive import FORMAT_VERSION, Archive, Index
@@ -30,6 +31,7 @@ from potluck.peer.storage.folder import Folder
 
 _JOURNAL_BYTES = 2**31
 _JOURNAL_STEPS = range(4, 33)
+_MOST_PINNED_STEPS = 1024
 _MOST_TIME_LOST = 0.01  # to saving, while putting a snapshot off can help
 
 
@@ -43,6 +45,7 @@ class Replica:
         self.weights: Fingerprint | None = None  # None while the shared state is missing, half changed or not finite
         self.saver = Saver(mode.lane, copies_aside=mode.trains)
         self._snapshot_step = 0  # of the last that is whole on disk
+        self.pinned_step: int | None = None  # of the oldest that other peers are fetching
         self._snapshot_began, self._lost_by_then = time.monotonic(), 0.0
         mode.give_up = lambda: self.drop_work("an update of the model was interrupted")
 
@@ -188,9 +191,7 @@ class Replica:
             mode.load_shared(partial(packing.read_state, archive, "shared"))
             weights, shared = mode.fingerprint(), dict[str, Stored]()
             packing.split(mode.shared_state(), shared, "shared")
-            # Format 1's digest was another, and its entries have hashes of their own.
-            matches = weights and (weights.digest == archive.index.digest or archive.index.format_version == 1)
-            if not (matches and _finite(shared)):
+            if not (weights and _matches(weights, archive.index) and _finite(shared)):
                 raise DamagedError(f"{archive.path} holds weights that are not finite, or do not match their digest")
             tensors.reset_buffers()
         self.known_history, self.weights = History.restore(archive.index.history), weights
@@ -261,6 +262,8 @@ class Replica:
         lost = (self.saver.lost_seconds - self._lost_by_then) / max(time.monotonic() - self._snapshot_began, 1e-9)
         if since >= (kept if lost <= _MOST_TIME_LOST else min(4 * kept, _JOURNAL_STEPS[-1])) and not self.saver.busy:
             self.save_snapshot()
+        if self.pinned_step is not None:
+            kept = max(kept, min(self.history.step - self.pinned_step, 2 * room // per_step, _MOST_PINNED_STEPS))
         journal.forget_through(min(self.history.step - kept, self._snapshot_step))
 
     def back_up(self, limit: int) -> None:
@@ -289,6 +292,13 @@ class Replica:
         tensors: dict[str, Mapping[str, Stored]] = {**sections, "shared": shared, "own": own if "own" in state else {}}
         run_files = {name: self._folder.run_files / name for name in self.run.manifest.files if backup}
         return Save(path, index, {name: Section(t) for name, t in tensors.items()}, mode.exact, run_files, then=then)
+
+
+def _matches(weights: Fingerprint, index: Index) -> bool:
+    if index.mixed and index.weights:
+        return drift(weights, index.weights) <= DRIFT_TOLERANCE
+    # Format 1's digest was another, and its entries have hashes of their own.
+    return weights.digest == index.digest or index.format_version == 1
 
 
 def _finite(stored: Mapping[str, Stored]) -> bool:

@@ -111,7 +111,7 @@ class Save:
                 yield f"{name}/{number:05d}", shard.numpy().data
         if not (weights := measured.result()):
             raise SpoiltError
-        self.index.digest = weights.digest
+        self.index.digest, self.index.weights = weights.digest, weights
         yield from ((f"files/{name}", path) for name, path in self.files.items())
 
 

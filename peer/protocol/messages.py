@@ -12,6 +12,7 @@ from potluck.peer.protocol.spans import Spans
 from potluck.peer.settings.arguments import NAME
 
 SKETCH_SIZE = 16
+MOST_LISTED = 16
 
 Phase = Literal["collecting", "cutting", "exchanging"]
 Fault = Literal["dialling", "stream", "contribution", "result"]
@@ -190,6 +191,10 @@ class AskEvidence(Message, frozen=True, tag="AskEvidence"):
     shared: Count
 
 
+class AskSnapshots(Message, frozen=True, tag="AskSnapshots"):
+    pass
+
+
 class Announce(Message, frozen=True, tag="Announce"):
     manifest: Signed
 
@@ -206,6 +211,7 @@ Question = (
     | Announce
     | AskRoster
     | AskSummary
+    | AskSnapshots
 )
 
 
@@ -214,7 +220,22 @@ class WantFile(Message, frozen=True, tag="WantFile"):
 
 
 class WantSnapshot(Message, frozen=True, tag="WantSnapshot"):
-    pass
+    """Asks a donor to pin its snapshot of a step from `first` to `last`, and for the listing of that."""
+
+    first: Count = 0
+    last: Count | None = None
+
+    def fits(self, step: int) -> bool:
+        return self.first <= step and (self.last is None or step <= self.last)
+
+
+class WantShard(Message, frozen=True, tag="WantShard"):
+    """A range of the bytes of one shard, in the pinned snapshot of the step `id`."""
+
+    id: Hash
+    hash: Hash
+    start: Count
+    stop: Count
 
 
 class WantStep(Message, frozen=True, tag="WantStep"):
@@ -222,15 +243,24 @@ class WantStep(Message, frozen=True, tag="WantStep"):
     parent: Hash
 
 
-Want = WantFile | WantSnapshot | WantStep
+Want = WantFile | WantSnapshot | WantShard | WantStep
 
 
 class Parcel(Struct, frozen=True):
-    """The first message of a download. For a snapshot, it names the step that it is pinned to."""
+    """The first message of a download. While it is pending, another comes every second."""
 
-    size: Count
-    step: Count = 0
-    id: Hash | None = None
+    size: Count = 0
+    state: Literal["follows", "pending", "missing"] = "follows"
+
+
+class Snapshots(Struct, frozen=True):
+    """What a donor can offer."""
+
+    step: Count  # its head
+    held: Annotated[list[Count], Meta(max_length=MOST_LISTED)]  # the steps of those that it has, or is writing
+    next: Count | None  # a step at which it would write one, far enough ahead for other donors to do the same
+    first_step: Count  # in its journal
+    others: Annotated[dict[PeerId, Addresses], Meta(max_length=MOST_LISTED)]  # who may be donors too
 
 
 class Presence(Struct, frozen=True):

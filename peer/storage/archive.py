@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import shutil
+import struct
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from blake3 import blake3
 from potluck.peer.errors import DamagedError, UsageError, one_line
 from potluck.peer.protocol.history import Hash, History, SavedHistory
 from potluck.peer.protocol.manifest import Run, TensorSpec
+from potluck.peer.protocol.messages import Fingerprint
 from potluck.peer.protocol.signing import Signed
 from potluck.peer.storage import files
 from potluck.peer.storage.hashing import piece_hash
@@ -24,12 +26,14 @@ FORMAT_VERSION = 2
 SHARD_BYTES = 2**24
 _HASHES: dict[int, Any] = {1: hashlib.sha256, 2: blake3}  # by format
 _INDEX = "state.json"
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip entry: it ends with the lengths of the two fields before the data
 _SIGNS_OF_DAMAGE = (
     zipfile.BadZipFile,
     EOFError,
     KeyError,
     NotImplementedError,  # zipfile raises it for a damaged flag bit
     UnicodeError,
+    struct.error,
     msgspec.DecodeError,
     DamagedError,
 )
@@ -49,6 +53,8 @@ class Index(msgspec.Struct):
     state: dict[str, Any]  # by section; a tensor in it is a reference to one of that section's
     entries: dict[str, Hash]
     tensors: dict[str, tuple[TensorSpec, ...]] = {}  # by section, as they lie in its shards
+    weights: Fingerprint | None = None  # by which the shards of unlike devices are known to be near each other
+    mixed: bool = False  # it has such shards of several donors, so its weights are only near `weights` and `digest`
 
 
 def write_archive(path: Path, index: Index, entries: Iterable[tuple[str, bytes | memoryview | Path]]) -> None:
@@ -61,7 +67,11 @@ def write_archive(path: Path, index: Index, entries: Iterable[tuple[str, bytes |
             else:
                 archive.writestr(name, source)
                 index.entries[name] = piece_hash(source)
-        archive.writestr(_INDEX, msgspec.json.encode(index))
+        write_index(archive, index)
+
+
+def write_index(archive: zipfile.ZipFile, index: Index) -> None:
+    archive.writestr(_INDEX, msgspec.json.encode(index))
 
 
 @contextmanager
@@ -75,6 +85,17 @@ def _opened(path: Path, file: IO[bytes] | None = None) -> Iterator[zipfile.ZipFi
         if isinstance(error, OSError) and error.errno != errno.EINVAL:  # that one is a seek to a damaged offset
             raise
         raise DamagedError(f"{path} is damaged, or is not a Potluck backup ({one_line(error)})") from None
+
+
+def places_in(path: Path, file: IO[bytes]) -> dict[str, range]:
+    """Where in the open file each entry's bytes lie."""
+    places = {}
+    with _opened(path, file) as archive:
+        for entry in archive.infolist():
+            file.seek(entry.header_offset)
+            start = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)), file.tell())
+            places[entry.filename] = range(start, start + entry.file_size)
+    return places
 
 
 @dataclass(frozen=True)

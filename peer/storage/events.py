@@ -42,7 +42,9 @@ class Events:
         if done == 0 or self._bar is None:
             self.close()
             redraw = 0.1 if sys.stderr.isatty() else 10.0  # each redraw is a line in a log file
-            self._bar = tqdm(desc=f"Downloading {what}", total=total, unit="B", unit_scale=True, mininterval=redraw)
+            self._bar = tqdm(
+                desc=f"Downloading {what}", total=total, initial=done, unit="B", unit_scale=True, mininterval=redraw
+            )
         self._bar.update(done - self._bar.n)
         if done >= total:
             self.close()

@@ -17,10 +17,23 @@ def write_failure(path: Path, error: OSError) -> PotluckError:
     return PotluckError(f"cannot write {path}: {error.strerror or error}{remedy}")
 
 
+def partial_of(path: Path) -> Path:
+    """Where `path` is while it is written. The name is fixed, so that kills do not pile these up."""
+    return path.with_name(path.name + ".partial")
+
+
+def size_of(path: Path) -> int:
+    """0 if it is not there."""
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
 @contextmanager
 def atomically(path: Path, *, mode: int = 0o644, durable: bool = True) -> Iterator[BinaryIO]:
     """A file that replaces `path` once it is complete. One that is not `durable` may be lost in a power cut."""
-    partial = path.with_name(path.name + ".partial")  # a fixed name, so that kills do not pile these up
+    partial = partial_of(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.unlink(missing_ok=True)

@@ -109,9 +109,15 @@ class Journal:
             history.append(entry[0])
         return history
 
+    def _steps(self) -> dict[Path, int]:
+        return {path: int(path.name.partition("-")[0]) for path in self._root.glob("*.step")}
+
+    def first_step(self) -> int | None:
+        return min(self._steps().values(), default=None)
+
     def forget_through(self, step: int) -> None:
-        for path in self._root.glob("*.step"):
-            if int(path.name.partition("-")[0]) <= step:
+        for path, number in self._steps().items():
+            if number <= step:
                 path.unlink(missing_ok=True)
 
     def keep_only(self, kept: Collection[Path]) -> None:

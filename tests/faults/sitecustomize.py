@@ -130,16 +130,17 @@ def install():
             strike("committed")  # the others may or may not have been told
         return verdict
 
-    @wrap(donor, "_chunks")
-    async def _(chunks, file, header):
-        async for chunk in chunks(file, header):
-            yield chunk
-            if header.id:
-                strike("serving")
-                if armed("refuse"):
-                    raise OSError("on purpose")
-                if armed("slow"):
-                    await asyncio.sleep(1.5)
+    @wrap(donor.Donor, "_shard")
+    async def _(shard, self, want):
+        chunks = shard(self, want)
+        yield await anext(chunks)  # the header
+        async for chunk in chunks:
+            strike("serving")
+            if armed("refuse"):
+                raise OSError("on purpose")
+            if fault := armed("slow"):
+                await asyncio.sleep(fault.get("seconds", 1.5))
+            yield bytes(len(chunk) - 1) + b"!" if armed("garble") else chunk
 
     forged = []
 
