@@ -6,12 +6,14 @@ import importlib.metadata
 import io
 import logging
 import os
+import select
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from potluck.commands import ENTRY_POINTS, CommandGroup, Subcommand
+from potluck.peer import hub_kernels
 from potluck.peer.errors import PotluckError, UsageError, reading
 from potluck.peer.settings import roles
 from potluck.peer.settings.arguments import (
@@ -183,6 +185,7 @@ COMMANDS = {
 
 def _installed_groups() -> dict[str, CommandGroup]:
     groups = {}
+    hub_kernels.settle(allowed=False)  # another package's may import transformers
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         with reading(f"the command {entry.name}"):
             groups[entry.name] = entry.load()
@@ -208,6 +211,10 @@ def _stated(command: Command, parser: Parser, argv: Sequence[str]) -> dict[str, 
     return values
 
 
+def _settle_kernels(command: Command, values: dict[str, Any]) -> None:
+    hub_kernels.settle(allowed=command.run is _peer and values.get("use_kernels", False))
+
+
 def _parser_for_task(name: str, argv: Sequence[str]) -> Parser:
     """One that also knows the settings of the task that the flags or the config name."""
     command, argv = COMMANDS[name], [word for word in argv if word not in _HELP]
@@ -217,7 +224,9 @@ def _parser_for_task(name: str, argv: Sequence[str]) -> Parser:
     if command.operand is _CONFIG and (operand := skimmer.stated(argv)["operand"]):
         with contextlib.suppress(UsageError):  # it may be the second value of a flag that is not known yet
             config = find_config(operand)
-    task = arguments_class(skimmer.stated(argv, config), must_exist=True)
+    skimmed = skimmer.stated(argv, config)
+    _settle_kernels(command, skimmed)  # loading the task imports transformers
+    task = arguments_class(skimmed, must_exist=True)
     own = {field.name for field in task.own() if command.flags >= roles.TASK_FLAGS} - ALL_SETTINGS.keys()
     return Parser(name, command.summary, command.operand, command.groups, command.flags | own, task)
 
@@ -255,6 +264,12 @@ def _log_to_console() -> None:
     logger.propagate = logging.raiseExceptions = False  # a closed terminal is no reason to stop training
 
 
+def _nobody_reads_output() -> bool:
+    poller = select.poll()
+    poller.register(1, select.POLLERR | select.POLLHUP)
+    return bool(poller.poll(0))
+
+
 def _run(argv: Sequence[str]) -> int:
     if not argv or argv[0] in (*_HELP, "--version"):
         print(f"potluck {importlib.metadata.version('potluck')}" if "--version" in argv else _overview())
@@ -262,19 +277,20 @@ def _run(argv: Sequence[str]) -> int:
     stop = Stop()
     try:
         command, values = read_command(argv)
+        _settle_kernels(command, values)
         _log_to_console()
         command.run(values, stop)
     except KeyboardInterrupt:
         logging.getLogger("potluck").info("Stopped on request")
-    except BrokenPipeError:
-        return 1  # as under `head`, whose user has seen enough
     except (PotluckError, OSError) as error:
+        if isinstance(error, BrokenPipeError) and _nobody_reads_output():
+            return 1  # as under `head`, whose user has seen enough
         from potluck.peer.storage.events import printable
 
         print(f"potluck: {printable(str(error))}", file=sys.stderr)
         return error.exit_status if isinstance(error, PotluckError) else 1
     except Exception:
-        if not stop.requested:  # a library that is interrupted while it is being imported can raise anything
+        if not stop.explains_any_error:
             raise
     return 0
 
