@@ -1,5 +1,6 @@
 """A user's own training loop, with a model that has every awkward kind of tensor. It has no main guard on purpose."""
 
+import contextlib
 import gc
 import itertools
 import json
@@ -15,25 +16,53 @@ from toy import DEVICE, Toy, loss_at
 from potluck import CollaborativeArguments, CollaborativeOptimizer, TrainingPeerArguments, UpdateArguments
 from potluck.peer.codecs.dense import Float16
 from potluck.peer.optimizer import device
+from potluck.peer.optimizer.membership import Membership
+from potluck.peer.storage import archive
 
 gc.disable()  # starts and ends a second sooner
 options = json.loads(sys.argv[1])
 logging.basicConfig(level=logging.INFO)
 torch.set_num_threads(options.get("threads", 1))
+archive.SHARD_BYTES = options.get("shard_bytes", archive.SHARD_BYTES)
 model = Toy(options.get("batch_norm", True), options.get("width", 96)).to(options.get("device", DEVICE))
 
 if delay := options.get("encoding_seconds"):  # for each chunk, as a large model's would take
     quantize, device._HOST_CHUNK_VALUES = Float16.quantize, 1
     Float16.quantize = lambda *arguments: time.sleep(delay) or quantize(*arguments)
 
-with CollaborativeOptimizer(
-    model,
-    optimizer=lambda params: torch.optim.AdamW(params, lr=3e-3, weight_decay=0.1, fused=options.get("fused")),
-    collab_args=CollaborativeArguments(**options["rounds"]),
-    peer_args=TrainingPeerArguments(**options["peer"]),
-    update_args=UpdateArguments(**options["update"]),
-) as optimizer:
-    folder = Path(options["peer"]["output_dir"])
+folder = Path(options["peer"]["output_dir"])
+collab_args, peer_args = CollaborativeArguments(**options["rounds"]), TrainingPeerArguments(**options["peer"])
+
+
+def make_optimizer(params):
+    adamw = torch.optim.AdamW(params, lr=3e-3, weight_decay=0.1, fused=options.get("fused"))
+    if error := options.get("step_error"):  # as another kind of device has, only larger
+        adamw.register_step_post_hook(lambda *_: torch._foreach_mul_([p.data for p in params], 1 + error))
+    return adamw
+
+
+@contextlib.contextmanager
+def prepared():
+    """The command reads the run first, and then takes its time over the model and the data."""
+    with Membership(peer_args, collab_args, trains=True) as membership:
+        membership.connect()
+        deadline = time.monotonic() + 600
+        while not (folder / "prepared").exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        yield membership
+
+
+with (
+    prepared() if options.get("prepares") else contextlib.nullcontext() as membership,
+    CollaborativeOptimizer(
+        model,
+        optimizer=make_optimizer,
+        collab_args=collab_args,
+        peer_args=peer_args,
+        membership=membership,
+        update_args=UpdateArguments(**options["update"]),
+    ) as optimizer,
+):
     for size in itertools.islice(itertools.cycle(options.get("batch_sizes", [4])), 100_000):
         if optimizer.finished or (folder / "leave").exists():
             break

@@ -5,6 +5,7 @@ import contextlib
 import shutil
 import socket
 
+import msgspec
 import pytest
 from runs import A
 from swarm import FAULTY, LOOPBACK, assert_one_history
@@ -12,9 +13,10 @@ from swarm import FAULTY, LOOPBACK, assert_one_history
 from potluck.peer.network.addresses import AddressBook
 from potluck.peer.network.directory import Directory
 from potluck.peer.network.gate import Gate
+from potluck.peer.network.service import Service
 from potluck.peer.protocol.admission import Credentials
 from potluck.peer.protocol.invites import Invite
-from potluck.peer.protocol.messages import Presence
+from potluck.peer.protocol.messages import AskSnapshots, Parcel, Presence, Snapshots, WantSnapshot
 from potluck.peer.settings.multiaddrs import split_peer, tcp_endpoint
 from potluck.peer.storage.archive import Archive
 from potluck.peer.storage.keyring import load_key
@@ -22,8 +24,9 @@ from potluck.peer.storage.keyring import load_key
 pytestmark = [pytest.mark.swarm, pytest.mark.slow]
 
 
-async def come_and_go(host, folder):
-    """Enters the run and its DHT, and leaves behind a port that never answers, as a home router does."""
+@contextlib.asynccontextmanager
+async def guest_of(host, folder):
+    """A member that is nothing but a transport. Gives that, its key, the run, and the host's id."""
     key, run = load_key(folder / "key"), Archive.open(host.folder / "journal" / "snapshot.zip").run
     book, (address, peer) = AddressBook(folder / "addresses"), split_peer(host.address["initial_peers"][0])
     book.initial[peer] = (address,)
@@ -31,13 +34,19 @@ async def come_and_go(host, folder):
     gate = await Gate.create(identity_path=str(folder / "key"), host_maddrs=LOOPBACK, **quiet)
     try:
         await gate.open_gate(Credentials(key.peer_id, Invite.parse(host.address["invite"]), run, "0"), book)
+        yield gate, key, run, peer
+    finally:
+        await gate.shutdown()
+    await gate._child.wait()
+
+
+async def come_and_go(host, folder):
+    """Enters the run and its DHT, and leaves behind a port that never answers, as a home router does."""
+    async with guest_of(host, folder) as (gate, key, run, peer):
         directory = await Directory.create(gate, key, run, client_mode=False)
         await directory.introduce(peer)
         await directory.publish(Presence(gate.addresses, 0), 600)  # false if the DHT has passed it on already
         assert peer in gate.admitted
-    finally:
-        await gate.shutdown()
-    await gate._child.wait()
     return tcp_endpoint(gate.addresses[0])
 
 
@@ -74,6 +83,30 @@ def test_joiners_arrive_together_through_an_old_and_slow_peer(swarm):
     step = peers[0].wait_for("step", lambda event: event["trainers"] == 4)
     for peer in peers:
         peer.wait_for("step", lambda event: (event["id"], event["digest"]) == (step["id"], step["digest"]))
+
+
+def test_a_member_cannot_make_a_donor_write_snapshots_without_end(swarm):
+    first = swarm.script("first", rounds={"target_batch_size": 16}, seconds=0.05)
+
+    async def ask_again_and_again():
+        async with guest_of(first, swarm.root / "guest") as (gate, _, _, peer):
+            service, answers, step = Service(gate, 10), [], 0
+            for _ in range(12):
+                step = max(step, (await service.ask(peer, AskSnapshots(), Snapshots, 10)).step) + 1
+                async with contextlib.aclosing(service.download(peer, WantSnapshot(step), 10, 10)) as chunks:
+                    async for chunk in chunks:
+                        if (state := msgspec.msgpack.decode(chunk, type=Parcel).state) != "pending":
+                            break
+                answers.append(state)
+            return answers, await service.ask(peer, AskSnapshots(), Snapshots, 10)
+
+    first.wait_for("step")
+    answers, offer = asyncio.run(ask_again_and_again())
+    assert answers[:8] == ["follows"] * 8
+    assert answers.count("missing") >= 3  # one can meet a snapshot that was due anyway
+    assert offer.next is None
+    assert len(offer.held) <= 2, "it keeps more than one snapshot for one member"
+    swarm.script("second", peer=first.address).wait_for("step", lambda event: event["own_samples"])
 
 
 def test_each_reason_for_not_joining_has_its_own_message(swarm):

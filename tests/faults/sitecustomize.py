@@ -9,6 +9,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -84,11 +85,43 @@ def forge(state):
     return history
 
 
+def counterfeit(path):
+    """A snapshot with other weights, whose hashes and digest agree with them."""
+    from potluck.peer.storage.archive import Archive, write_archive
+    from potluck.peer.storage.hashing import piece_hash, root_hash
+
+    real, copy = Archive.open(path), path.with_name(f"counterfeit-{threading.get_ident()}.zip")
+    shards = dict(zip(real.index.entries, real.read_all(""), strict=True))
+    shards["weights/00001"] = bytes(len(shards["weights/00001"]))
+    real.index.digest = root_hash(piece_hash(data) for name, data in shards.items() if not name.startswith("shared"))
+    write_archive(copy, real.index, shards.items())
+    return copy
+
+
+def watch_disk():
+    """Logs the slow things that are done to files in disk.jsonl, and whether the event loop's thread did them."""
+    from potluck.peer.storage import download, files
+
+    def watch(owner, name, size):
+        @wrap(owner, name)
+        def _(original, *args, **kwargs):
+            on_loop = threading.current_thread() is threading.main_thread()
+            with (Path(os.environ["FAULT_FOLDER"]) / "disk.jsonl").open("a") as log:
+                print(json.dumps({"call": name, "bytes": size(*args), "on_loop": on_loop}), file=log)
+            return original(*args, **kwargs)
+
+    watch(os, "fsync", lambda descriptor: os.fstat(descriptor).st_size)
+    watch(Path, "unlink", files.size_of)
+    watch(Path, "replace", lambda source, target: max(files.size_of(source), files.size_of(target)))
+    watch(download, "piece_hash", len)
+    watch(download.Download, "write", lambda *args: len(args[-1]))
+
+
 def install():
     from msgspec.structs import replace
 
     from potluck.peer.codecs.base import bundle
-    from potluck.peer.network import attendance, desk, donor, exchange, gate, ipc, node, participant
+    from potluck.peer.network import attendance, desk, donor, exchange, gate, ipc, node, participant, pins
     from potluck.peer.protocol import admission, messages
 
     @wrap(node.Node, "handle")
@@ -142,6 +175,10 @@ def install():
                 await asyncio.sleep(fault.get("seconds", 1.5))
             yield bytes(len(chunk) - 1) + b"!" if armed("garble") else chunk
 
+    @wrap(pins, "OpenSnapshot")
+    def _(open_snapshot, path):
+        return open_snapshot(counterfeit(path) if armed("counterfeit") else path)
+
     forged = []
 
     @wrap(participant.Participant, "answer")
@@ -162,6 +199,8 @@ def install():
                 self._state.tasks.spawn(self._service.ask(peer, boast, messages.Status, 30))
         await attend(self)
 
+    if os.environ.get("FAULT_WATCH_DISK"):
+        watch_disk()
     if protocol := os.environ.get("FAULT_PROTOCOL"):
         admission.PROTOCOL_VERSION = gate.PROTOCOL_VERSION = int(protocol)
     if skew := os.environ.get("FAULT_CLOCK_SKEW"):
