@@ -15,7 +15,7 @@ from potluck.peer.errors import DamagedError
 from potluck.peer.network import ipc
 from potluck.peer.network.fetcher import LONGEST_WRITE
 from potluck.peer.network.state import State
-from potluck.peer.protocol.history import History
+from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.messages import WantSnapshot
 from potluck.peer.protocol.pacing import HEARTBEAT
 from potluck.peer.storage import files
@@ -67,15 +67,15 @@ class Pins:
         self._state, self._budget = state, WriteBudget()
         self._pins: dict[str, _Pin] = {}  # by the id of their step
         self._writes: dict[int, asyncio.Task[None]] = {}
-        self._kept_after: int | None = -1
+        self._kept_after: int | None = -1  # as the main process was last told; at first it must be, in any case
+        self._last_read: tuple[object, Step] | None = None  # the journal's snapshot: which file it was, and its step
 
     async def held(self) -> list[int]:
         """The steps of the snapshots that can be had without another being written."""
         self._sweep()
         steps = {*self._writes, *(pin.snapshot.listing.step for pin in self._pins.values())}
-        if self._has_room() and (newest := await self._open_newest()):
-            steps.add(newest.listing.step)
-            self._close(newest)
+        if self._has_room() and (newest := await self._newest_step()):
+            steps.add(newest.record.step)
         return sorted(steps)
 
     def next_step(self, peer: str) -> int | None:
@@ -123,7 +123,10 @@ class Pins:
             del self._writes[step]
 
     async def _pin(self, peer: str, want: WantSnapshot) -> OpenSnapshot | None:
-        newest = await self._open_newest()
+        self._sweep()
+        known = self._step_if_unchanged()
+        of_use = known is None or (want.fits(known.record.step) and known.id not in self._pins)
+        newest = await self._open_newest() if of_use else None
         self._sweep()
         if newest and want.fits(newest.listing.step) and newest.listing.id not in self._pins and self._has_room():
             if len(self._pins) >= self._most:
@@ -140,12 +143,28 @@ class Pins:
         self._sweep()
         return chosen.snapshot if chosen else None
 
+    def _file_now(self) -> object:
+        with contextlib.suppress(OSError):
+            found = self._state.folder.journal.snapshot.stat()
+            return found.st_ino, found.st_mtime_ns, found.st_size
+        return None
+
+    def _step_if_unchanged(self) -> Step | None:
+        """Opening a snapshot checks all its signatures, which no member should have us do at will."""
+        return self._last_read[1] if self._last_read and self._last_read[0] == self._file_now() else None
+
+    async def _newest_step(self) -> Step | None:
+        if not self._step_if_unchanged() and (snapshot := await self._open_newest()):
+            self._close(snapshot)
+        return self._step_if_unchanged()
+
     async def _open_newest(self) -> OpenSnapshot | None:
-        state, history = self._state, self._state.history
-        with contextlib.suppress(FileNotFoundError, DamagedError):
+        state, history, file = self._state, self._state.history, self._file_now()
+        with contextlib.suppress(OSError, DamagedError):
             snapshot = await asyncio.to_thread(OpenSnapshot, state.folder.journal.snapshot)
             listing = snapshot.listing
             if state.current and history is state.history and history.holds(listing.step, listing.id):
+                self._last_read = file, listing.history.head
                 return snapshot
             self._close(snapshot)
         return None

@@ -43,7 +43,8 @@ class Fetched:
     download: Download
     steps: list[Step] = field(default_factory=list)  # those after it, which are in the journal
     mixed: bool = False
-    fruitless: int = 0
+    fruitless: int = 0  # attempts in a row that added nothing
+    run_step: int = 0  # the reference's head when the download was taken up again
 
     @property
     def head(self) -> Step:
@@ -94,7 +95,8 @@ class Transfer:
             if collecting in (await asyncio.wait([collecting, shards], return_when=asyncio.FIRST_COMPLETED))[0]:
                 collecting.result()
             await shards
-            done.set()
+            if not early:
+                done.set()
             if early or collecting.done() or not fetched.steps:  # the first step vouches for the snapshot
                 await collecting
         return fetched
@@ -107,10 +109,9 @@ class Transfer:
             offers[reference] = await self._ask(reference, self._state.patience)  # the run may have moved on
         offer, donors = offers[reference], list(offers)[:_MOST_DONORS]
         if not self.is_small and (fetched := await self._resumable(reference, offers, repair=repair, mixing=mixing)):
-            step = fetched.download.listing.step
-            return fetched, [reference, *(p for p in offers if p != reference and step in offers[p].held)][
-                :_MOST_DONORS
-            ]
+            fetched.run_step = offer.step
+            holders = [peer for peer in offers if fetched.download.listing.step in offers[peer].held]
+            return fetched, list(dict.fromkeys([reference, *holders]))[:_MOST_DONORS]
         first = max(offer.step, self._state.history.step) if repair else max(offer.step - _FRESH_STEPS, 0)
         wants = [WantSnapshot(first)] if repair else [WantSnapshot(first), WantSnapshot()]
         shared = [step for step in offer.held if step >= first and all(step in offers[peer].held for peer in donors)]
@@ -230,23 +231,21 @@ class Transfer:
             if fetched.steps and self._contradicts(fetched.steps[0], listing):
                 fetched.fruitless = _MOST_FRUITLESS
                 raise DamagedError(f"its weights at step {listing.step} are not those that the next record names")
-            last_try, donor = done.is_set() and not early, min(donors, key=failures.__getitem__)
+            last_try, donor = done.is_set(), min(donors, key=failures.__getitem__)
             if last_try and fetched.steps:
                 return
             try:
                 fetched.steps.append(await self._fetcher.step(donor, fetched.head.record.step + 1, fetched.head.id))
                 continue
-            except MissingError:
-                if last_try:
-                    return
-            except (UnreachableError, DamagedError):
-                failures[donor] += 1
-                if not all(failures.values()):
+            except (UnreachableError, DamagedError) as error:
+                not_made_yet = isinstance(error, MissingError) and fetched.head.record.step >= fetched.run_step
+                failures[donor] += not not_made_yet
+                if not (not_made_yet or all(failures.values())):
                     continue
-                if last_try:
-                    return
+            if last_try:
+                return
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.Event().wait() if early else done.wait(), 1.0)
+                await asyncio.wait_for(done.wait(), 1.0)
 
     def _contradicts(self, following: Step, listing: Listing) -> bool:
         named = following.record.parent_digest
