@@ -105,9 +105,9 @@ def test_a_donor_that_fails_costs_only_its_own_pieces(swarm, fates):
     assert_one_history(third, joiner)
 
 
-def test_weights_that_the_record_does_not_name_are_never_loaded(swarm):
+def test_weights_that_the_next_record_contradicts_are_not_loaded(swarm):
     first, second, _ = three_donors(swarm, "local")
-    first.arm("counterfeit")
+    first.arm("counterfeit", seconds=1.5)  # for each chunk, so that the next step is made before its shard is in
     joiner = start(swarm, "joiner", "local", first)
     step = first_own_step(joiner)["step"]
     assert first.fired()

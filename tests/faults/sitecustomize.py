@@ -171,7 +171,7 @@ def install():
             strike("serving")
             if armed("refuse"):
                 raise OSError("on purpose")
-            if fault := armed("slow"):
+            if fault := armed("slow", "counterfeit"):
                 await asyncio.sleep(fault.get("seconds", 1.5))
             yield bytes(len(chunk) - 1) + b"!" if armed("garble") else chunk
 
