@@ -3,6 +3,7 @@
 import copy
 import json
 import signal
+import threading
 import time
 import zipfile
 
@@ -12,7 +13,7 @@ from swarm import LOOPBACK, wait_until
 from toy import Toy, loss_at
 
 from potluck import CollaborativeArguments, CollaborativeOptimizer, TrainingPeerArguments, UpdateArguments, UsageError
-from potluck.peer.optimizer import device, gradients
+from potluck.peer.optimizer import device, gradients, saving
 from potluck.peer.optimizer.steering import Steering
 from potluck.peer.storage import archive
 from potluck.peer.storage.archive import Archive
@@ -232,3 +233,23 @@ def test_the_model_keeps_what_the_codec_holds_back(tmp_path, monkeypatch):
     with collaborate(resumed := Toy(), tmp_path):
         torch.testing.assert_close(resumed.hidden.weight, shared)
         torch.testing.assert_close(resumed.first.weight, Toy().first.weight, rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("sync", ["gradients", "local"])
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_slow_disk_does_not_stop_training_and_a_backup_is_of_its_own_step(tmp_path, monkeypatch, sync, has_room):
+    """Without memory for a copy, training waits instead."""
+    disk, write = threading.Event(), saving.write_archive
+    monkeypatch.setattr(device, "available_memory", lambda: 2**40 * has_room)
+    with collaborate(expected := Toy(), tmp_path / "expected", sync=sync, overlap=False) as optimizer:
+        train(expected, optimizer, 6)
+    peer = {"backup_every_steps": 3, "save_total_limit": 3}
+    with collaborate(model := Toy(), tmp_path / "slow", peer=peer, sync=sync, overlap=False) as optimizer:
+        monkeypatch.setattr(saving, "write_archive", lambda *arguments: disk.wait(60) and write(*arguments))
+        (spinning_up := threading.Timer(60 if has_room else 2, disk.set)).start()
+        train(model, optimizer, 10)
+        assert (optimizer.global_step, disk.is_set()) == (5, not has_room)
+        spinning_up.cancel()
+        disk.set()
+    ours, theirs = (Archive.open(tmp_path / path) for path in ("slow/state.step-3.zip", "expected/state.zip"))
+    assert ours.verified().index.entries == theirs.index.entries

@@ -5,7 +5,7 @@ import signal
 import time
 
 from report import bars
-from size import _watch
+from size import watch_memory
 from swarm import wait_until
 from trial import HOME, Trial
 
@@ -44,7 +44,7 @@ def _join(count, *, kill=False):
             wait_until(lambda: trial.links.traffic(name, began, time.time())[1] > MODEL_BYTES / 2, "half the model")
             joiner.signal_tree(signal.SIGKILL)
             joiner = trial.swarm.again(joiner)
-        memory, arrived = _watch(trial, joiner), joiner.wait_for("downloaded")["time"]
+        memory, arrived = watch_memory(trial, joiner), joiner.wait_for("downloaded")["time"]
         readings = list(memory)
         joiner.wait_for("ready")
         transfers, since = joiner.events("transfer"), trial.links.when_received(name, 10_000)

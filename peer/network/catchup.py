@@ -86,7 +86,7 @@ class CatchUp:
         if not state.run.accepts(step):
             raise DamagedError(f"step {step.record.step} has been rolled back")
         state.history.append(step)
-        self._drop_result()
+        state.held = None
         state.stepped_at.append(time.monotonic())
         state.lease = spans.common(state.lease, step.record.unread)
         state.tell(ipc.Apply(gate.sent_bytes, gate.received_bytes, *state.round_seconds))
@@ -99,11 +99,6 @@ class CatchUp:
         if not keeping_up():  # the training loop has stopped calling us, and the journal must not fill the disk
             state.current, state.leader, self._fetcher.fetched_through = False, None, None  # nor may anyone wait for us
             await state.changed.until(keeping_up, None)
-
-    def _drop_result(self) -> None:
-        """A spool deletes its file wherever its last reference goes, which must not be on the loop."""
-        last, self._state.held = [self._state.held], None
-        self._state.tasks.spawn(asyncio.to_thread(last.clear))
 
     async def load_snapshot(self, donor: str | None, *, abandons_branch: bool, repair: bool = False) -> None:
         """Without a donor, from the checkpoint that `potluck rollback` has left in our own folder."""
@@ -127,7 +122,7 @@ class CatchUp:
         kept = {self._journal.path(step.record.step, step.record.parent) for step in steps}
         await asyncio.to_thread(self._journal.keep_only, kept)
         state.known_history, state.needs_state = history, False
-        self._drop_result()
+        state.held = None
         for step in steps:
             await self._advance(step)
 

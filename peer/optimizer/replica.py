@@ -260,7 +260,8 @@ class Replica:
         per_step = self.mode.scheme.most_bytes(len(self.history.head.record.works))
         kept = min(max(room // per_step, _JOURNAL_STEPS[0]), _JOURNAL_STEPS[-1])
         lost = (self.saver.lost_seconds - self._lost_by_then) / max(time.monotonic() - self._snapshot_began, 1e-9)
-        if since >= (kept if lost <= _MOST_TIME_LOST else min(4 * kept, _JOURNAL_STEPS[-1])) and not self.saver.busy:
+        due = since >= (kept if lost <= _MOST_TIME_LOST else min(4 * kept, _JOURNAL_STEPS[-1]))
+        if due and not self.saver.is_writing(journal.snapshot):
             self.save_snapshot()
         if self.pinned_step is not None:
             kept = max(kept, min(self.history.step - self.pinned_step, 2 * room // per_step, _MOST_PINNED_STEPS))

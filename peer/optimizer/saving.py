@@ -128,6 +128,9 @@ class Saver:
     def busy(self) -> bool:
         return bool(self._saves)
 
+    def is_writing(self, path: Path) -> bool:
+        return any(save.path == path for save in self._saves)
+
     @property
     def has_news(self) -> bool:
         return bool(self._saves) and self._saves[0].done.is_set()

@@ -3,12 +3,15 @@
 import errno
 import hashlib
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from potluck.peer.errors import PotluckError
+
+_LARGE_BYTES = 2**24
 
 
 def write_failure(path: Path, error: OSError) -> PotluckError:
@@ -28,6 +31,23 @@ def size_of(path: Path) -> int:
         return path.stat().st_size
     except FileNotFoundError:
         return 0
+
+
+def close_aside(descriptor: int) -> None:
+    """The last close of a deleted file frees its blocks, and neither a training loop nor an event loop should wait."""
+    if os.fstat(descriptor).st_size > _LARGE_BYTES:
+        with suppress(RuntimeError):  # Python starts no thread while it exits
+            return threading.Thread(target=os.close, args=(descriptor,), daemon=True).start()
+    os.close(descriptor)
+
+
+def delete_aside(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            path.unlink()
+        finally:
+            close_aside(descriptor)
 
 
 @contextmanager

@@ -118,7 +118,7 @@ class Journal:
     def forget_through(self, step: int) -> None:
         for path, number in self._steps().items():
             if number <= step:
-                path.unlink(missing_ok=True)
+                files.delete_aside(path)
 
     def keep_only(self, kept: Collection[Path]) -> None:
         for path in self._root.glob("*.step"):

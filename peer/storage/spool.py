@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
-from potluck.peer.storage.files import write_failure
+from potluck.peer.storage.files import close_aside, delete_aside, write_failure
 
 Place = tuple[int, int]  # a part's offset and length
 FIRST_OFFSET = 4  # room for the mark that makes a result's file a step of the journal
@@ -19,7 +19,7 @@ class Spool(Sequence[bytes]):
 
     def __init__(self, path: Path, places: Iterable[Place] = (), flags: int = os.O_RDONLY) -> None:
         self.path, self._descriptor = path, os.open(path, flags, 0o600)
-        weakref.finalize(self, os.close, self._descriptor)
+        weakref.finalize(self, close_aside, self._descriptor).atexit = False  # a peer may leave later in the exit
         self._places, self._end, self._lock = dict(enumerate(places)), FIRST_OFFSET, threading.Lock()
 
     @classmethod
@@ -30,7 +30,7 @@ class Spool(Sequence[bytes]):
             spool = cls(folder / secrets.token_hex(8), flags=os.O_RDWR | os.O_CREAT | os.O_EXCL)
         except OSError as error:
             raise write_failure(folder, error) from error
-        weakref.finalize(spool, spool.path.unlink, missing_ok=True)
+        weakref.finalize(spool, delete_aside, spool.path).atexit = False
         return spool
 
     @property
