@@ -13,7 +13,7 @@ from swarm import LOOPBACK, wait_until
 from toy import Toy, loss_at
 
 from potluck import CollaborativeArguments, CollaborativeOptimizer, TrainingPeerArguments, UpdateArguments, UsageError
-from potluck.peer.optimizer import device, gradients, saving
+from potluck.peer.optimizer import device, gradients, packing, saving
 from potluck.peer.optimizer.steering import Steering
 from potluck.peer.storage import archive
 from potluck.peer.storage.archive import Archive
@@ -252,4 +252,6 @@ def test_a_slow_disk_does_not_stop_training_and_a_backup_is_of_its_own_step(tmp_
         spinning_up.cancel()
         disk.set()
     ours, theirs = (Archive.open(tmp_path / path) for path in ("slow/state.step-3.zip", "expected/state.zip"))
-    assert ours.verified().index.entries == theirs.index.entries
+    assert ours.verified().index.digest == theirs.index.digest
+    for section in ("weights", "shared", "own"):
+        torch.testing.assert_close(*(packing.read_section(each, section) for each in (ours, theirs)), rtol=0, atol=1e-7)
