@@ -141,7 +141,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             return
         began, head = time.perf_counter(), replica.history.head
         midway = any(parameter.grad is not None for parameter in replica.mode.tensors.parameters)
-        engine.park_until(ready)
+        in_vain = replica.mode.changes_model and not replica.run.rules.overlap  # a batch that begins after a cut
+        engine.park_until(lambda: ready() and not (in_vain and engine.offered and not engine.ended))
         self._stale_batch |= midway and replica.mode.changes_model and replica.history.head is not head
         self._waited += time.perf_counter() - began
 
