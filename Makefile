@@ -56,9 +56,10 @@ soak: install
 finetune: install
 	PYTHONPATH=tests POTLUCK_TEST_PATIENCE=3600 $(BIN)/python benchmarks/finetune.py $(if $(CORPUS),"$(CORPUS)")
 
-gpu: install
+# With BIN=, in an environment that is ready, such as one with another torch.
+gpu: $(if $(filter command line,$(origin BIN)),,install)
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("this needs a GPU, and torch finds none")'
-	$(if $(ONLY),,$(BIN)/pytest -m gpu)
+	$(if $(ONLY),,$(BIN)/python -m pytest -m gpu)
 	PYTHONPATH=tests POTLUCK_TEST_PATIENCE=300 $(BIN)/python benchmarks/gpu.py $(ONLY)
 
 offenders leaks corpus: install

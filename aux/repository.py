@@ -13,7 +13,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from potluck.peer.errors import DamagedError, UsageError
 from potluck.peer.protocol.history import History, SavedHistory
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.signing import Signed
+from potluck.peer.protocol.signing import MALFORMED, Signed
 from potluck.peer.storage.hub import asking
 
 FORMAT_VERSION = 1
@@ -87,7 +87,7 @@ class Repository:
                 raise UsageError(f"repo_url: {self.id} has format version {version}, which needs a newer Potluck")
             index = msgspec.json.decode(data, type=Index)
             return Run.open(index.manifest), History.restore(index.history)
-        except (msgspec.DecodeError, DamagedError) as error:
+        except (*MALFORMED, DamagedError) as error:
             raise UsageError(f"repo_url: {INDEX} in {self.id} is damaged: {error}") from None
 
     def checkpoint_of(self, run: Run, revision: Revision | None) -> tuple[Run, History] | None:

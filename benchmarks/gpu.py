@@ -1,4 +1,4 @@
-"""Usage: gpu.py [NAME ...]. On one GPU of 40 GB or more, with random weights so that nothing is downloaded.
+"""Usage: gpu.py [NAME ...]. On one GPU of 80 GB, with random weights so that nothing is downloaded.
 
 docs/hardware.md describes each benchmark.
 """

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from potluck.peer.codecs.scheme import codec_of, merge_of
 from potluck.peer.settings.arguments import CollaborativeArguments, PlanArguments
+from potluck.peer.storage.journal import steps_kept
 
 # Fitted to `make bench`.
 _ON_THE_WIRE = 1.065  # headers and acknowledgements
@@ -14,7 +15,7 @@ _FASTEST_LINK = 100e6  # bytes a second that a peer's processes can move
 _TRAINER_BYTES, _AUX_BYTES, _EVALUATION_BYTES = 0.75e9, 0.75e9, 0.35e9  # whatever the model
 
 _OPTIMIZER_COPIES = {"adamw": 2.0, "lamb": 2.0, "muon": 1.2}
-_SWARM_COPIES = 2  # local: the shared weights and the anchor; gradients: their sum and the result
+_BACKUPS = 3  # the two that are kept, and the one that is being written
 _DAY = 86_400
 
 
@@ -28,6 +29,7 @@ class Forecast:
     aux_monthly_bytes: float | None  # in and out
     trainer_memory_bytes: float  # without activations
     aux_memory_bytes: float | None
+    disk_bytes: float  # of a trainer's folder at its fullest, without what it keeps for joiners
     days: float
 
 
@@ -111,7 +113,12 @@ class Swarm:
             trainers = trainers.plus(leader.up, leader.down)
 
         copy, state, momentum = 4 * parameters, _OPTIMIZER_COPIES[optim], local and rules.outer_momentum > 0
-        aux_copies = 2 + 2 * momentum if local else 2 + state + 1
+        books = 2 + momentum if local else 1  # the shared weights and the anchor, or the sum of gradients
+        shared = 1 + (momentum if local else state)
+        aux_copies = shared + 1  # with the model that is being evaluated
+        step = merge_of(codec_of(rules)).result_bytes(parameters, args.peers)
+        journal = 2 * shared * copy + (steps_kept(step, int(shared * copy)) + 3) * step  # and the round under way
+        backup = copy * (shared + local * (1 + state))
         return Forecast(
             round_seconds=seconds,
             samples=computing * args.peers * args.samples_per_second,
@@ -119,7 +126,8 @@ class Swarm:
             sent_bytes=trainers.up / args.peers,
             received_bytes=trainers.down / args.peers,
             aux_monthly_bytes=(aux.up + aux.down) * 30 * _DAY / seconds if self.with_aux else None,
-            trainer_memory_bytes=_TRAINER_BYTES + self.frozen_bytes + copy * (2 + state + _SWARM_COPIES + momentum),
+            trainer_memory_bytes=_TRAINER_BYTES + self.frozen_bytes + copy * (2 + state + books),
             aux_memory_bytes=_AUX_BYTES + _EVALUATION_BYTES + copy * aux_copies if self.with_aux else None,
+            disk_bytes=journal + _BACKUPS * backup + copy,
             days=total_steps * seconds / _DAY,
         )

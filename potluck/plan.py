@@ -19,11 +19,11 @@ from potluck.tables import table
 
 _Forecasts = dict[bool, list[tuple[CollaborativeArguments, Forecast]]]  # by whether an auxiliary peer assists
 _USUAL_MODES = (("gradients", "fp16", False), ("gradients", "int8", True), ("local", "sparse", True))
-_HEADINGS = ["Mode", "Round", "Samples", "Goodput", "Sent", "Received", "Memory", "Days"]
+_HEADINGS = ["Mode", "Round", "Samples", "Goodput", "Sent", "Received", "Memory", "Disk", "Days"]
 _AUX_HEADINGS = ["Aux a month", "Aux memory"]
 _LEGEND = """
 * The mode of these settings. Days are for total_steps, and an overlapped step grows while its exchange lasts.
-Sent and received are one trainer's, in a round. Memory is a trainer's, without activations."""
+Sent and received are one trainer's, in a round. Memory and disk are a trainer's, the first without activations."""
 
 
 def plan(values: dict[str, Any]) -> None:
@@ -120,7 +120,7 @@ def _size(count: float) -> str:
 
 
 def _cells(forecast: Forecast) -> list[str]:
-    sizes = (forecast.sent_bytes, forecast.received_bytes, forecast.trainer_memory_bytes)
+    sizes = (forecast.sent_bytes, forecast.received_bytes, forecast.trainer_memory_bytes, forecast.disk_bytes)
     of_aux = (forecast.aux_monthly_bytes, forecast.aux_memory_bytes)
     return [
         f"{_rounded(forecast.round_seconds)} s",

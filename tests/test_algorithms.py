@@ -8,6 +8,7 @@ import tiny
 import torch
 
 from potluck import HFTrainerArguments
+from potluck.peer.errors import DamagedError
 from potluck.peer.optimizer import algorithms, packing
 from potluck.peer.optimizer.inner import Inner
 from potluck.peer.optimizer.muon import MuonWithAdamW
@@ -68,3 +69,33 @@ def test_muon_takes_the_steps_of_torchs_own():
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0.003)  # torch's rounds to bfloat16
+
+
+def stepped(fused, channels_last=False):
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.randn(2, 3, 4, 5))
+    weight.grad = torch.randn_like(weight)
+    if channels_last:
+        weight.data, weight.grad = (t.contiguous(memory_format=torch.channels_last) for t in (weight.data, weight.grad))
+    inner = Inner(lambda params: torch.optim.AdamW(params, fused=fused), [weight])
+    inner.step(1.0)
+    return weight, inner
+
+
+def test_a_loaded_state_takes_this_peers_strides_and_leaves_its_settings():
+    (theirs, donor), (ours, inner) = stepped(fused=False), stepped(fused=True, channels_last=True)
+    saved = copy.deepcopy(donor.state())
+    saved["param_groups"][0] |= {"weight_decay": 50, "maximize": True}
+    inner.load(saved)
+    for each in (donor, inner):
+        each.step(1.0)
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("change", [{"exp_avg": 1.0}, {"exp_avg_sq": torch.ones(1)}, {"step": torch.ones(3)}, None])
+def test_a_state_that_would_fail_the_next_step_is_refused(change):
+    _, inner = stepped(fused=True)
+    saved = copy.deepcopy(inner.state())
+    saved["state"][0] = saved["state"][0] | change if change else {"step": torch.tensor(1.0)}
+    with pytest.raises(DamagedError, match="does not fit"):
+        inner.load(saved)

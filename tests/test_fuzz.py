@@ -165,3 +165,16 @@ def test_journal_entries_and_backups(tmp_path):
             assert (archive.history.head, list(archive.read_all("weights/"))) == (step, [b"weights"])
 
     check()
+
+
+@pytest.mark.parametrize("data", [b"\x81\xa1x" + b"\x91" * 10**5 + b"\0", b"\x81\xa1\xff\0"])
+def test_endless_nesting_and_broken_text_are_refused(tmp_path, data):
+    (path := tmp_path / "step").write_bytes(len(data).to_bytes(4, "little") + data)
+    nested = '{"x":' + "[" * 10**5
+    for read in (
+        lambda: Journal(tmp_path).unpack(path, 0, HASH),
+        lambda: Scheme(RUN).reduce(1, [b"\x93\xc4\x01\x80\x80" + data[3:-1]], [1.0]),
+        lambda: Step.open(Signed(nested, KEYS[0].public, KEYS[0].sign("record", nested.encode()))),
+    ):
+        with pytest.raises(UsageError, match="malformed"):
+            read()

@@ -45,6 +45,17 @@ def test_a_plan_agrees_with_the_arithmetic_of_an_all_reduce(plan):
     assert found["sparse", False]["goodput"] > 0.95
 
 
+def test_a_plan_counts_the_copies_that_each_mode_keeps(plan):
+    small, large = (rows(plan(f"{HOME} --parameters {size} --json")) for size in ("1e9", "2e9"))
+
+    def copies(codec, figure):
+        return (large[codec, True][figure] - small[codec, True][figure]) / 4e9
+
+    assert [copies(codec, "trainer_memory_bytes") for codec in ("fp16", "sparse")] == [5, 6]
+    assert [copies(codec, "aux_memory_bytes") for codec in ("fp16", "sparse")] == [4, 2]
+    assert copies("fp16", "disk_bytes") == pytest.approx(2 * 3 + 8 * 0.5 + 3 * 3 + 1, rel=0.01)
+
+
 def test_a_plan_reads_the_configs_model_and_extends_to_a_large_swarm(plan):
     assert "357,120 parameters" in (output := plan("home-internet --samples_per_second 30"))
     assert "local, sparse, overlap *" in output

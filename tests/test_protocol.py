@@ -139,7 +139,7 @@ def test_only_the_founders_invite_admits_and_only_the_peer_that_proved_it():
     assert host.objection_to_guest(B, hello, now=0) is None
     assert "another peer" in host.objection_to_guest(C, hello, now=0)
     assert "expired" in host.objection_to_guest(B, hello, now=101)
-    assert "install Potluck 1.2.3" in host.objection_to_guest(B, replace(hello, protocol=2), now=0)
+    assert "install Potluck 1.2.3" in host.objection_to_guest(B, replace(hello, protocol=1), now=0)
     forged = Invite.issue(KEYS[1], b"nonce", "guest", 0, None, b"s" * 32).pass_for(B)
     assert "not for this run" in host.objection_to_guest(B, replace(hello, ticket=forged), now=0)
     stranger = Credentials(B, None, None, "1.2.3").hello((), 0)

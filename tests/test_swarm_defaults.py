@@ -4,6 +4,8 @@ import pytest
 import tiny
 from swarm import ON_DEVICE, on_device
 
+pytestmark = pytest.mark.swarm
+
 
 def run_of(tmp_path, kind="llama", **settings):
     data = tiny.write_rows(tmp_path / "data.jsonl", tiny.rows(400))
@@ -19,14 +21,10 @@ def test_a_batch_waits_for_the_device_once_and_goes_up_pinned(swarm, tmp_path, k
     assert [(event["device"], event["precision"]) for event in peer.events("device")] == [("standin:0", precision)]
     assert f"Computing on standin:0 (Stand-in) in {precision}" in peer.output
 
-    def of_the_passes(kind):
-        batches = peer.by_batch(kind)
-        assert len(batches) >= 6
-        return [[entry for entry in batch if "peer/optimizer/" not in entry["caller"]] for batch in batches]
-
-    syncs = of_the_passes("sync")
+    syncs = peer.by_batch("sync")
+    assert len(syncs) >= 6
     assert {len(batch) for batch in syncs} == {1}, syncs
-    uploads = [entry for batch in of_the_passes("transfer") for entry in batch if entry["direction"] == "to_device"]
+    uploads = [entry for batch in peer.by_batch("transfer") for entry in batch if entry["direction"] == "to_device"]
     assert uploads
     assert all(entry["pinned"] for entry in uploads)
 

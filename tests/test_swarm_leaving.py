@@ -6,6 +6,8 @@ import pytest
 from swarm import PATIENCE, read_lines, wait_until
 from test_swarm_defaults import run_of
 
+pytestmark = pytest.mark.swarm
+
 # A task's file is the one place where a test's code runs inside the command's own processes.
 TASK = """
 import sys

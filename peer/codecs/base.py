@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from potluck.peer.errors import DamagedError
+from potluck.peer.protocol.signing import MALFORMED
 
 ALIGNMENT = 64  # every tensor starts at a multiple of this, so that no scale is shared by two tensors
 
@@ -98,7 +99,7 @@ def bundle(parts: Sequence[bytes]) -> bytes:
 def unbundle(data: bytes, count: int) -> list[bytes]:
     try:
         parts = msgspec.msgpack.decode(data, type=list[bytes])
-    except msgspec.DecodeError as error:
+    except MALFORMED as error:
         raise DamagedError(f"it is malformed: {error}") from None
     if len(parts) != count:
         raise DamagedError(f"it holds {len(parts)} parts instead of {count}")

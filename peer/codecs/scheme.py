@@ -14,6 +14,7 @@ from potluck.peer.codecs.sparse import BLOCK, Sparse
 from potluck.peer.errors import DamagedError
 from potluck.peer.protocol.history import Member
 from potluck.peer.protocol.manifest import ModelSpec, Run
+from potluck.peer.protocol.signing import MALFORMED
 from potluck.peer.settings.arguments import CollaborativeArguments
 
 # More parts share the work out more evenly, and leave less to do after the last one has come.
@@ -67,6 +68,7 @@ class Scheme:
         self.codec = codec_of(run.rules)
         self.merge = merge_of(self.codec)
         self.size = offsets_of(self._model)[-1]
+        self.snapshot_bytes = self.size * (12 if run.rules.sync == "gradients" else 4)  # roughly, as with AdamW
         length = max(self.size // _AMPLE_PARTS, self.codec.usual_part)
         self.length = -(-min(length, self.size // _FEWEST_PARTS + 1, 4 * self.codec.usual_part) // BLOCK) * BLOCK
         self.sizes = [min(self.length, self.size - start) for start in range(0, self.size, self.length)]
@@ -128,7 +130,7 @@ class Scheme:
     def _open_extras(self, part: bytes) -> Extras:
         try:
             extras = msgspec.msgpack.decode(part, type=Extras)
-        except msgspec.DecodeError as error:
+        except MALFORMED as error:
             raise DamagedError(f"it is malformed: {error}") from None
         buffers = self._model.buffers
         if len(extras.touched) != -(-len(self._model.parameters) // 8):

@@ -15,7 +15,6 @@ from potluck.peer.network.state import State
 from potluck.peer.protocol import screening, spans
 from potluck.peer.protocol.messages import Committed, Directive, NoPlace, NotLeading, Outcome, Standing, Twin, Verdict
 from potluck.peer.protocol.pacing import report_delay
-from potluck.peer.storage.spool import Spool
 
 _serials = itertools.count(1)
 _MOST_CALLS = 3  # in flight for progress alone
@@ -186,7 +185,7 @@ class Attendance:
                 directive.group,
                 state.scheme,
                 parts=state.parts if work else None,
-                result=Spool.create(state.folder.journal.incoming),
+                folder=state.folder.journal.incoming,
                 stall_timeout=state.args.averaging_timeout,
                 largest_result=screening.largest_result(works, state.run.rules.compression),
             )

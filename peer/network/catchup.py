@@ -67,7 +67,7 @@ class CatchUp:
             state.known_history
             and not (lead.forks or state.needs_state)
             and self.transfer.replay_is_cheaper(
-                lead.step - state.history.step, state.history.head, state.snapshot_bytes
+                lead.step - state.history.step, state.history.head, state.scheme.snapshot_bytes
             )
         ):
             try:

@@ -13,7 +13,7 @@ from hivemind.p2p import PeerID
 from potluck.peer.network.gate import Gate
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Metrics, Presence
-from potluck.peer.protocol.signing import Key, peer_id_of, verify
+from potluck.peer.protocol.signing import MALFORMED, Key, peer_id_of, verify
 
 T = TypeVar("T", Presence, Metrics)
 _MOST_RECORD_BYTES = 8192
@@ -36,7 +36,7 @@ class OwnerValidator(RecordValidatorBase):  # type: ignore[misc]
         try:
             envelope = msgspec.msgpack.decode(record.value, type=_Envelope)
             owner = msgspec.msgpack.decode(record.subkey, type=str)
-        except msgspec.DecodeError:
+        except MALFORMED:
             return False
         return (
             len(record.value) <= _MOST_RECORD_BYTES
@@ -95,7 +95,7 @@ class Directory:
         for peer, entry in found.value.items() if found and isinstance(found.value, dict) else ():
             try:
                 values[peer] = msgspec.msgpack.decode(entry.value, type=kind)
-            except (msgspec.DecodeError, TypeError):
+            except (*MALFORMED, TypeError):
                 continue  # one peer's rubbish must not hide the others
         return values
 

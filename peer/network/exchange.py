@@ -8,6 +8,7 @@ import math
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         scheme: Scheme,
         *,
         parts: Sequence[bytes] | None,
-        result: Spool,
+        folder: Path,
         stall_timeout: float,
         largest_result: float,
     ) -> None:
@@ -94,7 +95,9 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         self._dialled: asyncio.Future[list[None]] | None = None
         self._running = asyncio.create_task(self._drain())
         self._failure: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self.result = result
+        # A lone trainer's dense contribution is the result, which it need neither check nor write again.
+        self._echoes = parts is not None and len(self._contributors) == 1 and not scheme.merge.gathers(1)
+        self.result = Spool.create(folder, after=parts if self._echoes and isinstance(parts, Spool) else None)
 
     async def _drain(self) -> None:
         async for _ in self.run():
@@ -108,7 +111,8 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
             return self._failure.result()
         self._running.result()
         hashes, squares = zip(*(self._stored[index] for index in range(self._scheme.part_count)), strict=True)
-        return Outcome(root_hash(hashes), tuple(self._squares), min(math.sqrt(sum(squares)), 1e30))
+        norm = self._norms[0] if self._echoes else min(math.sqrt(sum(squares)), 1e30)
+        return Outcome(root_hash(hashes), tuple(self._squares), norm)
 
     def abandon(self) -> None:
         self._running.cancel()
@@ -134,7 +138,8 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
             self._fail(f"{peer_id} did not send all of its contribution", peer_id)
 
     def _store(self, index: int, part: bytes, squares: float) -> None:
-        self.result.put(index, part)
+        if not self.result.holds(index):
+            self.result.put(index, part)
         self._stored[index] = piece_hash(part), squares
 
     def _own_message(self, index: int) -> bytes:
@@ -151,6 +156,9 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         return [self._reduce_part(number, parts) for number, *parts in zip(numbers, *received, strict=True)]
 
     def _reduce_part(self, number: int, parts: list[bytes]) -> bytes:
+        if self.result.holds(number):
+            self._store(number, parts[0], 0.0)
+            return parts[0]
         reduced = self._scheme.reduce(number, parts, self._shares)
         for sender, norm in enumerate(self._norms):
             self._squares[sender] += reduced.squares_by_sender[sender]
@@ -164,7 +172,9 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         me, numbers, total = self.ordered_peer_ids.index(self.peer_id), self._messages[index], 0.0
         for number, part in zip(numbers, unbundle(message, len(numbers)), strict=True):
             part = self._with_own_part(number, part, me, self._parts)
-            self._store(number, part, squares := self._scheme.check_result_part(number, part, len(self._shares)))
+            is_ours = self.result.holds(number)
+            squares = 0.0 if is_ours else self._scheme.check_result_part(number, part, len(self._shares))
+            self._store(number, part, squares)
             total += squares
         return total
 

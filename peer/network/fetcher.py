@@ -18,6 +18,7 @@ from potluck.peer.protocol import screening
 from potluck.peer.protocol.history import Step
 from potluck.peer.protocol.manifest import FileSpec, Run
 from potluck.peer.protocol.messages import Parcel, Want, WantFile, WantStep
+from potluck.peer.protocol.signing import MALFORMED
 from potluck.peer.storage import files
 
 LONGEST_WRITE = 1200.0  # seconds in which a donor may say that it is still writing its snapshot
@@ -55,7 +56,7 @@ class Fetcher:
             while parcel.state == "pending" and time.monotonic() < deadline:
                 try:
                     parcel = msgspec.msgpack.decode(await anext(stream, b""), type=Parcel)
-                except msgspec.DecodeError:
+                except MALFORMED:
                     raise UnreachableError("it sent nothing") from None
             if parcel.state != "follows":
                 raise MissingError("it does not have that")

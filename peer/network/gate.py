@@ -18,6 +18,7 @@ from potluck.peer.protocol.admission import Credentials
 from potluck.peer.protocol.invites import Pass
 from potluck.peer.protocol.manifest import PROTOCOL_VERSION, Run
 from potluck.peer.protocol.messages import Greeting, Hello
+from potluck.peer.protocol.signing import MALFORMED
 from potluck.peer.settings import multiaddrs
 
 _GREETING, _WHO_IS_IT = "potluck.hello", "potluck.who"
@@ -57,7 +58,7 @@ PEER_FAULTS = (
     ControlFailure,
     OSError,
     EOFError,
-    msgspec.DecodeError,
+    *MALFORMED,
     DamagedError,
 )
 
@@ -170,7 +171,7 @@ class Gate(P2P):  # type: ignore[misc]
             hello = _read_hello(reply.value)
         except TimeoutError:
             raise SilentError(peer, _DIAL_SECONDS) from None
-        except (P2PDaemonError, P2PHandlerError, ControlFailure, msgspec.DecodeError, ValueError) as error:
+        except (P2PDaemonError, P2PHandlerError, ControlFailure, *MALFORMED, ValueError) as error:
             text = one_line(error)
             if "peer id mismatch" in text.lower() or "peer ids don't match" in text.lower():
                 raise UnreachableError(

@@ -179,7 +179,7 @@ class Pins:
 
     @property
     def _most(self) -> int:
-        return min(max(_PINNED_BYTES // self._state.snapshot_bytes, _PINS[0]), _PINS[-1])
+        return min(max(_PINNED_BYTES // self._state.scheme.snapshot_bytes, _PINS[0]), _PINS[-1])
 
     def _has_room(self, spare: int = 0) -> bool:
         return sum(time.monotonic() - pin.used < _IDLE_SECONDS for pin in self._pins.values()) + spare < self._most

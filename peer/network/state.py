@@ -129,11 +129,6 @@ class State:
         """For a download from a donor that still answers pings."""
         return max(self.args.averaging_timeout, 2 * self.patience)
 
-    @property
-    def snapshot_bytes(self) -> int:
-        """Roughly: the weights and, in gradients mode, the optimizer's two moments."""
-        return self.scheme.size * (12 if self.run.rules.sync == "gradients" else 4)
-
     def adopt_run(self, run: Run) -> None:
         self.known_run, self.scheme = run, Scheme(run)
         self.current &= not self.rolled_back

@@ -63,7 +63,7 @@ class Transfer:
 
     @property
     def is_small(self) -> bool:
-        return self._state.snapshot_bytes < _SMALL_BYTES
+        return self._state.scheme.snapshot_bytes < _SMALL_BYTES
 
     def replay_is_cheaper(self, steps: int, after: Step, instead_of: int) -> bool:
         return steps * self._step_bytes(after) <= max(instead_of, _CHEAP_BYTES)

@@ -1,6 +1,7 @@
 """Using the model's device beside the training loop: a side stream, pinned transfers, and the memory to spare."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ T = TypeVar("T")
 HOST = torch.device("cpu")
 _CHUNK_VALUES = 2**22
 _HOST_CHUNK_VALUES = 2**20  # stays in a CPU's cache, and in malloc's hands, from one operation to the next
+_LARGE_UPLOAD_BYTES, _UPLOADS_IN_FLIGHT = 2**21, 32
+_large_uploads = itertools.count(1)
 
 
 def _has_streams(device: torch.device) -> bool:
@@ -55,6 +58,8 @@ def staging(size: int, source: torch.device) -> Tensor:
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """Through pinned memory, so that an upload does not wait for the device. torch keeps that: move a chunk at most."""
     if tensor.is_cpu and _has_streams(device) and not tensor.is_sparse:
+        if tensor.nbytes >= _LARGE_UPLOAD_BYTES and next(_large_uploads) % _UPLOADS_IN_FLIGHT == 0:
+            torch.accelerator.current_stream(device).synchronize()  # or on a slow bus the pinned copies would pile up
         return tensor.pin_memory().to(device, non_blocking=True)
     if device == HOST and _has_streams(tensor.device):
         return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
@@ -101,6 +106,7 @@ class Lane:
         self.memory_share = 0.85  # of the device's, which all programs together may fill
         self.tick: Callable[[], None] = lambda: None  # after each chunk of long work
         self._side = torch.Stream(device, priority=-1) if _has_streams(device) else None
+        self._peak_before_lending = self._most_lent = 0
         self.follow_loop()
 
     def follow_loop(self) -> None:
@@ -113,11 +119,11 @@ class Lane:
         if self._side is None or self._main is None:
             yield
             return
-        if beside_loop:
-            self._side.wait_stream(self._main)
         stream = self._side if beside_loop else self._main
         # Not `with stream`, which keeps what it replaces in the stream, where two threads would mix that up.
         with torch.accelerator.device_index(self.device.index):
+            if beside_loop:
+                self._side.wait_stream(self._main)
             before = torch.accelerator.current_stream(self.device)
             torch.accelerator.set_stream(stream)
             try:
@@ -134,8 +140,15 @@ class Lane:
         assert module is not None
         free, total = module.mem_get_info(self.device)
         others = total - free - torch.accelerator.memory_reserved(self.device)
-        return int(self.memory_share * total - others - torch.accelerator.max_memory_allocated(self.device))
+        # The allocator's peak includes our own copies from the first that has lain beside a batch.
+        peak = max(torch.accelerator.max_memory_allocated(self.device) - self._most_lent, self._peak_before_lending)
+        return int(self.memory_share * total - others - peak)
 
-    def room_for(self, size: int) -> torch.device | None:
-        """Where a passing copy of so many bytes can lie."""
-        return self.device if size <= self.spare() else HOST if 2 * size <= available_memory() else None
+    def room_for(self, size: int, lent: int) -> torch.device | None:
+        """Where a passing copy of so many bytes can lie, beside the `lent` bytes of others."""
+        if size + lent > self.spare():
+            return HOST if 2 * size <= available_memory() else None
+        if not self._most_lent:
+            self._peak_before_lending = torch.accelerator.max_memory_allocated(self.device)
+        self._most_lent = max(self._most_lent, size + lent)
+        return self.device

@@ -105,6 +105,7 @@ class Engine:
         membership.settle_in()
         self._begin_network()
         replica.mode.lane.tick, replica.saver.on_done = self._tick, partial(self._link.inbox.put, None)
+        replica.on_spoilt = self.want_restore  # also when a duty of the auxiliary peer finds it
         self._thread.start()
         self._listener.start()
         with self.turn:

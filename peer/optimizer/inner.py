@@ -98,13 +98,15 @@ class Inner:
         optimizer = self.optimizer
         groups, state = optimizer.param_groups, optimizer.state
         try:
-            # torch places `step` by the saved groups' `fused` and `capturable`, which are another machine's.
+            known = type(optimizer) in _SEPARABLE  # others keep state of their own in their groups
             for group, theirs in zip(groups, saved["param_groups"], strict=True):
-                theirs.update({key: group[key] for key in group.keys() & _MACHINE_KEYS if key != "params"})
+                # torch places `step` by the saved groups' `fused` and `capturable`, which are another machine's.
+                own = group.keys() if known else group.keys() & _MACHINE_KEYS
+                theirs.update({key: group[key] for key in own if key != "params"})
             optimizer.load_state_dict(saved)
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
-                    _fit(optimizer.state.get(parameter, {}), parameter, fused=bool(group.get("fused")))
+                    _fit(optimizer.state.get(parameter, {}), parameter, _state_keys(group) if known else ())
         except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
             optimizer.param_groups, optimizer.state = groups, state
             if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):  # this machine's fault
@@ -119,15 +121,20 @@ class Inner:
         self._expected_rates = self._rates()
 
 
-def _fit(state: dict[str, Any], parameter: nn.Parameter, *, fused: bool) -> None:
+def _state_keys(group: dict[str, Any]) -> list[str]:
+    """Of one of the separable optimizers."""
+    if group.get("muon") or "betas" not in group:
+        return ["momentum_buffer"] * bool(group["momentum"])
+    return ["step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+
+
+def _fit(state: dict[str, Any], parameter: nn.Parameter, keys: Sequence[str]) -> None:
     """A fused kernel takes the shape and the strides of a parameter's state to be the parameter's, unchecked."""
+    for key in keys if state else ():
+        if state[key].shape != (() if key == "step" else parameter.shape):
+            raise ValueError(f"its {key} has the wrong shape")
     for key, value in state.items():
-        if not isinstance(value, torch.Tensor) or key == "step":
-            continue
-        if value.shape != parameter.shape:
-            if fused:
-                raise ValueError(f"its {key} has the wrong shape")
-        elif value.stride() != parameter.stride():
+        if isinstance(value, torch.Tensor) and value.shape == parameter.shape and value.stride() != parameter.stride():
             state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 

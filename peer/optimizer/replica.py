@@ -28,9 +28,8 @@ from potluck.peer.storage import backups
 from potluck.peer.storage.archive import FORMAT_VERSION, Archive, Index
 from potluck.peer.storage.events import Events
 from potluck.peer.storage.folder import Folder
+from potluck.peer.storage.journal import MOST_STEPS, room_for_steps, steps_kept
 
-_JOURNAL_BYTES = 2**31
-_JOURNAL_STEPS = range(4, 33)
 _MOST_PINNED_STEPS = 1024
 _MOST_TIME_LOST = 0.01  # to saving, while putting a snapshot off can help
 
@@ -47,6 +46,7 @@ class Replica:
         self._snapshot_step = 0  # of the last that is whole on disk
         self.pinned_step: int | None = None  # of the oldest that other peers are fetching
         self._snapshot_began, self._lost_by_then = time.monotonic(), 0.0
+        self.on_spoilt: Callable[[], None] = lambda: None
         mode.give_up = lambda: self.drop_work("an update of the model was interrupted")
 
     @property
@@ -256,15 +256,15 @@ class Replica:
     def tidy_journal(self) -> None:
         """Keeps a snapshot and all the steps since, within bounds, so that even a kill loses no step."""
         journal, since = self._folder.journal, self.history.step - self._snapshot_step
-        room = max(_JOURNAL_BYTES, self.mode.scheme.size * (4 if self.mode.exact else 12))  # about a snapshot's size
         per_step = self.mode.scheme.most_bytes(len(self.history.head.record.works))
-        kept = min(max(room // per_step, _JOURNAL_STEPS[0]), _JOURNAL_STEPS[-1])
+        kept = steps_kept(per_step, self.mode.scheme.snapshot_bytes)
         lost = (self.saver.lost_seconds - self._lost_by_then) / max(time.monotonic() - self._snapshot_began, 1e-9)
-        due = since >= (kept if lost <= _MOST_TIME_LOST else min(4 * kept, _JOURNAL_STEPS[-1]))
+        due = since >= (kept if lost <= _MOST_TIME_LOST else min(4 * kept, MOST_STEPS))
         if due and not self.saver.is_writing(journal.snapshot):
             self.save_snapshot()
         if self.pinned_step is not None:
-            kept = max(kept, min(self.history.step - self.pinned_step, 2 * room // per_step, _MOST_PINNED_STEPS))
+            most = min(2 * room_for_steps(self.mode.scheme.snapshot_bytes) // per_step, _MOST_PINNED_STEPS)
+            kept = max(kept, min(self.history.step - self.pinned_step, most))
         journal.forget_through(min(self.history.step - kept, self._snapshot_step))
 
     def back_up(self, limit: int) -> None:
@@ -281,6 +281,7 @@ class Replica:
             # Looked at afresh, so that state that was spoilt since the last step never replaces a good file.
             if not (self.weights and _finite(sections["weights"]) and _finite(shared)):
                 self.weights = None
+                self.on_spoilt()
                 raise SpoiltError
             if backup and (own_state := mode.own_state()) is not None:
                 described = packing.split(own_state, own, "own")

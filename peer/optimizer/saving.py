@@ -39,12 +39,16 @@ class Section:
         self.longest_shard = self._flat.longest_shard
         self._live = deque(self._flat.shards)
         self._copied: deque[Tensor] = deque()  # these come before the live ones
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.released = threading.Event()  # the tensors may change
 
     @property
     def live_bytes(self) -> int:
         return len(self._live) * self.longest_shard
+
+    @property
+    def copied_bytes(self) -> int:
+        return len(self._copied) * self.longest_shard
 
     def shards(self, buffer: Tensor) -> Iterator[Tensor]:
         while True:
@@ -66,9 +70,10 @@ class Section:
             self.released.set()
 
     def give_up(self) -> None:
-        self._flat = Flat(())
-        self._live.clear()
-        self._copied.clear()
+        with self._lock:
+            self._flat = Flat(())
+            self._live.clear()
+            self._copied.clear()
         self.released.set()
 
 
@@ -172,7 +177,8 @@ class Saver:
 
     def _copy_aside(self, sections: list[Section]) -> bool:
         size = sum(section.live_bytes for section in sections)
-        if (device := self._lane.room_for(size) if size else HOST) is None:
+        lent = sum(section.copied_bytes for save in list(self._saves) for section in save.sections.values())
+        if (device := self._lane.room_for(size, lent) if size else HOST) is None:
             return False
         try:
             with self._losing_time(), self._lane.working() if size else contextlib.nullcontext():

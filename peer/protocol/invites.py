@@ -9,7 +9,7 @@ import msgspec
 from potluck.peer.errors import UsageError
 from potluck.peer.protocol.history import Text
 from potluck.peer.protocol.manifest import run_id
-from potluck.peer.protocol.signing import Key, verify
+from potluck.peer.protocol.signing import MALFORMED, Key, verify
 
 _PREFIX = "potluck1-"
 
@@ -60,7 +60,7 @@ class Invite(msgspec.Struct, frozen=True, array_like=True):
             invite = msgspec.msgpack.decode(packed, type=cls)
             if invite.pass_for("").forgery(invite.founder, invite.nonce, "") is None:
                 return invite
-        except (ValueError, msgspec.DecodeError):
+        except (ValueError, *MALFORMED):
             pass
         raise UsageError("invite: not a whole Potluck invite; copy it again from the line that the founder printed")
 

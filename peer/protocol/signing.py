@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ed25519, padding, rsa
 from potluck.peer.errors import DamagedError
 
 _RSA, _ED25519 = 0, 1
+MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)  # all that decoding a stranger's bytes can raise
 
 
 class Signable(Protocol):
@@ -74,7 +75,7 @@ class Signed(msgspec.Struct, frozen=True):
             raise DamagedError(f"a {name} has a false signature")
         try:
             return msgspec.json.decode(self.payload, type=kind)
-        except msgspec.DecodeError as error:
+        except MALFORMED as error:
             raise DamagedError(f"a {name} is malformed: {error}") from None
 
 

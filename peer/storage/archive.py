@@ -18,7 +18,7 @@ from potluck.peer.errors import DamagedError, UsageError, one_line
 from potluck.peer.protocol.history import Hash, History, SavedHistory
 from potluck.peer.protocol.manifest import Run, TensorSpec
 from potluck.peer.protocol.messages import Fingerprint
-from potluck.peer.protocol.signing import Signed
+from potluck.peer.protocol.signing import MALFORMED, Signed
 from potluck.peer.storage import files
 from potluck.peer.storage.hashing import piece_hash
 
@@ -34,7 +34,7 @@ _SIGNS_OF_DAMAGE = (
     NotImplementedError,  # zipfile raises it for a damaged flag bit
     UnicodeError,
     struct.error,
-    msgspec.DecodeError,
+    *MALFORMED,
     DamagedError,
 )
 

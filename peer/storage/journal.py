@@ -14,14 +14,24 @@ import msgspec
 
 from potluck.peer.errors import DamagedError
 from potluck.peer.protocol.history import Count, History, Step
-from potluck.peer.protocol.signing import Signed
+from potluck.peer.protocol.signing import MALFORMED, Signed
 from potluck.peer.storage import files
 from potluck.peer.storage.archive import Archive
 from potluck.peer.storage.hashing import piece_hash, root_hash
 from potluck.peer.storage.spool import FIRST_OFFSET, Spool
 
 FORMAT_VERSION = 2
+_FEWEST_STEPS, MOST_STEPS = 4, 32
 _LENGTH_BYTES = FIRST_OFFSET
+
+
+def room_for_steps(snapshot_bytes: int) -> int:
+    """Past a snapshot's own size, writing another is cheaper than keeping the steps."""
+    return max(2**31, snapshot_bytes)
+
+
+def steps_kept(step_bytes: int, snapshot_bytes: int) -> int:
+    return min(max(room_for_steps(snapshot_bytes) // step_bytes, _FEWEST_STEPS), MOST_STEPS)
 
 
 class _Table(msgspec.Struct):
@@ -85,7 +95,7 @@ class Journal:
         """`checked` if the network process has only just stored it, so that it need not be hashed again."""
         try:
             table = _read_table(path)
-        except ValueError as error:
+        except (*MALFORMED, ValueError) as error:
             raise DamagedError(f"step {step} is malformed: {error}") from None
         opened, result = Step.open(table.record), Spool(path, zip(table.offsets, table.lengths, strict=True))
         record = opened.record

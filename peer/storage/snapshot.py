@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from potluck.peer.errors import DamagedError, UsageError, one_line
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.signing import MALFORMED
 from potluck.peer.storage.archive import FORMAT_VERSION, SHARD_BYTES, Archive, Index, places_in
 from potluck.peer.storage.hashing import root_hash
 
@@ -42,7 +43,7 @@ class Listing:
         try:
             sent = msgspec.json.decode(text, type=_Sent)
             index, run, history = sent.index, Run.open(sent.index.manifest), History.restore(sent.index.history)
-        except (msgspec.DecodeError, RecursionError, UnicodeError, UsageError) as error:
+        except (*MALFORMED, UsageError) as error:
             raise DamagedError(f"the listing of its snapshot is malformed: {one_line(error)}") from None
         if (index.format_version, index.owner, list(index.entries)) != (FORMAT_VERSION, None, list(sent.sizes)):
             raise DamagedError("its listing is not that of a snapshot")

@@ -1,5 +1,6 @@
 """The parts of a contribution or a result, in one file that both of a peer's processes can read."""
 
+import contextlib
 import os
 import secrets
 import threading
@@ -20,18 +21,30 @@ class Spool(Sequence[bytes]):
     def __init__(self, path: Path, places: Iterable[Place] = (), flags: int = os.O_RDONLY) -> None:
         self.path, self._descriptor = path, os.open(path, flags, 0o600)
         weakref.finalize(self, close_aside, self._descriptor).atexit = False  # a peer may leave later in the exit
-        self._places, self._end, self._lock = dict(enumerate(places)), FIRST_OFFSET, threading.Lock()
+        self._places, self._lock = dict(enumerate(places)), threading.Lock()
+        self._end = max(os.fstat(self._descriptor).st_size, FIRST_OFFSET)
 
     @classmethod
-    def create(cls, folder: Path) -> Self:
-        """Its file goes when it does, unless that has been renamed."""
+    def create(cls, folder: Path, after: "Spool | None" = None) -> Self:
+        """Its file goes when it does, unless that has been renamed.
+
+        It begins with all but the last part of `after`, if it can be the only one to go on in that one's file.
+        """
+        path, places = folder / secrets.token_hex(8), []
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            spool = cls(folder / secrets.token_hex(8), flags=os.O_RDWR | os.O_CREAT | os.O_EXCL)
+            with contextlib.suppress(OSError):  # network drives and FAT have no hard links
+                if after and after.path.stat().st_nlink == 1:
+                    os.link(after.path, path)
+                    places = after.places[:-1]
+            spool = cls(path, places, os.O_RDWR | os.O_CREAT)
         except OSError as error:
             raise write_failure(folder, error) from error
-        weakref.finalize(spool, delete_aside, spool.path).atexit = False
+        weakref.finalize(spool, delete_aside, path).atexit = False
         return spool
+
+    def holds(self, index: int) -> bool:
+        return index in self._places
 
     @property
     def places(self) -> list[Place]:
