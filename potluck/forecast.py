@@ -10,7 +10,7 @@ from potluck.peer.storage.journal import steps_kept
 _ON_THE_WIRE = 1.065  # headers and acknowledgements
 _CALLS_BYTES, _HEARTBEAT_BYTES, _RECORD_BYTES = 14_000, 1_000, 1_000  # a round, a second, and for each member
 _FIXED_SECONDS = 0.15
-_CUT_SECONDS, _APPLY_SECONDS = 13e-9, 15e-9  # for each parameter
+_CUT_SECONDS = _APPLY_SECONDS = 5e-9  # for each parameter on one core of a CPU, where a GPU's host does only a part
 _FASTEST_LINK = 100e6  # bytes a second that a peer's processes can move
 _TRAINER_BYTES, _AUX_BYTES, _EVALUATION_BYTES = 0.75e9, 0.75e9, 0.35e9  # whatever the model
 
@@ -93,7 +93,7 @@ class Swarm:
         )
         leading = _Load(followers * (_CALLS_BYTES + record), 0)
         exchange += _FIXED_SECONDS + leading.seconds(*(fast if self.with_aux else home))
-        cut, apply = _CUT_SECONDS * parameters / (2 if local else 1), _APPLY_SECONDS * parameters
+        cut, apply = _CUT_SECONDS * parameters, _APPLY_SECONDS * parameters
         standing_still = cut + (0 if local else apply) if rules.overlap else cut + exchange + apply
         compute = rules.target_batch_size / args.peers / args.samples_per_second
         seconds = max(compute + standing_still, cut + exchange + apply)

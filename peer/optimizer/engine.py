@@ -340,7 +340,7 @@ class Engine:
         if cut and not cut.encoded.packed:
             with self._beside_loop():
                 cut.encoded.pack(self._tick)
-        if cut in replica.work.cuts and cut:  # the loop may have given its work up meanwhile
+        if cut and cut in replica.work.cuts:  # the loop may have given its work up meanwhile
             parts = cut.encoded.parts
             self._link.send(ipc.Contribution(attempt, Offer(weights, cut.work), str(parts.path), parts.places))
         else:
