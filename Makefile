@@ -56,10 +56,11 @@ soak: install
 finetune: install
 	PYTHONPATH=tests POTLUCK_TEST_PATIENCE=3600 $(BIN)/python benchmarks/finetune.py $(if $(CORPUS),"$(CORPUS)")
 
+GPU_TESTS = $(BIN)/python -m pytest --quiet $$(grep -lE 'mark\.gpu|needs_gpu' tests/test_*.py)
 # With BIN=, in an environment that is ready, such as one with another torch.
 gpu: $(if $(filter command line,$(origin BIN)),,install)
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("this needs a GPU, and torch finds none")'
-	$(if $(ONLY),,$(BIN)/python -m pytest -m gpu)
+	$(if $(ONLY),,$(GPU_TESTS) -m 'gpu and not whole_gpu' --numprocesses 6 && $(GPU_TESTS) -m whole_gpu)
 	PYTHONPATH=tests POTLUCK_TEST_PATIENCE=300 $(BIN)/python benchmarks/gpu.py $(ONLY)
 
 offenders leaks corpus: install

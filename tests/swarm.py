@@ -227,7 +227,8 @@ class Swarm:
                 peer.process.wait()
 
     def outputs(self):
-        return "\n".join(f"--- {peer.folder.name}\n{peer.output[-1500:]}" for peer in self.peers)
+        logs = (log for peer in self.peers for log in (peer.log, peer.folder / "network.log") if log.exists())
+        return "\n".join(f"--- {log.relative_to(log.parents[1])}\n{log.read_text()[-1500:]}" for log in logs)
 
 
 def assert_one_history(*peers):

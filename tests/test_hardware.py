@@ -192,6 +192,7 @@ def test_auto_leaves_room_for_the_optimizer_and_for_the_copies_if_they_fit_at_al
 
 
 @needs_gpu
+@pytest.mark.whole_gpu
 def test_auto_stays_under_the_threshold():
     total = torch.cuda.mem_get_info()[1]
     bench = Bench(total // 50, device="cuda", per_device_train_batch_size="auto", gpu_memory_threshold=0.5)
@@ -201,6 +202,7 @@ def test_auto_stays_under_the_threshold():
 
 
 @needs_gpu
+@pytest.mark.whole_gpu
 def test_a_peer_makes_room_for_its_owners_work_and_takes_it_back():
     total = torch.cuda.mem_get_info()[1]
     bench, expected = Bench(total // 20, device="cuda", gpu_check_interval=1), Bench().gradient()

@@ -43,6 +43,7 @@ def test_only_the_logits_as_they_came_are_kept(small_chunks):
 
 
 @needs_gpu
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_chunks_take_no_longer_on_a_gpu_and_half_the_memory(dtype):
     logits = torch.randn(4096, 128256, dtype=dtype, device="cuda", requires_grad=True)

@@ -185,7 +185,7 @@ def test_two_ranks_under_torchrun_are_one_peer_and_end_together(swarm, comparabl
             "-m",
             "potluck",
             "peer",
-            *flags(settings | {"max_steps": 6, "device": device}),
+            *flags(settings | {"max_steps": 6, "device": device, "precision": "float32"}),
         ],
         {"GLOO_SOCKET_IFNAME": "lo"},
     )

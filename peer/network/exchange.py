@@ -5,6 +5,7 @@ import contextlib
 import functools
 import gc
 import math
+import sys
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from itertools import accumulate
@@ -125,6 +126,7 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
 
     def _fail(self, failure: str, other: object, fault: Fault = "stream") -> None:
         if not self._failure.done():
+            print(failure[:400], file=sys.stderr, flush=True)  # the leader may hear another member's echo of it first
             self._failure.set_result(Outcome(failure=failure[:400], other=str(other), fault=fault))
 
     def refuse_oversized(self, peer: str) -> None:
@@ -135,7 +137,9 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         # hivemind would average on without the sender, and give a result that matches no record.
         reducer = self.tensor_part_reducer
         if reducer.num_parts_received[self.sender_peer_ids.index(peer_id)] < reducer.num_parts:
-            self._fail(f"{peer_id} did not send all of its contribution", peer_id)
+            error = sys.exception()  # that hivemind is handling, if it is not that no stream was opened in time
+            cause = "its stream was closed" if isinstance(error, asyncio.CancelledError) else error and one_line(error)
+            self._fail(f"{peer_id} did not send all of its contribution: {cause or 'it never began'}", peer_id)
 
     def _store(self, index: int, part: bytes, squares: float) -> None:
         if not self.result.holds(index):
