@@ -6,11 +6,11 @@ from potluck.peer.codecs.scheme import codec_of, merge_of
 from potluck.peer.settings.arguments import CollaborativeArguments, PlanArguments
 from potluck.peer.storage.journal import steps_kept
 
-# Fitted to `make bench`.
+# Fitted to `make bench` and `make gpu`.
 _ON_THE_WIRE = 1.065  # headers and acknowledgements
 _CALLS_BYTES, _HEARTBEAT_BYTES, _RECORD_BYTES = 14_000, 1_000, 1_000  # a round, a second, and for each member
 _FIXED_SECONDS = 0.15
-_CUT_SECONDS = _APPLY_SECONDS = 5e-9  # for each parameter on one core of a CPU, where a GPU's host does only a part
+_CPU_SECONDS, _GPU_SECONDS = 5e-9, 1e-9  # for each parameter, to encode a contribution or to apply a result
 _FASTEST_LINK = 100e6  # bytes a second that a peer's processes can move
 _TRAINER_BYTES, _AUX_BYTES, _EVALUATION_BYTES = 0.75e9, 0.75e9, 0.35e9  # whatever the model
 
@@ -93,7 +93,8 @@ class Swarm:
         )
         leading = _Load(followers * (_CALLS_BYTES + record), 0)
         exchange += _FIXED_SECONDS + leading.seconds(*(fast if self.with_aux else home))
-        cut, apply = _CUT_SECONDS * parameters, _APPLY_SECONDS * parameters
+        cut = parameters * (_GPU_SECONDS if args.gpus else _CPU_SECONDS)
+        apply = parameters * _CPU_SECONDS if local else cut  # a merge is mostly the host's unpacking and hashing
         standing_still = cut + (0 if local else apply) if rules.overlap else cut + exchange + apply
         compute = rules.target_batch_size / args.peers / args.samples_per_second
         seconds = max(compute + standing_still, cut + exchange + apply)

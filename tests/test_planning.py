@@ -56,6 +56,15 @@ def test_a_plan_counts_the_copies_that_each_mode_keeps(plan):
     assert copies("fp16", "disk_bytes") == pytest.approx(2 * 3 + 8 * 0.5 + 3 * 3 + 1, rel=0.01)
 
 
+def test_a_plan_counts_the_time_in_which_a_device_stands_still(plan):
+    line = "--parameters 1e9 --peers 1 --samples_per_second 50 --target_batch_size 3000 --json"
+    for flags, local, gradients in (("", 0.92, 0.855), ("--gpus", 0.985, 0.965)):
+        found = rows(plan(f"{line} {flags}"))
+        assert [found[codec, False]["goodput"] for codec in ("sparse", "fp16")] == pytest.approx(
+            [local, gradients], abs=0.005
+        )
+
+
 def test_a_plan_reads_the_configs_model_and_extends_to_a_large_swarm(plan):
     assert "357,120 parameters" in (output := plan("home-internet --samples_per_second 30"))
     assert "local, sparse, overlap *" in output

@@ -340,6 +340,7 @@ class PlanArguments(Settings):
 
     peers: int = setting(3, "Trainers", least=1, most=1024)
     samples_per_second: float | None = setting(None, "One trainer's speed with no network", least=1e-6, most=1e12)
+    gpus: bool = setting(False, "The trainers encode and apply steps on GPUs, and not on one core of a CPU")
     clients: int = setting(0, "How many of the trainers cannot be dialled", least=0)
     download: float | None = setting(None, "A trainer's downlink in Mbit/s; unset means 5 times bandwidth", least=1e-3)
     aux_bandwidth: float = setting(1000.0, "The auxiliary peer's link in Mbit/s", least=1e-3, most=1e7)

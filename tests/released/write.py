@@ -2,7 +2,7 @@
 
     PYTHONPATH=CHECKOUT/tests CHECKOUT/.venv/bin/python tests/released/write.py tests/released/COMMIT [CASE ...]
 
-The peers, and the helpers that start them, are the checkout's.
+The peers, and the code that starts them, are the checkout's.
 """
 
 import json
