@@ -6,6 +6,7 @@ import functools
 import gc
 import math
 import sys
+import traceback
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from itertools import accumulate
@@ -244,6 +245,9 @@ class Exchange(AllReduceRunner):  # type: ignore[misc]
         except PotluckError as error:  # our own disk's, which hivemind would swallow
             if not self._failure.done():
                 self._failure.set_exception(error)
+        except Exception as error:  # noqa: BLE001 - likewise, and then the round would stand still until its timeout
+            traceback.print_exc()
+            self._fail(f"the stream with {peer_id} failed: {one_line(error)}", peer_id)
 
     async def _reduce_own(self, me: int) -> AsyncGenerator[None, None]:
         """Yields as each part of the result is stored, as does `_reduce_at`."""

@@ -13,7 +13,6 @@ import traceback
 from collections.abc import Callable
 
 import msgspec
-import uvloop
 
 from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.network import ipc
@@ -70,7 +69,7 @@ def main() -> None:
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     # A service manager signals every process at once; the main process needs us until it has left.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    uvloop.run(_serve(socket.socket(fileno=descriptor)))
+    asyncio.run(_serve(socket.socket(fileno=descriptor)))
 
 
 if __name__ == "__main__":
