@@ -15,6 +15,7 @@ from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.optimizer.device import HOST, on_device_or_host
 from potluck.peer.optimizer.inner import OptimizerFactory
 from potluck.peer.optimizer.membership import Membership
+from potluck.peer.optimizer.modes import book_count
 from potluck.peer.optimizer.participation import Participation
 from potluck.peer.optimizer.reports import StepReport
 from potluck.peer.optimizer.tensors import ModelTensors, all_finite, loss_and_norm
@@ -261,7 +262,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
     def _say_offloaded(self) -> None:
         mode = self._replica.mode
-        size = 4 * mode.scheme.size * mode.book_count / 1e6
+        size = 4 * mode.scheme.size * book_count(mode.run.rules) / 1e6
         cost = "each batch's gradient crosses to it: raise gradient_accumulation_steps"
         cost = cost if mode.changes_model else "a step takes longer"
         text = f"{mode.lane.device} has no room for {size:,.0f} MB more, which stay in host memory, so {cost}"

@@ -33,7 +33,6 @@ class GradientMode(Mode):
 
     changes_model, exact = True, False
     steps_of_grace = 0
-    book_count = 1
 
     def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool, scratch: Path) -> None:
         super().__init__(run, tensors, inner, trains, scratch)

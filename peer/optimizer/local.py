@@ -46,7 +46,7 @@ class LocalMode(Mode):
             inner.allow_rough_steps()
         # A peer that does not train needs only one copy of the weights.
         self.changes_model = not trains and all(parameter.is_cpu for parameter in tensors.parameters)
-        self.book_count, size = 2 + bool(run.rules.outer_momentum), self.scheme.size
+        size = self.scheme.size
         self._shared = zeros(size, HOST)
         for view, parameter in zip(tensors.views(self._shared), tensors.parameters, strict=True):
             view.copy_(parameter.detach())

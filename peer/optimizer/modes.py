@@ -20,8 +20,14 @@ from potluck.peer.optimizer.tensors import ModelTensors
 from potluck.peer.protocol.history import Record
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Fingerprint
+from potluck.peer.settings.arguments import CollaborativeArguments
 
-_OPTIMIZER_COPIES = 2  # of the weights, that one which has made no step yet is taken to need
+OPTIMIZER_COPIES = 2  # of the weights, that one which has made no step yet is taken to need
+
+
+def book_count(rules: CollaborativeArguments) -> int:
+    """Copies of the weights: a sum of gradients, or the shared weights, what is unsent and any outer momentum."""
+    return 1 if rules.sync == "gradients" else 2 + bool(rules.outer_momentum)
 
 
 class Mode(ABC):
@@ -34,7 +40,6 @@ class Mode(ABC):
     changes_model: bool  # the shared state is the model's own, so it can only be touched between batches
     exact: bool  # the shared weights are equal to the bit at every peer
     steps_of_grace: int  # that may pass without this peer's work before the work is too stale to send
-    book_count: int
     spoilt = False  # the model's progress has been given up, and with it the batch under way
 
     def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool, scratch: Path) -> None:
@@ -51,7 +56,7 @@ class Mode(ABC):
 
     def books_fit(self) -> bool:
         """On the device, beside the largest batch so far."""
-        copies = self.book_count + (0 if self.inner.optimizer.state else _OPTIMIZER_COPIES)
+        copies = book_count(self.run.rules) + (0 if self.inner.optimizer.state else OPTIMIZER_COPIES)
         return 4 * self.scheme.size * copies <= self.lane.spare()
 
     def fingerprint(self) -> Fingerprint | None:

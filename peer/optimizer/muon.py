@@ -14,7 +14,7 @@ from torch import Tensor
 
 from potluck.peer.optimizer.device import fastest_adamw, has_native_bfloat16
 
-_QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # takes singular values from 0.003 up to about 1
+_QUINTIC, ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # takes singular values from 0.003 up to about 1
 _STACK_VALUES = 2**22
 
 
@@ -24,7 +24,7 @@ def orthogonalized(stack: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         return orthogonalized(stack.mT, dtype).mT
     linear, cubic, fifth = _QUINTIC
     stack = (stack / torch.linalg.matrix_norm(stack, keepdim=True).clamp(min=1e-7)).to(dtype)
-    for _ in range(_ITERATIONS):
+    for _ in range(ITERATIONS):
         gram = stack @ stack.mT
         stack = torch.baddbmm(stack, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=fifth), stack, beta=linear)
     return stack

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from potluck.peer.optimizer import algorithms
+from potluck.peer.optimizer.muon import ITERATIONS
 from potluck.peer.optimizer.tensors import trainable_in
 from potluck.peer.tasks.base import Sample, Task
 
 _MUON_SHARE = 0.05  # of a batch's operations
-_ITERATIONS = 5  # of Newton-Schulz
 
 
 def muon_flops(task: Task, model: Any) -> int:
@@ -22,7 +22,7 @@ def muon_flops(task: Task, model: Any) -> int:
         return 0
     optimizer = algorithms.from_settings(task.args, model)(list(trainable_in(model).values()))
     shapes = [sorted(matrix.shape) for group in optimizer.param_groups if group["muon"] for matrix in group["params"]]
-    return _ITERATIONS * sum(4 * short**2 * long + 2 * short**3 for short, long in shapes)
+    return ITERATIONS * sum(4 * short**2 * long + 2 * short**3 for short, long in shapes)
 
 
 def passes_for_muon(task: Task, model: Any, samples: Sequence[Sample], size: int) -> int:

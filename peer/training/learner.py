@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from potluck.peer.errors import UsageError, is_out_of_memory
+from potluck.peer.optimizer.modes import OPTIMIZER_COPIES
 from potluck.peer.optimizer.tensors import total_norm
 from potluck.peer.tasks.base import Sample, Task
 from potluck.peer.training import compiling, models
@@ -19,7 +20,6 @@ from potluck.peer.training.precision import LossScale
 from potluck.peer.training.room import Room
 
 _PAUSE_SECONDS = 2
-_OPTIMIZER_COPIES = 2  # of the trainable weights
 _GROWTH = 1.25  # of the allowance, after which larger passes are tried again
 _MOST_OFFLOADS = 4  # in a batch
 _MOST_SCALES = 40  # to try on a batch, each half the last
@@ -98,7 +98,7 @@ class Learner:
                     if not is_out_of_memory(error):
                         raise
                     break
-                spare = self._room.spare() - _OPTIMIZER_COPIES * weights
+                spare = self._room.spare() - OPTIMIZER_COPIES * weights
                 if size == 1 and self._room.is_own_memory and used > spare - copies * weights:
                     copies = 0  # they will be kept on the host
                 self.size, size = size, 2 * size

@@ -11,9 +11,10 @@ from potluck.peer.errors import UsageError
 from potluck.peer.optimizer import algorithms
 from potluck.peer.optimizer.collaborative import CollaborativeOptimizer
 from potluck.peer.optimizer.membership import Membership
+from potluck.peer.optimizer.modes import book_count
 from potluck.peer.optimizer.participation import Participation
 from potluck.peer.optimizer.reports import StepReport
-from potluck.peer.settings.arguments import NEVER, CollaborativeArguments
+from potluck.peer.settings.arguments import NEVER
 from potluck.peer.storage.events import Events
 from potluck.peer.training import ranks
 from potluck.peer.training.accumulation import passes_for_muon
@@ -88,7 +89,7 @@ def _crew(workload: Workload, model: Any, learner: Learner, hardware: Hardware, 
         if args.num_tpus:
             crew = XlaDevices(task, model)
         elif args.per_device_train_batch_size == "auto" and not task.group_size:
-            learner.find_size(first, max(most // passes, 1), _copies_kept(rules))
+            learner.find_size(first, max(most // passes, 1), book_count(rules))
             events.emit("batch_size", f"per_device_train_batch_size is {learner.size} here", size=learner.size)
         if asked == "auto" and rules.sync == "local" and args.optim == "muon":
             wanted = passes_for_muon(task, model, first, learner.size * devices)
@@ -99,11 +100,6 @@ def _crew(workload: Workload, model: Any, learner: Learner, hardware: Hardware, 
     if place.size > 1:
         crew = ranks.Ranks(workload.blueprint, workload.corpus(LATEST), model, hardware, learner)
     return crew, learner.size * passes * crew.devices
-
-
-def _copies_kept(rules: CollaborativeArguments) -> int:
-    """Of the trainable weights: a sum of gradients, or the shared weights, what is unsent and any outer momentum."""
-    return 1 if rules.sync == "gradients" else 2 + bool(rules.outer_momentum)
 
 
 def _accumulation(wanted: int, most: int, events: Events) -> int:
