@@ -7,15 +7,15 @@ import msgspec
 
 from potluck.aux.jobs import Job
 from potluck.aux.workers.evaluate import Order
+from potluck.peer.checkpoint.archive import Archive
+from potluck.peer.config.schedule import usual_eval_steps
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import PotluckError, one_line
-from potluck.peer.optimizer import packing
-from potluck.peer.optimizer.replica import Replica
-from potluck.peer.optimizer.saving import Save, SpoiltError
-from potluck.peer.optimizer.tensors import shared_tensors
+from potluck.peer.optim import packing
+from potluck.peer.optim.replica import Replica
+from potluck.peer.optim.saving import NonFiniteError, Save
+from potluck.peer.optim.tensors import shared_tensors
 from potluck.peer.protocol.history import Step
-from potluck.peer.settings.schedule import usual_eval_steps
-from potluck.peer.storage.archive import Archive
 from potluck.peer.training.evaluation import Score, report
 from potluck.peer.training.lifecycle import Lifecycle
 from potluck.peer.training.workload import Workload
@@ -26,7 +26,7 @@ _UNASKED_SECONDS = 30  # between measurements that nobody has asked for, since e
 class Evaluator:
     def __init__(self, workload: Workload, replica: Replica, lifecycle: Lifecycle) -> None:
         self._workload, self._replica, self._every = workload, replica, workload.schedule.eval_steps
-        self._folder, self._events = workload.membership.folder, workload.membership.events
+        self._folder, self._events = workload.bootstrap.folder, workload.bootstrap.events
         self._weights = self._folder.root / "journal" / "evaluating.zip"
         self._measured = self._weights.with_name("evaluated.zip")
         self._lifecycle, self._began = lifecycle, time.monotonic()
@@ -50,7 +50,7 @@ class Evaluator:
         try:
             if not (self._job or self._saving) and (corpus := self._workload.measured_on(event["step"])):
                 self._begin(corpus)
-        except (PotluckError, OSError, SpoiltError) as error:
+        except (PotluckError, OSError, NonFiniteError) as error:
             self._end_job()
             self._say_failed(event["step"], one_line(error))
 
@@ -65,7 +65,7 @@ class Evaluator:
         try:
             save.check()
             self._job = Job(Order.__module__, order, self._folder.jobs_log)
-        except (PotluckError, OSError, SpoiltError) as error:
+        except (PotluckError, OSError, NonFiniteError) as error:
             self._end_job()
             self._say_failed(order.step, one_line(error))
 

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
-from potluck.aux.chronicle import Chronicle, last_held_out, last_incidents
-from potluck.aux.dashboard import Dashboard
+from potluck.aux.dashboard.server import Dashboard
+from potluck.aux.metrics_store import MetricsStore, last_held_out, last_incidents
 from potluck.aux.monitor import Monitor
-from potluck.aux.wandb_link import WandbLink
-from potluck.peer.optimizer.membership import Membership
-from potluck.peer.optimizer.participation import Participation
-from potluck.peer.settings.arguments import AuxiliaryPeerArguments, HFTrainerArguments
-from potluck.peer.training.stopping import Stop
+from potluck.aux.wandb import WandbLink
+from potluck.peer.config.arguments import AuxiliaryPeerArguments, HFTrainerArguments
+from potluck.peer.optim.session import Session
+from potluck.peer.runtime.bootstrap import Bootstrap
+from potluck.peer.runtime.signals import Stop
 
 _TICK = 0.5
 
@@ -25,18 +25,18 @@ class Duty(Protocol):
 
 
 class Host:
-    def __init__(self, args: AuxiliaryPeerArguments, membership: Membership, stop: Stop) -> None:
-        self._args, self._membership, self._stop = args, membership, stop
+    def __init__(self, args: AuxiliaryPeerArguments, bootstrap: Bootstrap, stop: Stop) -> None:
+        self._args, self._bootstrap, self._stop = args, bootstrap, stop
         self._cleanup = contextlib.ExitStack()
-        self._chronicle = Chronicle(membership.folder.chronicle, membership.events)
-        self._cleanup.callback(self._chronicle.close)
+        self._metrics_store = MetricsStore(bootstrap.folder.metrics_store, bootstrap.events)
+        self._cleanup.callback(self._metrics_store.close)
         self._duties: list[Duty] = []
         self._finish_uploads: Callable[[], None] = lambda: None
         self._dashboard = (
-            Dashboard(args.dashboard_host, args.dashboard_port, self._chronicle) if args.dashboard else None
+            Dashboard(args.dashboard_host, args.dashboard_port, self._metrics_store) if args.dashboard else None
         )
         if self._dashboard:
-            membership.events.emit("dashboard", f"The dashboard is at {self._dashboard.url}", url=self._dashboard.url)
+            bootstrap.events.emit("dashboard", f"The dashboard is at {self._dashboard.url}", url=self._dashboard.url)
 
     def __enter__(self) -> Self:
         return self
@@ -47,42 +47,42 @@ class Host:
                 self._stop.allow_ctrl_c()
                 self._finish_uploads()
 
-    def attend(self, participation: Participation, trainer_args: HFTrainerArguments | None, *duties: Duty) -> None:
+    def attend(self, session: Session, trainer_args: HFTrainerArguments | None, *duties: Duty) -> None:
         """Before the participation starts, so that no step is missed. `trainer_args` if the model can be built."""
-        replica, overview = participation.replica, participation.engine.overview
-        overview.incidents.extend(last_incidents(self._chronicle.path))
+        replica, status_tracker = session.replica, session.engine.status_tracker
+        status_tracker.incidents.extend(last_incidents(self._metrics_store.path))
 
         def follow(event: dict[str, Any]) -> None:
             if event["event"] in ("step", "ready", "downloaded"):
-                self._chronicle.follow(replica.history, replica.run.manifest.optimizer.rate)
+                self._metrics_store.follow(replica.history, replica.run.manifest.optimizer.rate)
                 if event["event"] != "step":
-                    overview.held_out = last_held_out(self._chronicle.path)
+                    status_tracker.held_out = last_held_out(self._metrics_store.path)
 
-        self._membership.events.listeners.append(follow)
+        self._bootstrap.events.listeners.append(follow)
         self._duties += duties
         if self._args.wandb_project:
-            self._duties.append(WandbLink(self._args.wandb_project, self._membership, replica))
+            self._duties.append(WandbLink(self._args.wandb_project, self._bootstrap, replica))
         if self._args.repo_url:
-            from potluck.aux.publisher import Publisher  # with the Hub's client, which few peers need
+            from potluck.aux.hub.publisher import Publisher  # with the Hub's client, which few peers need
 
-            self._duties.append(publisher := Publisher(self._args, trainer_args, participation))
+            self._duties.append(publisher := Publisher(self._args, trainer_args, session))
             self._finish_uploads = publisher.finish
         for duty in self._duties:
             self._cleanup.callback(duty.close)
 
-    def watch(self, participation: Participation, max_steps: int, after_step: Callable[[], None]) -> None:
-        monitor, engine = Monitor(participation, self._args.refresh_period), participation.engine
+    def watch(self, session: Session, max_steps: int, after_step: Callable[[], None]) -> None:
+        monitor, engine = Monitor(session, self._args.refresh_period), session.engine
         try:
             while True:
                 with engine.turn:
-                    step = participation.replica.history.step
+                    step = session.replica.history.step
                     for duty in self._duties:
                         duty.tend()
                     if self._dashboard:
-                        self._dashboard.post(engine.overview.summary())
+                        self._dashboard.post(engine.status_tracker.summary())
                 if engine.ended or self._stop.requested or step >= max_steps:
                     return
-                participation.wait_for_step(step + 1, timeout=min(monitor.gather_if_due(), _TICK))
+                session.wait_for_step(step + 1, timeout=min(monitor.gather_if_due(), _TICK))
                 after_step()
         finally:
             self._stop.hold_off()

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from potluck.peer import hub_kernels
-from potluck.peer.errors import PotluckError, UsageError, one_line
+from potluck.peer.errors import DamagedError, PotluckError, UsageError, one_line
 from potluck.peer.storage.hub import BusyError
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class Answer(msgspec.Struct, frozen=True):
     def of(cls, error: Exception) -> Self:
         text = str(error) if isinstance(error, PotluckError) else one_line(error)  # ours end with the remedy
         wait = error.wait if isinstance(error, BusyError) else 0.0
-        return cls(failure=text, usage=isinstance(error, UsageError), wait=wait)
+        return cls(failure=text, usage=isinstance(error, UsageError | DamagedError), wait=wait)
 
 
 class Job:

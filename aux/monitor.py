@@ -5,30 +5,30 @@ import time
 import msgspec
 
 from potluck.peer.network import ipc
-from potluck.peer.optimizer.participation import Participation
+from potluck.peer.optim.session import Session
 from potluck.peer.protocol.messages import Metrics, Roster
 
 
 class Monitor:
-    def __init__(self, participation: Participation, refresh_period: float) -> None:
-        self._participation, self._period = participation, refresh_period
-        self._events = participation.membership.events
+    def __init__(self, session: Session, refresh_period: float) -> None:
+        self._session, self._period = session, refresh_period
+        self._events = session.bootstrap.events
         self._due = time.monotonic()
         self._reported: dict[str, Metrics] = {}
         self._present: Roster = {}
-        participation.engine.on_gathered = self._take
+        session.engine.on_gathered = self._take
 
     def gather_if_due(self) -> float:
         """Returns the seconds until it is next due."""
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + self._period
-            self._participation.membership.link.send(ipc.GatherMetrics())
+            self._session.bootstrap.link.send(ipc.GatherMetrics())
         return self._due - time.monotonic()
 
     def _take(self, gathered: ipc.Gathered) -> None:
         if gathered.roster is None:
             return
-        step = self._participation.replica.history.step
+        step = self._session.replica.history.step
         for peer in self._present.keys() - gathered.roster.keys():
             name = self._present[peer].nickname or self._present[peer].name
             self._events.emit("peer_left", f"{name} has left, or lost its link", step=step, peer=peer)

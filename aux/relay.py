@@ -2,41 +2,40 @@
 
 from typing import Any
 
+from potluck.peer.config import multiaddrs
+from potluck.peer.config.arguments import AuxiliaryPeerArguments, CollaborativeArguments
+from potluck.peer.config.roles import RELAY_FLAGS
 from potluck.peer.errors import UsageError
 from potluck.peer.network import ipc
-from potluck.peer.optimizer.membership import Membership
+from potluck.peer.protocol import notes
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.settings import multiaddrs
-from potluck.peer.settings.arguments import AuxiliaryPeerArguments, CollaborativeArguments
-from potluck.peer.settings.roles import RELAY_FLAGS
+from potluck.peer.runtime.bootstrap import Bootstrap
 
 
 def serve_relay(values: dict[str, Any]) -> None:
     if idle := sorted(name for name, value in values.items() if name not in RELAY_FLAGS and value is not None):
         raise UsageError(f"{'a config' if 'operand' in idle else idle[0]} has no effect with relay_only; leave it out")
-    with Membership(AuxiliaryPeerArguments.pick(values), CollaborativeArguments(), trains=False) as membership:
-        if membership.connect():
-            _begin(membership, first=True)
+    with Bootstrap(AuxiliaryPeerArguments.pick(values), CollaborativeArguments(), trains=False) as bootstrap:
+        if bootstrap.connect():
+            _begin(bootstrap, first=True)
         else:
-            where = " ".join(multiaddrs.furthest(membership.maddrs))
+            where = " ".join(multiaddrs.furthest(bootstrap.maddrs))
             text = f"Waiting for a member. Restart the founder's peer with: --initial_peers {where}"
-            membership.events.emit("waiting", text, warning=True, maddrs=membership.maddrs)
+            bootstrap.events.emit("waiting", text, warning=True, maddrs=bootstrap.maddrs)
         while True:
-            note = membership.link.inbox.get()
-            if isinstance(note, ipc.Amended | ipc.Connected) and note.manifest:
-                first, membership.run = membership.run is None, Run.open(note.manifest)
+            note = bootstrap.link.inbox.get()
+            if isinstance(note, notes.Amended | ipc.Connected) and note.manifest:
+                first, bootstrap.run = bootstrap.run is None, Run.open(note.manifest)
                 if first or isinstance(note, ipc.Connected):
-                    _begin(membership, first=first)
+                    _begin(bootstrap, first=first)
             elif note:
-                membership.report(note)
+                bootstrap.report(note)
 
 
-def _begin(membership: Membership, *, first: bool) -> None:
-    assert membership.run is not None
-    membership.link.send(
-        ipc.Begin(membership.run.signed, membership.invite.token if membership.invite else None, None, {})
-    )
+def _begin(bootstrap: Bootstrap, *, first: bool) -> None:
+    assert bootstrap.run is not None
+    bootstrap.link.send(ipc.Begin(bootstrap.run.signed, bootstrap.invite.token if bootstrap.invite else None, None, {}))
     if first:
-        membership.settle_in()
-        membership.events.emit("ready", maddrs=membership.maddrs, peer_id=membership.key.peer_id)
-        membership.invitation().show()
+        bootstrap.settle_in()
+        bootstrap.events.emit("ready", maddrs=bootstrap.maddrs, peer_id=bootstrap.key.peer_id)
+        bootstrap.invitation().show()

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from potluck.peer.optimizer.packing import type_of
-from potluck.peer.optimizer.tensors import ModelTensors
+from potluck.peer.optim.packing import type_of
+from potluck.peer.optim.tensors import ModelTensors
 from potluck.peer.protocol.manifest import ModelSpec, TensorSpec
 
 

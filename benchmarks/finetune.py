@@ -18,8 +18,8 @@ from potluck import HFTrainerArguments
 from potluck.cli import read_command
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.data.order import SLOTS
-from potluck.peer.training.blueprint import Blueprint
-from potluck.peer.training.data import shelf_of
+from potluck.peer.models.factory import ModelFactory
+from potluck.peer.tasks.datasets import shelf_of
 from potluck.peer.training.samples import Samples
 
 
@@ -82,7 +82,7 @@ def compare(config, files, root):
         swarm.close()
     minutes, last = (time.monotonic() - began) / 60, first.steps[max(first.steps)]
     args = HFTrainerArguments.pick(read_command(["peer", config, "--dataset", files])[1])
-    task = Blueprint(args, first.folder / "run-files", root).task
+    task = ModelFactory(args, first.folder / "run-files", root).task
     samples = Samples(task, shelf_of(Corpus.named_by(args), args, root), args.seed)
     swarms = {event["step"]: event["loss"] for event in first.events("eval")}
     alone = in_one_process(args, samples, trainers, swarms)

@@ -19,7 +19,7 @@ import torch
 from swarm import POTLUCK, Swarm
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from potluck.peer.training import models
+from potluck.peer.models import loading
 
 ONE_B = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 18, "num_attention_heads": 16}
 SEVEN_B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -116,7 +116,7 @@ def write_base(folder):
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SEVEN_B), dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="5GB")
-    models.load_tokenizer("builtin:bytes").save_pretrained(folder)
+    loading.load_tokenizer("builtin:bytes").save_pretrained(folder)
     return torch.cuda.mem_get_info()[1]
 
 

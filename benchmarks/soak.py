@@ -15,10 +15,10 @@ from pathlib import Path
 from hosts import Hosts
 from swarm import FAULTY, Swarm
 
-from potluck.peer.storage.archive import Archive
+from potluck.peer.checkpoint.archive import Archive
 
 TRAINERS = ["founder", "second", "third", "fourth"]
-PHASES = ["collecting", "cutting", "exchanging", "reducing", "exchanged"]
+PHASES = ["collecting", "preparing", "exchanging", "reducing", "exchanged"]
 
 
 class Soak:

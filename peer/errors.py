@@ -16,8 +16,36 @@ class UsageError(PotluckError, ValueError):
     exit_status = 2
 
 
-class DamagedError(UsageError):
-    """Stored or received data that fails its checks."""
+class DamagedError(PotluckError):
+    """Stored or received data fails its checks. Only damage to a peer's own files ends that peer."""
+
+    exit_status = 2
+
+
+class UnreachableError(PotluckError):
+    """Another peer gave no answer that is of use. That is never the user's mistake, and is tried again."""
+
+
+class MissingError(UnreachableError):
+    """A donor answered that it does not have something."""
+
+
+class SilentError(UnreachableError):
+    """A peer kept us waiting, as a frozen one does. One that has died fails a call at once."""
+
+    def __init__(self, peer: str, seconds: float) -> None:
+        super().__init__(f"no answer in {seconds:.0f} s")
+        self.peer = peer
+
+
+class RefusedError(UnreachableError):
+    """A peer answered, and one of the two does not belong to the other's run."""
+
+    WORD = "RefusedError"
+
+    def __repr__(self) -> str:
+        """hivemind sends this to the caller, which knows a refusal by the first word."""
+        return f"{self.WORD}({str(self)!r})"
 
 
 def one_line(error: BaseException) -> str:

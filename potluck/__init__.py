@@ -3,8 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from potluck.peer.errors import PotluckError, UsageError
-from potluck.peer.settings.arguments import (
+from potluck.peer.config.arguments import (
     AuxiliaryPeerArguments,
     BasePeerArguments,
     CollaborativeArguments,
@@ -12,12 +11,13 @@ from potluck.peer.settings.arguments import (
     TrainingPeerArguments,
     UpdateArguments,
 )
+from potluck.peer.errors import PotluckError, UsageError
 
 if TYPE_CHECKING:
-    from potluck.peer.optimizer.collaborative import CollaborativeOptimizer
-    from potluck.peer.optimizer.reports import StepReport
+    from potluck.peer.optim.collaborative import CollaborativeOptimizer
     from potluck.peer.tasks.base import Task
-    from potluck.peer.training.trainer import CollaborativeTrainer
+    from potluck.peer.telemetry.step_log import StepReport
+    from potluck.peer.training.hf_trainer import CollaborativeTrainer
 
 __all__ = [
     "AuxiliaryPeerArguments",
@@ -36,9 +36,9 @@ __all__ = [
 
 # Imported on first use, so that --help does not wait for torch.
 _LAZY = {
-    "CollaborativeOptimizer": "optimizer.collaborative",
-    "CollaborativeTrainer": "training.trainer",
-    "StepReport": "optimizer.reports",
+    "CollaborativeOptimizer": "optim.collaborative",
+    "CollaborativeTrainer": "training.hf_trainer",
+    "StepReport": "telemetry.step_log",
     "Task": "tasks.base",
 }
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from potluck.cli.tables import table
+from potluck.peer.config.arguments import Steps
+from potluck.peer.config.fields import Scope, Settings, setting
+from potluck.peer.config.schedule import in_steps
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.data.files import format_of, rows_of, text_of
 from potluck.peer.data.streams import hub_rows
 from potluck.peer.errors import UsageError, reading
-from potluck.peer.settings.arguments import Steps
-from potluck.peer.settings.fields import Scope, Settings, setting
-from potluck.peer.settings.schedule import in_steps
+from potluck.peer.models.sources import located, model_folder
 from potluck.peer.startup import slow_imports
-from potluck.peer.storage.events import printable
 from potluck.peer.storage.files import atomically, hash_of
 from potluck.peer.storage.hub import asking
-from potluck.peer.training.sources import located, model_folder
-from potluck.tables import table
+from potluck.peer.telemetry.events import printable
 
 __all__ = [
     "CommandGroup",

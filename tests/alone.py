@@ -6,13 +6,13 @@ from swarm import flags
 
 from potluck import TrainingPeerArguments
 from potluck.cli import read_command
-from potluck.peer.optimizer import algorithms
-from potluck.peer.optimizer.tensors import trainable_in
-from potluck.peer.training import notes
+from potluck.peer.models import export_metadata
+from potluck.peer.optim import algorithms
+from potluck.peer.optim.tensors import trainable_in
 from potluck.peer.training.evaluation import evaluate
+from potluck.peer.training.forward_backward import ForwardBackward, prepare
 from potluck.peer.training.founding import Founding
 from potluck.peer.training.hardware import Hardware
-from potluck.peer.training.learner import Learner, prepare
 from potluck.peer.training.plan import Plan
 from potluck.peer.training.samples import Samples
 
@@ -31,7 +31,7 @@ class Alone:
         self.task, self.hardware = self.blueprint.task, Hardware(plan.trainer_args)
         self.model = prepare(self.blueprint.found(plan.sources), self.task, self.hardware)
         self.samples = Samples(self.task, founding.shelf, 0)
-        self.learner = Learner(self.task, self.model, self.hardware, print)
+        self.learner = ForwardBackward(self.task, self.model, self.hardware, print)
         build = algorithms.from_settings(self.task.args, self.model, self.task.learning_rate)
         self.optimizer = build(list(trainable_in(self.model).values()))
 
@@ -48,5 +48,5 @@ class Alone:
 
     def export(self):
         self.blueprint.export(self.model, target := self.folder / "model", stays_here=True)
-        (target / notes.NAME).write_bytes(notes.describe(self.step, self.task.args, self.corpus))
+        (target / export_metadata.NAME).write_bytes(export_metadata.describe(self.step, self.task.args, self.corpus))
         return target

@@ -16,7 +16,7 @@ HASH = "0" * 64
 def make_run(public=False, **rules):
     settings = CollaborativeArguments(**{"target_batch_size": 10, **rules}).settled().shared() | {"public": public}
     return Run.open(
-        KEYS[0].seal(Manifest(1, b"nonce", 0, settings, ModelSpec((), (), HASH), OptimizerSpec("SGD", ()), {}))
+        KEYS[0].sign_value(Manifest(1, b"nonce", 0, settings, ModelSpec((), (), HASH), OptimizerSpec("SGD", ()), {}))
     )
 
 
@@ -30,4 +30,4 @@ def make_step(*members, after=None):
     keys = {key.peer_id: key for key in KEYS}
     members = tuple(replace(m, proof=Proof.by(keys[m.peer], step, parent)) if m.work else m for m in members)
     total += sum(member.work.samples for member in members if member.work)
-    return Step.open(KEYS[0].seal(Record(step, parent, A, members, HASH, 1.0, total, spans.EVERYTHING)))
+    return Step.open(KEYS[0].sign_value(Record(step, parent, A, members, HASH, 1.0, total, spans.EVERYTHING)))

@@ -14,10 +14,10 @@ from safetensors.torch import save_file
 from toy import DEVICE, Toy, loss_at
 
 from potluck import CollaborativeArguments, CollaborativeOptimizer, TrainingPeerArguments, UpdateArguments
-from potluck.peer.codecs.dense import Float16
-from potluck.peer.optimizer import device
-from potluck.peer.optimizer.membership import Membership
-from potluck.peer.storage import archive
+from potluck.peer.checkpoint import archive
+from potluck.peer.compression.dense import Float16
+from potluck.peer.optim import device
+from potluck.peer.runtime.bootstrap import Bootstrap
 
 gc.disable()  # starts and ends a second sooner
 options = json.loads(sys.argv[1])
@@ -44,22 +44,22 @@ def make_optimizer(params):
 @contextlib.contextmanager
 def prepared():
     """The command reads the run first, and then takes its time over the model and the data."""
-    with Membership(peer_args, collab_args, trains=True) as membership:
-        membership.connect()
+    with Bootstrap(peer_args, collab_args, trains=True) as bootstrap:
+        bootstrap.connect()
         deadline = time.monotonic() + 600
         while not (folder / "prepared").exists() and time.monotonic() < deadline:
             time.sleep(0.05)
-        yield membership
+        yield bootstrap
 
 
 with (
-    prepared() if options.get("prepares") else contextlib.nullcontext() as membership,
+    prepared() if options.get("prepares") else contextlib.nullcontext() as bootstrap,
     CollaborativeOptimizer(
         model,
         optimizer=make_optimizer,
         collab_args=collab_args,
         peer_args=peer_args,
-        membership=membership,
+        bootstrap=bootstrap,
         update_args=UpdateArguments(**options["update"]),
     ) as optimizer,
 ):

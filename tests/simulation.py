@@ -12,8 +12,8 @@ from potluck.peer.protocol import spans
 from potluck.peer.protocol.election import elect, rank
 from potluck.peer.protocol.forks import Claim, choose
 from potluck.peer.protocol.history import History, Member, Proof, Record, Step, Work
-from potluck.peer.protocol.messages import Fingerprint, Offer, Outcome, Profile, Standing, Status
-from potluck.peer.protocol.round import Round, patience
+from potluck.peer.protocol.messages import Fingerprint, Heartbeat, Offer, Outcome, Profile, Status
+from potluck.peer.protocol.round import Round, failure_timeout
 from potluck.peer.protocol.signing import Key, digest
 
 KEYS = [Key.from_seed(number.to_bytes(32)) for number in range(100)]
@@ -35,11 +35,11 @@ class Peer:
     def start(self):
         """A process begins with nothing but the history on its disk."""
         self.alive, self.started, self.has_committed = True, next(serials), False
-        self.unsent, self.cuts, self.lease, self.held, self.company = [], {}, (), None, 0
+        self.unsent, self.cuts, self.lease, self.held, self.active_trainers = [], {}, (), None, 0
         self.follow(None)
 
     def follow(self, leader):
-        self.leader, self.round, self.directive, self.offer, self.outcome = leader, None, None, None, None
+        self.leader, self.round, self.round_state, self.offer, self.outcome = leader, None, None, None, None
         self.heard = self.world.now
         if leader == self.id:
             self.round = Round(
@@ -72,7 +72,7 @@ class Peer:
                     shared -= 1
                 evidence = other.history.evidence_since(shared)
                 claims.append(Claim.examine(self.history, other.id, other.history.step, shared, evidence, self.held))
-        lead = choose(self.history, claims, self.company if self.has_committed else 0)
+        lead = choose(self.history, claims, self.active_trainers if self.has_committed else 0)
         if lead and lead.forks:
             self.world.check_switch(self.history, self.world.peers[lead.peer].history)
             self.history, self.unsent, self.cuts = copy_of(self.world.peers[lead.peer].history), [], {}
@@ -87,7 +87,9 @@ class Peer:
         world, now = self.world, self.world.now
         if self.leader is None:
             others = world.in_reach(self)
-            self.company = sum(p.profile.trains and p.history.head is self.history.head for p in [self, *others])
+            self.active_trainers = sum(
+                p.profile.trains and p.history.head is self.history.head for p in [self, *others]
+            )
             self.look_at(others)
             self.follow(elect(self.history.head, self.id, {peer.id: peer.status() for peer in [self, *others]}))
             return
@@ -100,14 +102,14 @@ class Peer:
             for peer in self.round.silent(2, now):
                 if not world.peers[peer].alive:
                     self.round.lose(peer, now)
-            for peer in self.round.silent(patience(EXPIRATION), now):
+            for peer in self.round.silent(failure_timeout(EXPIRATION), now):
                 self.round.lose(peer, now)
             self.round.advance(now)
-        if not world.peers[self.leader].alive or now - self.heard > patience(EXPIRATION):
+        if not world.peers[self.leader].alive or now - self.heard > failure_timeout(EXPIRATION):
             return self.follow(None)
         self.compute()
         self.exchange()
-        world.send(self, world.peers[self.leader], world.peers[self.leader].hear, self, self.standing())
+        world.send(self, world.peers[self.leader], world.peers[self.leader].hear, self, self.heartbeat())
 
     def is_outranked_by(self, other):
         head = self.history.head
@@ -125,7 +127,7 @@ class Peer:
         return spans.of(position for _, position in batches)
 
     def exchange(self):
-        if not (self.directive and self.group and self.outcome is None and self.directive.phase == "exchanging"):
+        if not (self.round_state and self.group and self.outcome is None and self.round_state.phase == "exchanging"):
             return
         reducers = [self.world.peers[member.peer] for member in self.group if member.share]
         members = [self.world.peers[member.peer] for member in self.group]
@@ -136,9 +138,9 @@ class Peer:
             self.outcome = Outcome(result=self.held)
             self.world.received.add((self.id, self.held))
 
-    def standing(self):
-        directive = self.directive
-        return Standing(
+    def heartbeat(self):
+        round_state = self.round_state
+        return Heartbeat(
             next(serials),
             self.history.step,
             self.history.head.id,
@@ -150,22 +152,22 @@ class Peer:
             beats=int(self.world.now),
             need=(len(self.unsent) + 3) * self.profile.trains,
             lease=self.lease,
-            attempt=directive.attempt if directive else "",
-            phase=directive.phase if directive else None,
+            attempt=round_state.attempt if round_state else "",
+            phase=round_state.phase if round_state else None,
             offer=self.offer,
             outcome=self.outcome,
         )
 
-    def hear(self, caller, standing):
-        world, round, answer = self.world, self.round, self.history.after(standing.parent)
-        if round and round.parent.id == standing.parent:
-            round.hear(caller.id, standing, world.now)
+    def hear(self, caller, heartbeat):
+        world, round, answer = self.world, self.round, self.history.after(heartbeat.parent)
+        if round and round.parent.id == heartbeat.parent:
+            round.hear(caller.id, heartbeat, world.now)
             if round.record:
                 answer = world.commit(self, round.record)
-                self.receive(self, standing, answer)
+                self.receive(self, heartbeat, answer)
             else:
-                answer = round.directive_for(caller.id, world.now)
-        world.send(self, caller, caller.receive, self, standing, answer)
+                answer = round.round_state_for(caller.id, world.now)
+        world.send(self, caller, caller.receive, self, heartbeat, answer)
 
     def receive(self, leader, asked, answer):
         if (self.leader, self.history.head.id) != (leader.id, asked.parent):
@@ -177,14 +179,14 @@ class Peer:
             self.adopt(answer)
             self.has_committed = True
             return self.follow(leader.id if leader.profile.dialable else None)
-        before = self.directive
+        before = self.round_state
         if before and before.serial >= answer.serial and before.attempt.split("-")[0] == answer.attempt.split("-")[0]:
             return
         if not before or before.attempt != answer.attempt:
             self.offer, self.outcome, self.group = None, None, ()
-        self.directive, self.lease, self.company = answer, answer.lease, answer.company
+        self.round_state, self.lease, self.active_trainers = answer, answer.lease, answer.active_trainers
         self.group = self.group or [m for m in answer.group if any(m.peer == self.id for m in answer.group)]
-        if answer.phase == "cutting" and self.offer is None:
+        if answer.phase == "preparing" and self.offer is None:
             number, count, work = next(serials), len(self.unsent), None
             if count:
                 self.cuts[number] = self.world.batches[number] = list(self.unsent)
@@ -203,7 +205,9 @@ class World:
             speed = 0 if number == 2 and seed % 5 == 0 else self.random.uniform(0.3, 1)  # some have a hung loop
             self.peers[key.peer_id] = Peer(self, key, Profile(bool(trains), dialable, True, 100), speed)
         members = tuple(Member(peer.id, peer.profile.trains, peer.profile.dialable) for peer in self.peers.values())
-        founding = Step.open(KEYS[0].seal(Record(0, HASH, KEYS[0].peer_id, members, HASH, 0, 0, spans.EVERYTHING)))
+        founding = Step.open(
+            KEYS[0].sign_value(Record(0, HASH, KEYS[0].peer_id, members, HASH, 0, 0, spans.EVERYTHING))
+        )
         self.counted[founding.id] = frozenset()
         for peer in self.peers.values():
             peer.history = History.starting_with(founding)
@@ -221,7 +225,7 @@ class World:
             self.in_flight.append((self.now + delay, receiver, receiver.started, deliver, arguments))
 
     def commit(self, leader, record):
-        step = Step.open(leader.key.seal(record))
+        step = Step.open(leader.key.sign_value(record))
         assert record.samples >= self.target, "a step was short of samples"
         assert all((member.peer, record.result) in self.received for member in record.members), "not whole"
         leases = [member.lease for member in record.members]

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from potluck import HFTrainerArguments
 from potluck.peer.errors import DamagedError
-from potluck.peer.optimizer import algorithms, packing
-from potluck.peer.optimizer.inner import Inner
-from potluck.peer.optimizer.muon import MuonWithAdamW
+from potluck.peer.optim import algorithms, packing
+from potluck.peer.optim.inner import Inner
+from potluck.peer.optim.muon import MuonWithAdamW
 
 
 @pytest.mark.parametrize("optim", ["adamw", "lamb", "muon"])

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from potluck.peer.codecs.dense import Float16, Float32, Int8
-from potluck.peer.codecs.scheme import merge_of
-from potluck.peer.codecs.sparse import BLOCK, Sparse
-from potluck.peer.optimizer.digest import fingerprint
-from potluck.peer.optimizer.inner import Inner
-from potluck.peer.optimizer.muon import MuonWithAdamW
+from potluck.peer.compression.dense import Float16, Float32, Int8
+from potluck.peer.compression.scheme import merge_of
+from potluck.peer.compression.sparse import BLOCK, Sparse
+from potluck.peer.optim.digest import fingerprint
+from potluck.peer.optim.inner import Inner
+from potluck.peer.optim.muon import MuonWithAdamW
 
 pytestmark = pytest.mark.gpu
 SIZE = 64 * BLOCK + 640

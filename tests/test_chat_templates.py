@@ -26,7 +26,7 @@ from chatting import (
 )
 
 from potluck import UsageError
-from potluck.peer.training import models
+from potluck.peer.models import loading
 
 PLAIN = {"prompt": "Count", "completion": "Done"}
 TWO = {"messages": [user("a"), bot("b"), user("c"), bot("d")]}
@@ -155,8 +155,8 @@ def test_a_token_between_two_calls_does_not_stop_the_model():
 
 def test_a_template_for_tools_reaches_every_peer(tmp_path):
     task = chatting.task({"default": SIMPLE + "\n", "tool_use": TOOLS.replace("tools: ", "have: "), "rag": "unused"})
-    models.write_tokenizer(task.tokenizer, tmp_path)
-    joiner = tiny.task(models.run_tokenizer(tmp_path), task="instruction")
+    loading.write_tokenizer(task.tokenizer, tmp_path)
+    joiner = tiny.task(loading.run_tokenizer(tmp_path), task="instruction")
     rows = (TWO, CALLING | {"tools": [TIDE]})
     assert shown(joiner, *map(task.clean, rows)) == [BOTH, f"have: {json.dumps([TIDE])}<|end|>{CALLED}"]
     with pytest.raises(UsageError, match="rag, but no default"):

@@ -6,10 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from potluck.peer.codecs.base import MalformedPartError, squares
-from potluck.peer.codecs.dense import Float16, Float32, Int8
-from potluck.peer.codecs.scheme import merge_of
-from potluck.peer.codecs.sparse import BLOCK, Sparse
+from potluck.peer.compression.base import MalformedPartError, squares
+from potluck.peer.compression.dense import Float16, Float32, Int8
+from potluck.peer.compression.scheme import merge_of
+from potluck.peer.compression.sparse import BLOCK, Sparse
 from potluck.peer.errors import DamagedError
 
 CODECS = [Float32(), Float16(), Int8(), Sparse(128)]

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from potluck import UsageError
-from potluck.peer.optimizer.tensors import shared_tensors, trainable_in
-from potluck.peer.training.blueprint import loaded
+from potluck.peer.models.factory import loaded
+from potluck.peer.optim.tensors import shared_tensors, trainable_in
 from potluck.recipes.compression.task import with_other_contexts
 
 SMALL = {"task": "compression", "seq_length": 12, "window_size": 4, "compression_ratios": [2, 4], "eval_fraction": 0.2}

@@ -12,11 +12,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from runs import A, make_step, member
 from swarm import POTLUCK, flags, needs
 
-from potluck.aux import dashboard
-from potluck.aux.chronicle import Chronicle, curves, opened
+from potluck.aux.dashboard import server
+from potluck.aux.metrics_store import MetricsStore, curves, opened
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.summary import Credit, Incident, PeerSummary, Summary
-from potluck.peer.storage.events import Events
+from potluck.peer.telemetry.events import Events
 
 pytestmark = pytest.mark.swarm
 
@@ -92,11 +92,11 @@ def test_a_real_run_is_shown_live_and_its_history_outlasts_a_restart(swarm, page
 
 @needs("chromium")
 def test_a_long_run_with_hostile_names_is_quick_and_fits_a_phone(tmp_path, page, monkeypatch):
-    chronicle = Chronicle(tmp_path / "history.sqlite", Events(tmp_path / "events"))
-    with opened(chronicle.path) as database:
+    metrics_store = MetricsStore(tmp_path / "history.sqlite", Events(tmp_path / "events"))
+    with opened(metrics_store.path) as database:
         rows = ((step, 1 + 1 / step) for step in range(1, 100_001))
         database.executemany("INSERT INTO steps (step, loss, samples, seconds) VALUES (?, ?, 64, 2.0)", rows)
-    board = dashboard.Dashboard("127.0.0.1", 0, chronicle)
+    board = server.Dashboard("127.0.0.1", 0, metrics_store)
     assert get(f"{board.url}health")[0] == 503
     peers = [PeerSummary(A, MARKUP, "W" * 48, True, MARKUP, 1.0, "relayed", 0.5, 7)]
     credit, incidents = [Credit(MARKUP, 5)], [Incident(0, MARKUP + A)]
@@ -115,14 +115,14 @@ def test_a_long_run_with_hostile_names_is_quick_and_fits_a_phone(tmp_path, page,
     assert page.locator("img").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
-    monkeypatch.setattr(dashboard, "STALL_SECONDS", 0)
+    monkeypatch.setattr(server, "STALL_SECONDS", 0)
     assert get(f"{board.url}health") == (503, '{"state":"stalled","step":100000}')
 
 
 def test_the_history_drops_undone_steps_and_survives_damage(tmp_path):
     path, events = tmp_path / "history.sqlite", Events(tmp_path / "events")
     path.write_bytes(b"not a database" * 100)
-    chronicle = Chronicle(path, events)
+    metrics_store = MetricsStore(path, events)
     assert path.with_suffix(".sqlite.damaged").exists()
     for sizes in ([1, 1, 1, 1], [1, 1, 2]):
         history = History.starting_with(make_step(member(A)))
@@ -130,7 +130,7 @@ def test_the_history_drops_undone_steps_and_survives_damage(tmp_path):
             history.append(make_step(member(A, size), after=history.head))
         with opened(path) as editor:
             editor.execute("BEGIN IMMEDIATE")
-            chronicle.follow(history, 1.0)  # fails, and is made up for
-        chronicle.follow(history, 1.0)
+            metrics_store.follow(history, 1.0)  # fails, and is made up for
+        metrics_store.follow(history, 1.0)
         events.emit("eval", step=len(sizes) // 4 * 4 or 2, loss=1.0)
     assert (curves(path)["training"]["steps"], curves(path)["held_out"]["steps"]) == ([1, 2, 3], [2])

@@ -19,19 +19,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck import Task, UsageError
-from potluck.peer.data import files, shelf
+from potluck.peer.data import cache, files
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.data.order import Order, shuffled
 from potluck.peer.data.records import Cutting
 from potluck.peer.data.sharing import Described, describe
-from potluck.peer.training import models
+from potluck.peer.models import loading
 
 TEXT = "".join(f"café number {number}\n" for number in range(900))
 ROWS = [("NA", "007"), ('a, "b"; café\nc', "1"), ("2020-01-01", "None"), (" 12", "1")]
 RECORDS = [{"text": text, "label": label} for text, label in ROWS]
 CSV = 'text,label\nNA,007\n"a, ""b""; café\nc",1\n2020-01-01,None\n 12,1\n'
 JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
-BYTES = models.load_tokenizer("builtin:bytes")
+BYTES = loading.load_tokenizer("builtin:bytes")
 
 
 def stored(found, held_out):
@@ -160,7 +160,7 @@ def test_columns_are_named_and_joined_and_only_they_are_shared(tmp_path):
     found = read(tmp_path, "alpaca.csv", table, **settings)
     described, paths = describe(found, True, 0, tmp_path / "run")
     corpus = Described.within(described).corpus([path.name for path in paths], tmp_path / "run", None)
-    received = shelf.Shelf(corpus, found.cutting, tmp_path / "other")
+    received = cache.DatasetCache(corpus, found.cutting, tmp_path / "other")
     assert received.first.contents.digest == described["data_digest"]
     assert sorted(stored(received, False) + stored(received, True), key=str) == [
         {"prompt": "add\n\n1 2", "completion": "3"},
@@ -229,8 +229,8 @@ def test_shared_records_are_not_cleaned_twice(tmp_path):
             return {"label": float(record["label"]) / 2}
 
     cutting, path = Cutting(Halving, 8, 0.5), tiny.write_rows(tmp_path / "a.jsonl", ({"label": n} for n in range(9)))
-    described, paths = describe(shelf.Shelf(Corpus("files", (path,)), cutting, tmp_path), True, 0, tmp_path)
-    received = shelf.Shelf(Corpus("shared", tuple(map(str, paths))), cutting, tmp_path)
+    described, paths = describe(cache.DatasetCache(Corpus("files", (path,)), cutting, tmp_path), True, 0, tmp_path)
+    received = cache.DatasetCache(Corpus("shared", tuple(map(str, paths))), cutting, tmp_path)
     assert received.first.contents.digest == described["data_digest"]
 
 
@@ -270,7 +270,10 @@ def test_running_text_is_packed_whole_and_a_late_part_needs_no_earlier_one(tmp_p
 def test_memory_does_not_grow_with_the_data(tmp_path):
     program = """if True:
         import resource, sys, types, pathlib
-        from potluck.peer.data import corpus, order, records, shelf
+        from potluck.peer.data import corpus
+        from potluck.peer.data import order
+        from potluck.peer.data import records
+        from potluck.peer.data import cache
         schema = types.SimpleNamespace(name="a", columns=("text",), other_columns=(), running_text=True, clean=dict)
         schema.mixes_layouts = schema.numbers_documents = False
         schema.split_by, schema.openings_of = lambda record: None, lambda record: ()
@@ -308,7 +311,7 @@ def test_a_small_hub_data_set_is_read_like_a_file(tmp_path, hub):
 
 
 def test_a_long_stream_is_fetched_a_segment_at_a_time_from_where_a_peer_joins(tmp_path, hub, monkeypatch):
-    monkeypatch.setattr(shelf, "SEGMENT_BYTES", 2000)
+    monkeypatch.setattr(cache, "SEGMENT_BYTES", 2000)
     card = "---\ndataset_info:\n  splits:\n  - name: train\n    num_examples: 600\n---\n"
     samples = tiny.samples(tmp_path / "founder", BYTES, **publish(hub, card), dataloader_num_workers=0)
     assert samples.task.args.labels == ["even", "last", "odd"]
@@ -320,7 +323,7 @@ def test_a_long_stream_is_fetched_a_segment_at_a_time_from_where_a_peer_joins(tm
 
     late = parts[5]
     corpus = Described.within(describe(samples.shelf, False, 0, tmp_path)[0]).corpus([], tmp_path, None)
-    joiner = shelf.Shelf(corpus, samples.shelf.cutting, tmp_path / "joiner")
+    joiner = cache.DatasetCache(corpus, samples.shelf.cutting, tmp_path / "joiner")
     texts = [int(record["text"]) for record in Order(joiner, 42).part(late).records]
     assert sorted(texts) == sorted(numbers_in(samples.part(late).samples))
     assert len(list((tmp_path / "joiner").glob("*.records"))) == 1
@@ -332,7 +335,7 @@ def test_a_run_cannot_use_a_volunteers_hub_token_or_files(tmp_path, hub, monkeyp
     described = Described.within(describe(founders, False, 0, tmp_path)[0])
     for own, token in ((None, ""), (founders.corpus, "member")):
         hub.requests.clear()
-        assert shelf.Shelf(described.corpus([], tmp_path, own), founders.cutting, tmp_path / f"c{token}").first
+        assert cache.DatasetCache(described.corpus([], tmp_path, own), founders.cutting, tmp_path / f"c{token}").first
         assert {used for _, used in hub.requests} == {token}
 
     (secret := tmp_path / "secret.csv").write_text(CSV)

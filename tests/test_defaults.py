@@ -6,7 +6,8 @@ import torch
 from alone import command
 
 from potluck import HFTrainerArguments
-from potluck.peer.training import defaults, lora
+from potluck.peer.models import lora
+from potluck.peer.training import defaults
 
 
 def base_in(tmp_path, **more):

@@ -10,13 +10,13 @@ from runs import KEYS, A, B, make_run, make_step, member
 from test_steering import amended, founded
 
 from potluck import HFTrainerArguments, TrainingPeerArguments, UsageError
+from potluck.peer.checkpoint.folder import Folder
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.protocol.changes import rollback_risks
 from potluck.peer.protocol.divergence import find_divergence, last_proven, rate_is_untried
 from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.manifest import ModelSpec, TensorSpec
-from potluck.peer.storage.events import Events
-from potluck.peer.storage.folder import Folder
+from potluck.peer.telemetry.events import Events
 from potluck.peer.training import lifecycle
 from potluck.peer.training.evaluation import Score
 from potluck.peer.training.exports import Exports
@@ -34,7 +34,7 @@ def history_of(losses, rates=(), data_from=None):
         members = [member(peer, work=replace(member(peer, 4).work, loss=each)) for peer, each in own]
         record = make_step(*members, after=history.head).record
         data = int(data_from is not None and number >= data_from)
-        history.append(Step.open(KEYS[0].seal(replace(record, lr_factor=rate, data=data))))
+        history.append(Step.open(KEYS[0].sign_value(replace(record, lr_factor=rate, data=data))))
     return history
 
 
@@ -107,7 +107,7 @@ def workload(tmp_path):
 
     folder, held_out = Folder(TrainingPeerArguments(output_dir=tmp_path)), [{"input_ids": torch.arange(3).numpy()}]
     return SimpleNamespace(
-        membership=SimpleNamespace(folder=folder, events=Events(folder.events)),
+        bootstrap=SimpleNamespace(folder=folder, events=Events(folder.events)),
         blueprint=SimpleNamespace(export=export, task=None),
         args=HFTrainerArguments(),
         schedule=None,
@@ -128,15 +128,15 @@ def leave(workload, monkeypatch):
         monkeypatch.setattr(lifecycle, "evaluate", lambda *_: Score(held_out, 1, False, {}))
         replica = SimpleNamespace(run=RUN, rules=RUN.rules, history=history_of(losses), weights=True, in_doubt=False)
         replica.divergence, replica.halt = None, lambda found: setattr(replica, "divergence", found)
-        participation = SimpleNamespace(close=lambda: None, replica=replica, engine=SimpleNamespace(ended=ended))
-        lifecycle.Lifecycle(workload, len(losses), None, lambda: None).leave(participation)
-        return json.loads(workload.membership.folder.events.read_text().splitlines()[-1])["message"]
+        session = SimpleNamespace(close=lambda: None, replica=replica, engine=SimpleNamespace(ended=ended))
+        lifecycle.Lifecycle(workload, len(losses), None, lambda: None).leave(session)
+        return json.loads(workload.bootstrap.folder.events.read_text().splitlines()[-1])["message"]
 
     return leave
 
 
 def test_ruined_weights_do_not_replace_the_model_but_overfitted_ones_do(workload, leave):
-    folder, good = workload.membership.folder, [0.5] * 10
+    folder, good = workload.bootstrap.folder, [0.5] * 10
     leave(good, 0.47)
     assert "is left as it was" in leave([*good, 7.9, 9.9], 7.9, ended=False)
     with pytest.raises(UsageError, match=r"was not written.* the held-out loss is 7\.9"):
@@ -147,7 +147,7 @@ def test_ruined_weights_do_not_replace_the_model_but_overfitted_ones_do(workload
 
 
 def test_a_best_model_that_cannot_be_written_costs_only_a_warning(workload, leave, caplog):
-    folder = workload.membership.folder
+    folder = workload.bootstrap.folder
     leave([3] * 3, 3.0)
     folder.best.with_name("best.partial").touch()
     assert leave([3] * 5, 2.0) == f"The run is complete at step 5; the model is in {folder.model}"
@@ -162,7 +162,7 @@ def test_step_0_is_called_the_best_only_against_a_measured_step(workload, leave)
 
 
 def test_the_best_model_follows_rollbacks_and_data_and_shares_its_weights_with_the_last(workload):
-    folder, held_out = workload.membership.folder, workload.held_out(0)
+    folder, held_out = workload.bootstrap.folder, workload.held_out(0)
 
     def offer(step, loss, history):
         Exports(workload).offer(lambda: f"weights of {loss}", step, loss, history)

@@ -13,17 +13,17 @@ from msgspec.structs import replace
 from runs import HASH, KEYS, A, B, make_run, make_step, member
 
 from potluck import UsageError
-from potluck.peer.codecs.scheme import Extras, Scheme
-from potluck.peer.optimizer import packing
+from potluck.peer.checkpoint.archive import Archive, Index, write_archive
+from potluck.peer.checkpoint.journal import Journal
+from potluck.peer.compression.scheme import Extras, Scheme
+from potluck.peer.config import multiaddrs
+from potluck.peer.optim import packing
 from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import Amendment, FileSpec, GroupSpec, ModelSpec, OptimizerSpec, Run, TensorSpec
-from potluck.peer.protocol.screening import objections
 from potluck.peer.protocol.signing import Key, Signed, verify
-from potluck.peer.settings import multiaddrs
-from potluck.peer.storage.archive import Archive, Index, write_archive
+from potluck.peer.protocol.validation import objections
 from potluck.peer.storage.hashing import piece_hash, root_hash
-from potluck.peer.storage.journal import Journal
 from potluck.peer.storage.spool import Spool
 
 thorough = settings(max_examples=300)
@@ -38,7 +38,7 @@ MANIFEST = replace(
     amendments=(Amendment(5, {"learning_rate": 0.5}),),
 )
 KEY = Key.from_seed(bytes(32))
-RUN, STEP = Run.open(KEYS[0].seal(MANIFEST)), make_step(member(A, 4), member(B, 2))
+RUN, STEP = Run.open(KEYS[0].sign_value(MANIFEST)), make_step(member(A, 4), member(B, 2))
 
 
 def damaged(draw, data):
@@ -74,7 +74,7 @@ def test_a_manifest_that_opens_can_be_used(data):
 @pytest.mark.parametrize("name", ["../identity.key", "/etc/passwd", ".ssh", "a/b", "a\n"])
 def test_a_manifest_cannot_name_a_file_outside_the_runs_own(name):
     with pytest.raises(UsageError, match="malformed"):
-        Run.open(KEYS[0].seal(replace(MANIFEST, files={name: FileSpec(1, HASH)})))
+        Run.open(KEYS[0].sign_value(replace(MANIFEST, files={name: FileSpec(1, HASH)})))
 
 
 @thorough
@@ -141,7 +141,7 @@ def test_optimizer_state(tmp_path):
 
 
 def test_journal_entries_and_backups(tmp_path):
-    step = Step.open(KEYS[0].seal(replace(STEP.record, result=root_hash([piece_hash(b"part")]))))
+    step = Step.open(KEYS[0].sign_value(replace(STEP.record, result=root_hash([piece_hash(b"part")]))))
     (result := Spool.create(tmp_path)).put(0, b"part")
     Journal(tmp_path).write(step, result)
     entry, path = next(tmp_path.glob("*.step")).read_bytes(), tmp_path / "state.zip"

@@ -14,12 +14,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from potluck import UsageError
-from potluck.peer.optimizer import algorithms
+from potluck.peer.optim import algorithms
 from potluck.peer.tasks import losses
 from potluck.peer.training import accumulation
 from potluck.peer.training.evaluation import evaluate
+from potluck.peer.training.forward_backward import ForwardBackward, prepare
 from potluck.peer.training.hardware import Hardware
-from potluck.peer.training.learner import Learner, prepare
 
 needs_gpu = pytest.mark.gpu
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -40,7 +40,7 @@ class Bench:
         self.model = prepare(model, self.task, self.hardware)
         records = [self.task.clean({"prompt": "red " * n, "completion": "cat " * (9 - n)}) for n in range(1, 9)]
         self.samples = list(self.task.samples(records, np.random.RandomState(0)))
-        self.learner = Learner(
+        self.learner = ForwardBackward(
             self.task, self.model, self.hardware, lambda event, *_, **more: self.told.append((event, more.get("size")))
         )
         self.model.lm_head.register_forward_pre_hook(lambda _, inputs: self._weigh_down(len(inputs[0]) * ballast))

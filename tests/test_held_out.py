@@ -13,8 +13,8 @@ from swarm import assert_one_history
 
 from potluck import HFTrainerArguments, UsageError
 from potluck.peer.data.corpus import Corpus
-from potluck.peer.training import notes
-from potluck.peer.training.data import shelf_of
+from potluck.peer.models import export_metadata
+from potluck.peer.tasks.datasets import shelf_of
 
 SCRATCH = {"model_config_path": "builtin:tiny-llama", "tokenizer_path": "builtin:bytes", "seq_length": 16}
 
@@ -56,9 +56,9 @@ def test_a_released_run_keeps_its_split_at_any_seq_length(tmp_path):
     (model / "config.json").write_text("{}")
     corpus = {"kind": "files", "sources": dataset}
     saved = {"format_version": 1, "step": 1, "evaluation": {"seq_length": 64}, "corpus": corpus}
-    (model / notes.NAME).write_text(json.dumps(saved))
-    args = notes.settings_of(model, {"seq_length": 128})
-    held_out = texts(shelf_of(notes.corpus_of(model, args), args, tmp_path), True)
+    (model / export_metadata.NAME).write_text(json.dumps(saved))
+    args = export_metadata.settings_of(model, {"seq_length": 128})
+    held_out = texts(shelf_of(export_metadata.corpus_of(model, args), args, tmp_path), True)
     files = [path.read_text() for path in sorted((tmp_path / "notes").iterdir())]
     assert [text.endswith(end) and 150 <= len(end) < 350 for text, end in zip(files, held_out, strict=True)] == [
         True

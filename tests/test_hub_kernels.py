@@ -11,7 +11,7 @@ from test_swarm_defaults import run_of
 
 from potluck import UsageError
 from potluck.cli import read_command
-from potluck.peer.training import models
+from potluck.peer.models import loading
 
 # RWKV fetches its kernel whenever it is built beside a GPU, whatever USE_HUB_KERNELS says. This tells it of one.
 BESIDE_A_GPU = """
@@ -78,7 +78,7 @@ def test_a_config_cannot_name_a_kernel(hub, tmp_path, key):
     (tmp_path / "config.json").write_text(config)
     hub.public["lab/model"] = {"config.json": config.encode()}
     for source in (str(tmp_path), "lab/model"):
-        assert models.new_model(tiny.task(), models.load_config(source)).config._attn_implementation == "sdpa"
+        assert loading.new_model(tiny.task(), loading.load_config(source)).config._attn_implementation == "sdpa"
     assert not kernel_requests(hub)
 
 

@@ -15,20 +15,20 @@ from runs import HASH, KEYS, A, make_run, make_step, member
 from safetensors.torch import load
 
 from potluck import CollaborativeArguments, PotluckError, UsageError
+from potluck.aux.hub.preflight import Preflight
+from potluck.aux.hub.publisher import Publisher
+from potluck.aux.hub.repository import LEDGER, STATE, Repository
 from potluck.aux.jobs import Answer
-from potluck.aux.preflight import Preflight
-from potluck.aux.publisher import Publisher
-from potluck.aux.repository import LEDGER, STATE, Repository
 from potluck.aux.workers import upload as worker
-from potluck.peer.optimizer.digest import fingerprint
-from potluck.peer.optimizer.saving import SpoiltError
+from potluck.peer.checkpoint import archive
+from potluck.peer.checkpoint.folder import Folder
+from potluck.peer.config.arguments import AuxiliaryPeerArguments
+from potluck.peer.optim.digest import fingerprint
+from potluck.peer.optim.saving import NonFiniteError
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.manifest import Rollback, Run, TensorSpec
-from potluck.peer.settings.arguments import AuxiliaryPeerArguments
-from potluck.peer.storage import archive
-from potluck.peer.storage.events import Events
-from potluck.peer.storage.folder import Folder
 from potluck.peer.storage.hub import BusyError, asking, publish_invite
+from potluck.peer.telemetry.events import Events
 
 REPO, MODEL = "lab/run", "model.safetensors"
 SIZE = 2**14
@@ -39,30 +39,30 @@ class Uploader:
 
     def __init__(self, hub, root):
         self.hub, self.stage, self.pauses = hub, root / "stage", []
-        self.run, self.history, self.era = make_run(), History.starting_with(make_step(member(A))), 0
+        self.run, self.history, self.epoch = make_run(), History.starting_with(make_step(member(A))), 0
         self.scale, self.saved = 1.0, {}
 
     def step(self, loss=2.0, scale=1.0):
         trainer = member(A, 1)
         step = make_step(replace(trainer, work=replace(trainer.work, loss=loss)), after=self.history.head)
-        self.history.append(type(step).open(KEYS[0].seal(replace(step.record, era=self.era))))
+        self.history.append(type(step).open(KEYS[0].sign_value(replace(step.record, epoch=self.epoch))))
         self.scale, self.saved[self.history.step] = scale, self.history.save()
         return self
 
     def amend(self, **changes):
         self.run = Run.open(
-            KEYS[0].seal(replace(self.run.manifest, revision=self.run.manifest.revision + 1, **changes))
+            KEYS[0].sign_value(replace(self.run.manifest, revision=self.run.manifest.revision + 1, **changes))
         )
         return self
 
     def roll_back(self, step):
-        self.history, self.era, self.scale = History.restore(self.saved[step]), 1, 1.0
+        self.history, self.epoch, self.scale = History.restore(self.saved[step]), 1, 1.0
         return self.amend(rollbacks=(Rollback(step, self.history.head.id, {}),))
 
     def upload(self, keep=2, public=False, stated=True):
         shutil.rmtree(self.stage, ignore_errors=True)
         weights = torch.full((SIZE,), self.scale)
-        weights[:2] = torch.tensor([self.history.step, self.history.head.record.era])
+        weights[:2] = torch.tensor([self.history.step, self.history.head.record.epoch])
         shard = weights.view(torch.uint8)
         index = archive.Index(
             archive.FORMAT_VERSION, self.history.step, HASH, self.run.signed, self.history.save(), None, {}, {}
@@ -138,16 +138,16 @@ def publisher_of(root, ended=False, **settings):
     """Its replica is in doubt."""
 
     def save_copy(_):
-        raise SpoiltError("the weights may be ruined")
+        raise NonFiniteError("the weights may be ruined")
 
     args = AuxiliaryPeerArguments(repo_url=REPO, output_dir=root, **settings)
     folder, history = Folder(args), History.starting_with(make_step(member(A)))
-    participation = SimpleNamespace(
+    session = SimpleNamespace(
         replica=SimpleNamespace(run=make_run(), history=history, weights=True, in_doubt=True, save_copy=save_copy),
-        membership=SimpleNamespace(folder=folder, events=Events(folder.events), collab_args=CollaborativeArguments()),
-        engine=SimpleNamespace(ended=ended, overview=SimpleNamespace(held_out=None)),
+        bootstrap=SimpleNamespace(folder=folder, events=Events(folder.events), collab_args=CollaborativeArguments()),
+        engine=SimpleNamespace(ended=ended, status_tracker=SimpleNamespace(held_out=None)),
     )
-    return Publisher(args, None, participation)
+    return Publisher(args, None, session)
 
 
 def test_only_a_stated_limit_overrules_the_repositorys(tmp_path):

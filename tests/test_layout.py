@@ -10,16 +10,16 @@ import pytest
 from hivemind.averaging.allreduce import AllReduceRunner
 from hivemind.p2p import P2P, PeerID
 
+from potluck.peer.auth.keyring import load_key
 from potluck.peer.network import daemon
-from potluck.peer.network.exchange import Exchange
-from potluck.peer.network.gate import Gate
-from potluck.peer.storage.keyring import load_key
+from potluck.peer.network.allreduce import AllReduce
+from potluck.peer.network.transport import Transport
 from potluck.peer.tasks.registry import BUILT_IN
 from potluck.peer.tasks.settings import PLAIN_TASKS
 
 PEER = Path(__file__).parent.parent / "peer"
-LAYERS = ["errors", "startup", "hub_kernels", "settings", "protocol", "codecs", "storage", "network", "optimizer"]
-LAYERS += ["data", "tasks", "training"]
+LAYERS = ["errors", "startup", "hub_kernels", "config", "protocol", "compression", "storage", "telemetry", "checkpoint"]
+LAYERS += ["auth", "network", "admin", "runtime", "optim", "data", "tasks", "models", "training"]
 
 
 def imports_of(path):
@@ -29,8 +29,8 @@ def imports_of(path):
 
 
 def test_imports_go_one_way():
-    for path in PEER.glob("*/*.py"):
-        layer = path.parent.name
+    for path in PEER.glob("*/**/*.py"):
+        layer = path.relative_to(PEER).parts[0]
         for parts in (module.split(".") for module in imports_of(path)):
             assert parts[0] != "hivemind" or layer == "network", path
             if parts[0] == "potluck":
@@ -42,7 +42,11 @@ def test_recipes_use_only_the_public_interface_and_the_core_knows_none_of_them()
     for path in PEER.parent.glob("recipes/*/*.py"):
         allowed = ("potluck", "potluck.tasks", "potluck.commands", f"potluck.recipes.{path.parent.name}")
         assert {".".join(name.split(".")[:3]) for name in imports_of(path) if name.startswith("potluck")} <= {*allowed}
-    for path in (path for core in ("peer/**/*.py", "aux/**/*.py", "potluck/*.py") for path in PEER.parent.glob(core)):
+    for path in (
+        path
+        for core in ("peer/**/*.py", "aux/**/*.py", "potluck/*.py", "potluck/cli/*.py")
+        for path in PEER.parent.glob(core)
+    ):
         assert not re.search(r"\bglen\b|codeparrot|compressor|potluck\.recipes", path.read_text(), re.I), path
     assert set(PLAIN_TASKS) == set(BUILT_IN)
 
@@ -50,13 +54,13 @@ def test_recipes_use_only_the_public_interface_and_the_core_knows_none_of_them()
 @pytest.mark.parametrize(
     ("ours", "theirs", "name"),
     [
-        (Exchange, AllReduceRunner, "_ban_sender"),
-        (Exchange, AllReduceRunner, "_accumulate_parts_streaming"),
-        (Exchange, AllReduceRunner, "_generate_input_for_peer"),
-        (Exchange, AllReduceRunner, "_communicate_with_peer"),
-        (Gate, P2P, "_call_unary_protobuf_handler"),
-        (Gate, P2P, "_add_protobuf_unary_handler"),
-        (daemon._PeerGate, P2P, "_make_process_args"),
+        (AllReduce, AllReduceRunner, "_ban_sender"),
+        (AllReduce, AllReduceRunner, "_accumulate_parts_streaming"),
+        (AllReduce, AllReduceRunner, "_generate_input_for_peer"),
+        (AllReduce, AllReduceRunner, "_communicate_with_peer"),
+        (Transport, P2P, "_call_unary_protobuf_handler"),
+        (Transport, P2P, "_add_protobuf_unary_handler"),
+        (daemon._PeerTransport, P2P, "_make_process_args"),
     ],
 )
 def test_hivemind_still_calls_what_we_override(ours, theirs, name):
@@ -71,15 +75,15 @@ def test_hivemind_still_has_the_private_names_that_we_read(tmp_path):
     key = load_key(tmp_path / "key")
 
     async def start_and_kill():
-        gate = await Gate.create(identity_path=str(tmp_path / "key"), nat_port_map=False, auto_nat=False)
+        transport = await Transport.create(identity_path=str(tmp_path / "key"), nat_port_map=False, auto_nat=False)
         try:
-            assert str(gate.peer_id) == key.peer_id
-            assert str(gate._visible_maddrs[0]).startswith("/ip4/127.0.0.1/")
-            assert callable(gate._client.connect)
-            gate._child.kill()
-            await asyncio.wait_for(gate.wait_until_broken(), 30)
+            assert str(transport.peer_id) == key.peer_id
+            assert str(transport._visible_maddrs[0]).startswith("/ip4/127.0.0.1/")
+            assert callable(transport._client.connect)
+            transport._child.kill()
+            await asyncio.wait_for(transport.wait_until_broken(), 30)
         finally:
-            await gate.shutdown()
+            await transport.shutdown()
 
     asyncio.run(start_and_kill())
 

@@ -7,8 +7,8 @@ import torch
 from test_hardware import DEVICES, needs_gpu
 from transformers import AutoConfig
 
+from potluck.peer.models import loading
 from potluck.peer.tasks import losses, next_token, seq2seq
-from potluck.peer.training import models
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_a_decoders_loss_is_its_own_with_caps_scales_and_windows(small_chunks, k
     }
     sizes = tiny.CONFIGS["llama"] | {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 16}
     task, config = tiny.task(seq_length=24), AutoConfig.for_model(kind, **sizes | own.get(kind, {}))
-    assert_is_the_models_own_loss(task, models.new_model(task, config))
+    assert_is_the_models_own_loss(task, loading.new_model(task, config))
 
 
 @pytest.mark.parametrize("kind", seq2seq.PLAIN_LOSSES)
@@ -91,7 +91,7 @@ def test_an_encoder_decoders_loss_is_its_own(small_chunks, kind):
     if "t5" not in kind:
         each = {"layers": 1, "ffn_dim": 32, "attention_heads": 2}
         sizes = sizes | {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in each.items()}
-    assert_is_the_models_own_loss(task, models.new_model(task, AutoConfig.for_model(kind, **sizes)))
+    assert_is_the_models_own_loss(task, loading.new_model(task, AutoConfig.for_model(kind, **sizes)))
 
 
 @pytest.mark.parametrize("kind", ["bert", "albert", "distilbert"])

@@ -18,10 +18,10 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from potluck import UsageError
 from potluck.peer.errors import PotluckError
-from potluck.peer.optimizer.tensors import ModelTensors, shared_tensors, trainable_in
-from potluck.peer.training import models, notes, reopening
+from potluck.peer.models import export_metadata, loading, reopening
+from potluck.peer.models.factory import ModelFactory, loaded
+from potluck.peer.optim.tensors import ModelTensors, shared_tensors, trainable_in
 from potluck.peer.training.balancing import training_loss
-from potluck.peer.training.blueprint import Blueprint, loaded
 
 IDS = torch.tensor([[6, 10, 7, 11, 8]])
 
@@ -38,7 +38,7 @@ def run_on(folder, base, **settings):
 
 
 def joiner(run, **settings):
-    blueprint = Blueprint(run.blueprint.args.changed(**settings), run.blueprint.run_files, run.blueprint.cache)
+    blueprint = ModelFactory(run.blueprint.args.changed(**settings), run.blueprint.run_files, run.blueprint.cache)
     return loaded(blueprint.model(), shared_tensors(run.model))
 
 
@@ -65,7 +65,7 @@ def assert_exports_agree(run, **for_peft):
     expected, holder = joiner(run, precision="float32").eval()(**batch).logits, run.blueprint.holder()
     assert len({ModelTensors.of(each, run.blueprint.frozen_name).spec for each in (run.model, holder)}) == 1
     run.model = loaded(holder, shared_tensors(run.model))
-    args = notes.settings_of(folder := run.export(), {"precision": "float32"})
+    args = export_metadata.settings_of(folder := run.export(), {"precision": "float32"})
     opened = [reopening.reopen(folder, args)[1]]
     if run.task.args.lora_r:
         with_peft = getattr(peft, f"AutoPeft{opener.__name__[4:]}", peft.AutoPeftModel)
@@ -201,7 +201,7 @@ def test_a_quantised_model_on_the_hub_is_refused_before_its_weights_are_download
     ],
 )
 def test_what_is_no_part_of_the_function_is_left_out(tmp_path, monkeypatch, name, task, told):
-    monkeypatch.setattr("potluck.peer.storage.events.logger.warning", lambda _, text: said.append(text))
+    monkeypatch.setattr("potluck.peer.telemetry.events.logger.warning", lambda _, text: said.append(text))
     original, said = built("llama", num_nextn_predict_layers=1), []
     run = run_on(tmp_path, edited(tmp_path / "base", original, with_tensor(name)), task=task)
     assert torch.equal(run.model.model(IDS)[0], original.model(IDS)[0])
@@ -390,7 +390,7 @@ def test_a_cached_model_needs_no_hub(tmp_path, hub, cut_off, lora_r):
     hub.requests.clear()
     run = run_on(tmp_path, name, lora_r=lora_r)
     assert run.blueprint.frozen == online
-    args = notes.settings_of(folder := run.export(), {})
+    args = export_metadata.settings_of(folder := run.export(), {})
     for model in (run.model, joiner(run, model_name_or_path=None), reopening.reopen(folder, args)[1]):
         assert torch.equal(model(IDS).logits, original(IDS).logits)
     if lora_r:
@@ -400,7 +400,7 @@ def test_a_cached_model_needs_no_hub(tmp_path, hub, cut_off, lora_r):
 
 def test_a_model_that_is_not_cached_is_named(tmp_path, hub, cut_off):
     tiny.pretrained(tmp_path / "base", built("llama"))
-    models.load_config(name := publish(hub, tmp_path / "base"))
+    loading.load_config(name := publish(hub, tmp_path / "base"))
     cut_off()
     why = "is not in the Hugging Face cache, .*(HF_HUB_OFFLINE is set|the Hub cannot be reached)"
     with pytest.raises(PotluckError, match=f"lab/unseen {why}"):

@@ -10,15 +10,15 @@ from hivemind.p2p import ServicerBase
 from runs import KEYS, A, make_run, make_step, member
 
 from potluck import HFTrainerArguments
-from potluck.peer.network.directory import Directory
-from potluck.peer.network.gate import RefusedError
+from potluck.peer.errors import RefusedError
+from potluck.peer.network.dht import Dht
 from potluck.peer.network.service import Service
-from potluck.peer.optimizer import algorithms
-from potluck.peer.optimizer.inner import Inner
+from potluck.peer.optim import algorithms
+from potluck.peer.optim.inner import Inner
 from potluck.peer.protocol import messages
 from potluck.peer.protocol.signing import verify
 
-TAGS = {"Standing", "Directive", "Committed", "NotLeading", "NoPlace", "Twin", "Status", "Ping", "Pursuing"}
+TAGS = {"Heartbeat", "RoundState", "Committed", "NotLeading", "NoPlace", "Twin", "Status", "Ping", "CatchUpProgress"}
 TAGS |= {"AskRoster", "AskSummary", "DialBack", "AskManifest", "AskId", "AskEvidence", "Announce"}
 TAGS |= {"WantFile", "WantSnapshot", "WantStep", "WantShard", "AskSnapshots"}
 
@@ -32,9 +32,9 @@ def renamed(kind):
 )
 def test_signatures_keep_their_purposes(purpose, value):
     kind = renamed(type(value))
-    signed = KEYS[0].seal(kind(*msgspec.structs.astuple(value)))
+    signed = KEYS[0].sign_value(kind(*msgspec.structs.astuple(value)))
     assert verify(signed.key, purpose, signed.payload.encode(), signed.signature)
-    assert signed == KEYS[0].seal(value)
+    assert signed == KEYS[0].sign_value(value)
     assert isinstance(signed.open(kind), kind)
 
 
@@ -53,7 +53,7 @@ def test_messages_keep_their_tags():
 
 
 def test_the_dht_keeps_its_keys():
-    keys = [Directory(None, "run")._key(renamed(kind)) for kind in (messages.Presence, messages.Metrics)]
+    keys = [Dht(None, "run")._key(renamed(kind)) for kind in (messages.Presence, messages.Metrics)]
     assert keys == ["run.presence", "run.metrics"]
 
 

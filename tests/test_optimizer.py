@@ -15,12 +15,12 @@ from swarm import LOOPBACK, wait_until
 from toy import Toy, loss_at
 
 from potluck import CollaborativeArguments, CollaborativeOptimizer, TrainingPeerArguments, UpdateArguments, UsageError
+from potluck.peer.admin.commands import Admin
+from potluck.peer.checkpoint import archive
+from potluck.peer.checkpoint.archive import Archive
 from potluck.peer.errors import PotluckError
-from potluck.peer.optimizer import device, gradients, packing, saving
-from potluck.peer.optimizer.collaborative import MOST_BAD_BATCHES
-from potluck.peer.optimizer.steering import Steering
-from potluck.peer.storage import archive
-from potluck.peer.storage.archive import Archive
+from potluck.peer.optim import device, gradients, packing, saving
+from potluck.peer.optim.collaborative import MOST_BAD_BATCHES
 
 
 @pytest.fixture(autouse=True)
@@ -223,11 +223,11 @@ def test_a_diverged_run_is_rolled_back_with_default_settings(tmp_path):
         collaborate(model, tmp_path, explosive) as optimizer,
     ):
         train(model, optimizer, 20)
-    steering = Steering(TrainingPeerArguments(output_dir=tmp_path))
-    steering.amend({"learning_rate": 1e-2}, None, [])
+    admin = Admin(TrainingPeerArguments(output_dir=tmp_path))
+    admin.amend({"learning_rate": 1e-2}, None, [])
     for _ in range(2):
-        assert "next starts" in steering.roll_back(0)
-    assert sum(rollback.credit.get("founder", 0) for rollback in steering.run.manifest.rollbacks) == 8
+        assert "next starts" in admin.roll_back(0)
+    assert sum(rollback.credit.get("founder", 0) for rollback in admin.run.manifest.rollbacks) == 8
 
     with collaborate(model := Toy(), tmp_path, explosive) as optimizer:
         assert optimizer.global_step == 0
@@ -288,22 +288,22 @@ def test_a_slow_disk_does_not_stop_training_and_a_backup_is_of_its_own_step(tmp_
 def test_weights_in_doubt_are_not_published_and_displace_no_checkpoint(tmp_path):
     model, peer = Toy(), {"backup_every_steps": 1, "save_total_limit": 1}
     with collaborate(model, tmp_path, peer=peer) as optimizer:
-        Steering(TrainingPeerArguments(output_dir=tmp_path)).amend({"learning_rate": 0.1}, 32, [], force=True)
+        Admin(TrainingPeerArguments(output_dir=tmp_path)).amend({"learning_rate": 0.1}, 32, [], force=True)
         train(model, optimizer, 2 * 32)
-        with optimizer.participation.engine.turn, pytest.raises(saving.SpoiltError, match="step 32 may be ruined"):
-            optimizer.participation.replica.save_copy(tmp_path / "upload.zip")
+        with optimizer.session.engine.turn, pytest.raises(saving.NonFiniteError, match="step 32 may be ruined"):
+            optimizer.session.replica.save_copy(tmp_path / "upload.zip")
     kept = [tmp_path / name for name in ("journal/earlier.zip", "journal/snapshot.zip", "state.step-31.zip")]
     assert [Archive.open(path).history.step for path in kept] == [0, 32, 31]
 
 
 def test_a_large_models_frequent_snapshots_leave_a_recent_one_to_roll_back_to(tmp_path, monkeypatch):
-    monkeypatch.setattr("potluck.peer.optimizer.replica.steps_kept", lambda *_: 4)
-    monkeypatch.setattr("potluck.peer.optimizer.replica._MOST_TIME_LOST", 1e9)
+    monkeypatch.setattr("potluck.peer.optim.replica.steps_kept", lambda *_: 4)
+    monkeypatch.setattr("potluck.peer.optim.replica._MOST_TIME_LOST", 1e9)
     with collaborate(model := Toy(), tmp_path) as optimizer:
         for _ in range(13):
             train(model, optimizer, 2)
-            with optimizer.participation.engine.turn:
-                optimizer.participation.replica.finish_saves()
+            with optimizer.session.engine.turn:
+                optimizer.session.replica.finish_saves()
     kept = [tmp_path / "journal" / name for name in ("earlier.zip", "snapshot.zip")]
     assert [Archive.open(path).history.step for path in kept] == [8, 12]
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import tiny
 
-from potluck import CollaborativeArguments, TrainingPeerArguments, UsageError, doctor
-from potluck.cli import read_command
+from potluck import CollaborativeArguments, TrainingPeerArguments, UsageError
+from potluck.cli import doctor, read_command
+from potluck.peer.config.bundled import CONFIGS
 from potluck.peer.data.records import Reader
-from potluck.peer.optimizer.advice import Adviser, RoundTimes
-from potluck.peer.optimizer.timing import Occupancy
-from potluck.peer.settings.bundled import CONFIGS
+from potluck.peer.optim.timing import Occupancy
+from potluck.peer.tasks.datasets import shelf_of
 from potluck.peer.tasks.registry import refuse_idle_settings
-from potluck.peer.training.data import shelf_of
+from potluck.peer.telemetry.hints import Hints, RoundTimes
 from potluck.peer.training.plan import Plan
 
 HOME = "--peers 4 --bandwidth 20 --samples_per_second 4 --target_batch_size 80"
@@ -147,8 +147,8 @@ def test_the_doctor_reads_a_members_own_data_without_knowing_the_task(tmp_path):
 
 
 def advice(rounds, **rules):
-    adviser, rules = Adviser(), CollaborativeArguments(**rules).settled()
-    said = (adviser.consider(RoundTimes(20.0 * n, 20.0, *times), rules, 100) for n, times in enumerate(rounds))
+    hints, rules = Hints(), CollaborativeArguments(**rules).settled()
+    said = (hints.consider(RoundTimes(20.0 * n, 20.0, *times), rules, 100) for n, times in enumerate(rounds))
     return list(filter(None, said))
 
 

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from runs import KEYS, A, B, C, D, make_run, make_step, member
 
 from potluck import CollaborativeArguments, UpdateArguments, UsageError
+from potluck.peer.auth.admission import Credentials
 from potluck.peer.errors import DamagedError
-from potluck.peer.network.directory import OwnerValidator
+from potluck.peer.network.dht import OwnerValidator
 from potluck.peer.protocol import spans
-from potluck.peer.protocol.admission import Credentials
 from potluck.peer.protocol.election import elect
 from potluck.peer.protocol.forks import Claim, choose
 from potluck.peer.protocol.history import History, Step, Work
@@ -21,7 +21,7 @@ from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import lr_factor
 from potluck.peer.protocol.messages import Profile, Status
 from potluck.peer.protocol.pacing import refresh_delay
-from potluck.peer.protocol.screening import objections
+from potluck.peer.protocol.validation import objections
 
 
 @given(st.sets(st.integers(0, 40)), st.sets(st.integers(0, 40)), st.integers(0, 50))
@@ -50,17 +50,19 @@ def test_the_branch_with_more_trainers_wins_and_then_the_one_with_more_samples()
         assert not follows(winner, loser)
 
 
-def follows(ours, theirs, company=0, evidence=None):
+def follows(ours, theirs, active_trainers=0, evidence=None):
     claim = Claim.examine(ours, A, theirs.step, 3, evidence or theirs.evidence_since(3), None)
-    return choose(ours, [claim], company) is not None
+    return choose(ours, [claim], active_trainers) is not None
 
 
 def test_one_peers_longer_history_does_not_move_a_working_majority():
     trunk = grown(History.starting_with(make_step(member(A))), 3, member(A, 1), member(B, 1), member(C, 1))
     alone = grown(trunk, 100, member(A, 1))
-    assert follows(trunk, alone, company=1)
-    assert not follows(trunk, alone, company=2)
-    assert follows(grown(trunk, 5, member(B, 1), member(C)), alone, company=2), "an idle trainer kept the fork open"
+    assert follows(trunk, alone, active_trainers=1)
+    assert not follows(trunk, alone, active_trainers=2)
+    assert follows(grown(trunk, 5, member(B, 1), member(C)), alone, active_trainers=2), (
+        "an idle trainer kept the fork open"
+    )
     ours = grown(trunk, 2, member(B, 1), member(C, 1))
     copied = ours.evidence_since(3).proofs
     invented = {peer: replace(proof, step=50, parent="f" * 64) for peer, proof in copied.items()}
@@ -112,7 +114,7 @@ def test_a_history_takes_only_signed_records_that_follow_it():
     with pytest.raises(DamagedError, match="false signature"):
         Step.open(replace(history.head.signed, payload=history.head.signed.payload.replace("80", "81")))
     with pytest.raises(DamagedError, match="not signed by its leader"):
-        Step.open(KEYS[1].seal(history.head.record))
+        Step.open(KEYS[1].sign_value(history.head.record))
     with pytest.raises(DamagedError, match="chain"):
         History.restore(replace(history.save(), recent=history.save().recent[::2]))
 

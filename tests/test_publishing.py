@@ -18,9 +18,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from wandb.proto.wandb_internal_pb2 import Record
 
 from potluck import UsageError
-from potluck.aux.card import card
-from potluck.aux.chronicle import opened
-from potluck.aux.repository import repo_id_of
+from potluck.aux.hub.card import card
+from potluck.aux.hub.repository import repo_id_of
+from potluck.aux.metrics_store import opened
 from potluck.peer.protocol.forks import supersedes
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.manifest import Rollback, Run
@@ -224,8 +224,10 @@ def history_of(*steps):
 def test_only_what_the_fork_rule_prefers_replaces_a_checkpoint():
     both, alone = [member(A, 1), member(B, 1)], [member(A, 100)]
     run, trunk = make_run(), history_of(both)
-    amended = Run.open(KEYS[0].seal(replace(run.manifest, revision=1)))
-    rolled_back = Run.open(KEYS[0].seal(replace(run.manifest, revision=2, rollbacks=(Rollback(1, trunk.head.id, {}),))))
+    amended = Run.open(KEYS[0].sign_value(replace(run.manifest, revision=1)))
+    rolled_back = Run.open(
+        KEYS[0].sign_value(replace(run.manifest, revision=2, rollbacks=(Rollback(1, trunk.head.id, {}),)))
+    )
     order = [(run, trunk), (run, history_of(both, *[alone] * 9)), (run, history_of(both, both, both))]
     order += [(amended, order[-1][1]), (rolled_back, trunk)]
     for place, checkpoint in enumerate(order):

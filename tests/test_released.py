@@ -18,7 +18,7 @@ from alone import command
 from safetensors.torch import load, load_file
 from swarm import LOOPBACK, POTLUCK, positions, wait_until
 
-from potluck.peer.storage.archive import Archive
+from potluck.peer.checkpoint.archive import Archive
 
 pytestmark = pytest.mark.swarm
 

@@ -5,10 +5,10 @@ import itertools
 import pytest
 from runs import HASH, A, B, C, D, make_run, make_step, member
 
-from potluck.peer.network.exchange import share_out
+from potluck.peer.network.allreduce import share_out
 from potluck.peer.protocol import spans
 from potluck.peer.protocol.history import History, Work
-from potluck.peer.protocol.messages import Fingerprint, Offer, Outcome, Profile, Standing
+from potluck.peer.protocol.messages import Fingerprint, Heartbeat, Offer, Outcome, Profile
 from potluck.peer.protocol.round import Round
 
 TRAINER, CLIENT = Profile(True, True, False, 100), Profile(True, False, False, 100)
@@ -38,7 +38,7 @@ class Table:
     def say(self, peer, **fields):
         known = {"attempt": self.round.attempt, "phase": self.round.phase, "ready": True} | fields
         profile = self.profiles.get(peer, TRAINER)
-        self.round.hear(peer, Standing(next(self._serials), 0, self.round.parent.id, profile, 1, **known), self.now)
+        self.round.hear(peer, Heartbeat(next(self._serials), 0, self.round.parent.id, profile, 1, **known), self.now)
 
     def offer(self, peer, samples, offset=0.0, positions=(), norm=1.0):
         work = Work(1, samples, samples, None, positions, 1, norm) if samples else None
@@ -57,8 +57,8 @@ class Table:
 
     @property
     def group(self):
-        self.say(A, phase="cutting")
-        return {member.peer: member for member in self.round.directive_for(A, 0).group}
+        self.say(A, phase="preparing")
+        return {member.peer: member for member in self.round.round_state_for(A, 0).group}
 
 
 def test_a_round_closes_when_all_are_in_and_commits_on_one_result():
@@ -68,7 +68,7 @@ def test_a_round_closes_when_all_are_in_and_commits_on_one_result():
     assert table.round.phase == "collecting"
     table.say(C, samples=1)
     for peer in (A, B, C):
-        assert table.round.phase == "cutting"
+        assert table.round.phase == "preparing"
         table.offer(peer, 5)
     for peer in (A, B, C):
         assert table.round.record is None
@@ -83,7 +83,7 @@ def test_a_straggler_is_waited_for_until_averaging_expiration():
     table.offer(B, 1)
     table.say(C)
     table.wait(14.9)
-    assert table.round.phase == "cutting"
+    assert table.round.phase == "preparing"
     table.wait(0.2)
     assert table.group[C].late
     assert table.group[C].work is None
@@ -96,7 +96,7 @@ def test_a_straggler_counts_again_once_its_loop_shows_life():
     table.say(A, samples=10)
     assert table.round.phase == "collecting"
     table.say(A, samples=10, beats=1)
-    assert table.round.phase == "cutting"
+    assert table.round.phase == "preparing"
 
 
 def test_a_repaired_member_counts_again():
@@ -104,9 +104,9 @@ def test_a_repaired_member_counts_again():
     table.say(B, samples=10)
     table.offer(A, 0)
     table.offer(B, 10, offset=1)
-    assert (table.round.phase, table.round.directive_for(B, 0).repair_from) == ("collecting", A)
+    assert (table.round.phase, table.round.round_state_for(B, 0).repair_from) == ("collecting", A)
     table.say(B, samples=10, attempt="", phase=None)
-    assert (table.round.phase, table.round.directive_for(B, 0).repair_from) == ("cutting", None)
+    assert (table.round.phase, table.round.round_state_for(B, 0).repair_from) == ("preparing", None)
 
 
 def test_a_new_leader_hears_every_claim_before_it_deals():
@@ -114,7 +114,7 @@ def test_a_new_leader_hears_every_claim_before_it_deals():
     table.say(B, need=4)
     table.say(C, need=4, lease=((0, 4),))
     table.say(B, need=4)
-    assert [table.round.directive_for(peer, 0).lease for peer in (B, C)] == [((4, 8),), ((0, 4),)]
+    assert [table.round.round_state_for(peer, 0).lease for peer in (B, C)] == [((4, 8),), ((0, 4),)]
 
 
 def test_a_member_that_leaves_is_not_waited_for():
@@ -149,7 +149,7 @@ def test_a_failed_exchange_commits_nothing(fault):
         "restarted": lambda: table.say(C, attempt="", phase=None),
     }[fault]()
     assert (table.round.record, table.round.attempt) == (None, "r-1")
-    assert table.round.directive_for(A, 0).last_failure
+    assert table.round.round_state_for(A, 0).last_failure
 
 
 def test_a_reducer_that_cannot_be_dialled_gets_no_share_next_time():
@@ -174,7 +174,7 @@ def test_a_replica_that_has_drifted_is_left_out_even_if_it_leads(sync, offset, r
     for peer in (A, B, C):
         table.offer(peer, 10, offset if peer == A else 0)
     assert (table.group[A].work is None) == repaired
-    assert table.round.directive_for(A, 0).repair_from == (B if repaired else None)
+    assert table.round.round_state_for(A, 0).repair_from == (B if repaired else None)
 
 
 def test_positions_without_a_sample_are_not_dealt_and_nobody_can_use_the_order_up():
@@ -184,7 +184,7 @@ def test_positions_without_a_sample_are_not_dealt_and_nobody_can_use_the_order_u
     table.say(A, need=10)
     table.say(A, need=10, lease=((0, 10),), gaps=((6, 100),))
     table.say(B, need=3, gaps=((1000, spans.END),))
-    assert [table.round.directive_for(peer, 0).lease for peer in (A, B)] == [((0, 6), (100, 110)), ((110, 113),)]
+    assert [table.round.round_state_for(peer, 0).lease for peer in (A, B)] == [((0, 6), (100, 110)), ((110, 113),)]
     table.start_exchange()
     for peer, gaps in ((A, ((6, 100),)), (B, ((1000, spans.END),)), (C, ())):
         table.say(peer, gaps=gaps, outcome=Outcome(result=HASH))
@@ -196,11 +196,11 @@ def test_leases_are_disjoint_and_a_lost_members_samples_are_dealt_again():
     table.say(A, need=10)
     table.say(B, need=10, lease=((5, 12),))  # from a leader before this one, and partly dealt again since
     table.say(C, need=4)
-    leases = [table.round.directive_for(peer, 0).lease for peer in (A, B, C)]
+    leases = [table.round.round_state_for(peer, 0).lease for peer in (A, B, C)]
     assert leases == [((0, 10),), ((10, 22),), ((22, 26),)]
     table.round.lose(B, 0)
     table.say(D, need=3)
-    assert table.round.directive_for(D, 0).lease == ((10, 13),)
+    assert table.round.round_state_for(D, 0).lease == ((10, 13),)
 
     table.say(A, samples=10)
     for peer, positions in ((A, ((0, 8),)), (C, ((22, 24),)), (D, ())):
@@ -241,17 +241,17 @@ def test_two_members_that_cannot_reach_each_other_both_stay():
 def test_a_leader_whose_results_are_the_odd_ones_finds_itself_unfit():
     table = Table()
     for _ in range(4):
-        assert not table.round.conduct.leader_is_unfit
+        assert not table.round.reputation.leader_is_unfit
         table.start_exchange()
         for peer in (A, B, C):
             table.say(peer, outcome=Outcome(result="1" * 64 if peer == A else HASH))
-    assert table.round.conduct.leader_is_unfit
+    assert table.round.reputation.leader_is_unfit
 
 
 def test_a_bar_does_not_stop_a_run_that_needs_the_barred():
     table = Table(min_trainers=3).start_exchange()
     table.say(B, outcome=Outcome(failure="no", other=C, fault="contribution"))
-    assert table.round.directive_for(C, 0).rejected
+    assert table.round.round_state_for(C, 0).rejected
     assert table.start_exchange().group[C].work
 
 
@@ -263,7 +263,7 @@ def test_a_lone_trainer_is_believed_in_the_end_within_reason(norm, believed):
         if table.round.phase != "exchanging":
             table.say(A, samples=10)
             table.offer(A, 10, norm=norm)
-    assert table.round.conduct.rejections[A] > 1
+    assert table.round.reputation.rejections[A] > 1
     assert (table.round.phase == "exchanging") == believed
 
 
@@ -279,7 +279,7 @@ def test_a_lone_trainer_is_believed_in_the_end_within_reason(norm, believed):
 )
 def test_only_a_lone_trainer_waits_for_a_peer_that_falls_behind_and_not_for_ever(trainers, lag, release, waits):
     table = Table(dict.fromkeys(trainers, TRAINER))
-    table.round.hear_pursuer(D, table.round.parent.record.step - lag, table.now)
+    table.round.hear_catching_up(D, table.round.parent.record.step - lag, table.now)
     table.say(A, samples=10)
     table.say(D, ready=False)
     assert (table.round.phase == "collecting") == waits
@@ -289,9 +289,9 @@ def test_only_a_lone_trainer_waits_for_a_peer_that_falls_behind_and_not_for_ever
         table.wait(16)
     elif release == "dawdles":
         for _ in range(121):
-            table.round.hear_pursuer(D, table.round.parent.record.step, table.now)
+            table.round.hear_catching_up(D, table.round.parent.record.step, table.now)
             table.wait(10)
-    assert table.round.phase == "cutting"
+    assert table.round.phase == "preparing"
 
 
 def test_the_deadline_bounds_a_trainers_silence_and_not_its_encoding():
@@ -302,11 +302,11 @@ def test_the_deadline_bounds_a_trainers_silence_and_not_its_encoding():
     for ticks in range(1, 10):
         table.wait(10)
         table.say(B, samples=5, ticks=ticks)
-    assert table.round.phase == "cutting"
+    assert table.round.phase == "preparing"
     table.wait(16)
-    directive = table.round.directive_for(A, table.now)
-    assert directive.phase == "collecting"
-    assert f"5 of 10 samples, from 1 of at least 1 trainers: {B} made no offer in 15 s" in directive.last_failure
+    round_state = table.round.round_state_for(A, table.now)
+    assert round_state.phase == "collecting"
+    assert f"5 of 10 samples, from 1 of at least 1 trainers: {B} made no offer in 15 s" in round_state.last_failure
 
 
 def test_ticking_without_end_does_not_hold_a_round_for_ever():
@@ -324,4 +324,4 @@ def test_ticking_without_end_does_not_hold_a_round_for_ever():
 def test_a_kept_contribution_is_counted_on_if_it_is_enough(prepared, counted):
     table = Table({A: TRAINER})
     table.say(A, samples=14, prepared=prepared)
-    assert table.round.directive_for(A, 0).counted == counted
+    assert table.round.round_state_for(A, 0).counted == counted

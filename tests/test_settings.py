@@ -7,8 +7,8 @@ import pytest
 
 from potluck import CollaborativeArguments, TrainingPeerArguments, UsageError
 from potluck.cli import COMMANDS, read_command
+from potluck.peer.config.parsing import ALL_SETTINGS
 from potluck.peer.data.corpus import Corpus
-from potluck.peer.settings.parsing import ALL_SETTINGS
 from potluck.peer.training.plan import Plan
 
 ROOT = Path(__file__).parent.parent

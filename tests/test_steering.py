@@ -7,10 +7,10 @@ from runs import KEYS, make_run
 from transformers import TrainingArguments, get_scheduler
 
 from potluck import CollaborativeArguments, HFTrainerArguments, UpdateArguments, UsageError
+from potluck.peer.config.schedule import Schedule, check_decay
 from potluck.peer.protocol.changes import Change
 from potluck.peer.protocol.manifest import Amendment, GroupSpec, OptimizerSpec, Run, lr_factor
-from potluck.peer.settings.schedule import Schedule, check_decay
-from potluck.peer.training import trainer
+from potluck.peer.training import hf_trainer
 
 TINY_LM = {"lr_scheduler_type": "linear", "warmup_steps": 10, "total_steps": 200, "target_batch_size": 72}
 
@@ -18,7 +18,7 @@ TINY_LM = {"lr_scheduler_type": "linear", "warmup_steps": 10, "total_steps": 200
 def founded(rate=6e-3, **settings):
     manifest, optimizer = make_run().manifest, OptimizerSpec("SGD", (GroupSpec((), {"lr": rate}),))
     return Run.open(
-        KEYS[0].seal(replace(manifest, settings=manifest.settings | TINY_LM | settings, optimizer=optimizer))
+        KEYS[0].sign_value(replace(manifest, settings=manifest.settings | TINY_LM | settings, optimizer=optimizer))
     )
 
 
@@ -43,8 +43,8 @@ def change(run, now=41, **settings):
 def test_schedules_are_those_of_transformers(tmp_path, kind, kwargs):
     args = TrainingArguments(tmp_path, lr_scheduler_type=kind, lr_scheduler_kwargs=kwargs, max_steps=30, warmup_steps=4)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.25)
-    trainer._check_arguments(args)
-    update = trainer._update_arguments(args, 100, 10, None, optimizer.defaults)
+    hf_trainer._check_arguments(args)
+    update = hf_trainer._update_arguments(args, 100, 10, None, optimizer.defaults)
     check_decay(update)
     theirs = get_scheduler(kind, optimizer, 4, 30, kwargs).lr_lambdas[0]
     expected = [*map(theirs, range(1, 5)), *map(theirs, range(4, 30))]  # our warm-up wastes no step on a rate of 0

@@ -16,9 +16,9 @@ from hivemind.proto import averaging_pb2
 from msgspec import msgpack
 from swarm import POTLUCK, Peer, assert_one_history
 
+from potluck.peer.checkpoint.archive import Archive
 from potluck.peer.network.service import Service
 from potluck.peer.protocol.messages import AskManifest, Hello, WantSnapshot
-from potluck.peer.storage.archive import Archive
 
 pytestmark = pytest.mark.swarm
 

@@ -15,8 +15,8 @@ import torch
 from swarm import LOOPBACK, POTLUCK, assert_one_history, is_running, wait_until
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from potluck.peer.optimizer.packing import read_section
-from potluck.peer.storage.archive import Archive
+from potluck.peer.checkpoint.archive import Archive
+from potluck.peer.optim.packing import read_section
 
 pytestmark = pytest.mark.swarm
 

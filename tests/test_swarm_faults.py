@@ -7,7 +7,7 @@ import pytest
 from hosts import Hosts
 from swarm import FAULTY, assert_one_history, needs, wait_until
 
-from potluck.peer.storage.archive import Archive
+from potluck.peer.checkpoint.archive import Archive
 
 pytestmark = [pytest.mark.swarm, pytest.mark.slow]
 
@@ -25,7 +25,7 @@ def together(witness, count, since):
     [
         (
             "gradients",
-            [("member", "kill", "reducing"), ("leader", "freeze", "cutting"), ("leader", "kill", "committed")],
+            [("member", "kill", "reducing"), ("leader", "freeze", "preparing"), ("leader", "kill", "committed")],
         ),
         ("local", [("aux", "freeze", "exchanging"), ("leader", "kill", "exchanged")]),
     ],

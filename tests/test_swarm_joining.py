@@ -10,16 +10,16 @@ import pytest
 from runs import A
 from swarm import FAULTY, LOOPBACK, assert_one_history
 
+from potluck.peer.auth.admission import Credentials
+from potluck.peer.auth.keyring import load_key
+from potluck.peer.checkpoint.archive import Archive
+from potluck.peer.config.multiaddrs import split_peer, tcp_endpoint
 from potluck.peer.network.addresses import AddressBook
-from potluck.peer.network.directory import Directory
-from potluck.peer.network.gate import Gate
+from potluck.peer.network.dht import Dht
 from potluck.peer.network.service import Service
-from potluck.peer.protocol.admission import Credentials
+from potluck.peer.network.transport import Transport
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.messages import AskSnapshots, Parcel, Presence, Snapshots, WantSnapshot
-from potluck.peer.settings.multiaddrs import split_peer, tcp_endpoint
-from potluck.peer.storage.archive import Archive
-from potluck.peer.storage.keyring import load_key
 
 pytestmark = [pytest.mark.swarm, pytest.mark.slow]
 
@@ -31,23 +31,23 @@ async def guest_of(host, folder):
     book, (address, peer) = AddressBook(folder / "addresses"), split_peer(host.address["initial_peers"][0])
     book.initial[peer] = (address,)
     quiet = {"nat_port_map": False, "auto_nat": False, "check_if_identity_free": False}
-    gate = await Gate.create(identity_path=str(folder / "key"), host_maddrs=LOOPBACK, **quiet)
+    transport = await Transport.create(identity_path=str(folder / "key"), host_maddrs=LOOPBACK, **quiet)
     try:
-        await gate.open_gate(Credentials(key.peer_id, Invite.parse(host.address["invite"]), run, "0"), book)
-        yield gate, key, run, peer
+        await transport.open_transport(Credentials(key.peer_id, Invite.parse(host.address["invite"]), run, "0"), book)
+        yield transport, key, run, peer
     finally:
-        await gate.shutdown()
-    await gate._child.wait()
+        await transport.shutdown()
+    await transport._child.wait()
 
 
 async def come_and_go(host, folder):
     """Enters the run and its DHT, and leaves behind a port that never answers, as a home router does."""
-    async with guest_of(host, folder) as (gate, key, run, peer):
-        directory = await Directory.create(gate, key, run, client_mode=False)
-        await directory.introduce(peer)
-        await directory.publish(Presence(gate.addresses, 0), 600)  # false if the DHT has passed it on already
-        assert peer in gate.admitted
-    return tcp_endpoint(gate.addresses[0])
+    async with guest_of(host, folder) as (transport, key, run, peer):
+        dht = await Dht.create(transport, key, run, client_mode=False)
+        await dht.introduce(peer)
+        await dht.publish(Presence(transport.addresses, 0), 600)  # false if the DHT has passed it on already
+        assert peer in transport.admitted
+    return tcp_endpoint(transport.addresses[0])
 
 
 def test_joiners_arrive_together_through_an_old_and_slow_peer(swarm):
@@ -89,8 +89,8 @@ def test_a_member_cannot_make_a_donor_write_snapshots_without_end(swarm):
     first = swarm.script("first", rounds={"target_batch_size": 16}, seconds=0.05)
 
     async def ask_again_and_again():
-        async with guest_of(first, swarm.root / "guest") as (gate, _, _, peer):
-            service, answers, step = Service(gate, 10), [], 0
+        async with guest_of(first, swarm.root / "guest") as (transport, _, _, peer):
+            service, answers, step = Service(transport, 10), [], 0
             for _ in range(12):
                 step = max(step, (await service.ask(peer, AskSnapshots(), Snapshots, 10)).step) + 1
                 async with contextlib.aclosing(service.download(peer, WantSnapshot(step), 10, 10)) as chunks:

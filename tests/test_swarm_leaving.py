@@ -11,7 +11,7 @@ pytestmark = pytest.mark.swarm
 # A task's file is the one place where a test's code runs inside the command's own processes.
 TASK = """
 import sys
-from potluck.peer.storage import backups
+from potluck.peer.checkpoint import backups
 from potluck.peer.training import exports
 from potluck.tasks import CausalLM
 

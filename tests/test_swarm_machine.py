@@ -10,8 +10,8 @@ from swarm import is_running, wait_until
 from test_optimizer import collaborate, events, train
 from toy import Toy
 
+from potluck.peer.checkpoint.archive import Archive
 from potluck.peer.network import link
-from potluck.peer.storage.archive import Archive
 
 pytestmark = pytest.mark.swarm
 

@@ -8,7 +8,7 @@ from test_compression import SMALL
 from transformers import AutoModelForCausalLM
 
 from potluck import UsageError
-from potluck.peer.storage.archive import Archive
+from potluck.peer.checkpoint.archive import Archive
 
 pytestmark = [pytest.mark.swarm, pytest.mark.slow]
 

@@ -10,7 +10,7 @@ from swarm import wait_until
 from test_swarm_access import as_founder
 from transformers import AutoModelForCausalLM
 
-from potluck.peer.storage.folder import is_a_peers_file
+from potluck.peer.checkpoint.folder import is_a_peers_file
 
 pytestmark = [pytest.mark.swarm, pytest.mark.slow]
 

@@ -16,9 +16,9 @@ from swarm import LOOPBACK, assert_one_history, flags, is_running, positions, wa
 from test_data import publish
 from transformers import AutoModelForCausalLM
 
+from potluck.peer.checkpoint.archive import Archive
 from potluck.peer.data.order import SLOTS
-from potluck.peer.optimizer import algorithms
-from potluck.peer.storage.archive import Archive
+from potluck.peer.optim import algorithms
 
 pytestmark = pytest.mark.swarm
 

@@ -6,8 +6,8 @@ import time
 import pytest
 from swarm import FAULTY, assert_one_history, read_lines, wait_until
 
-from potluck.peer.storage.archive import Archive
-from potluck.peer.storage.download import PIECE_BYTES, Download
+from potluck.peer.checkpoint.archive import Archive
+from potluck.peer.checkpoint.download import PIECE_BYTES, Download
 
 pytestmark = [pytest.mark.swarm, pytest.mark.slow]
 

@@ -13,11 +13,11 @@ from transformers import MarianConfig, MarianMTModel
 
 from potluck import BasePeerArguments, HFTrainerArguments, UsageError
 from potluck.cli import read_command
-from potluck.peer.optimizer.tensors import ModelTensors, shared_tensors, trainable_in
+from potluck.peer.models import export_metadata, loading, reopening
+from potluck.peer.models.factory import ModelFactory, loaded
+from potluck.peer.models.sources import Sources
+from potluck.peer.optim.tensors import ModelTensors, shared_tensors, trainable_in
 from potluck.peer.tasks.registry import find_task
-from potluck.peer.training import models, notes, reopening
-from potluck.peer.training.blueprint import Blueprint, loaded
-from potluck.peer.training.sources import Sources
 
 
 def made(task, *records):
@@ -29,7 +29,7 @@ def test_the_causal_loss_is_transformers_own_and_counts_no_padding(kind):
     task = tiny.task(seq_length=16)
     batch = task.collate(made(task, {"text": "the red cat " * 7}))
     config = transformers.AutoConfig.for_model(kind, **tiny.CONFIGS["llama"], num_key_value_heads=2)
-    model = models.new_model(task, config)
+    model = loading.new_model(task, config)
     assert task.weight(batch) == 15 + 5
     torch.testing.assert_close(task.loss(model, batch), model(batch["input_ids"], labels=batch["labels"]).loss)
 
@@ -90,7 +90,7 @@ def found(tmp_path, **settings):
     sources = Sources.of(args, BasePeerArguments(), founding=True)
     data = tiny.write_rows(tmp_path / "data.jsonl", tiny.rows(40))
     shelf = tiny.shelf(tmp_path, dataset=[data], task=args.task)
-    blueprint = Blueprint.begun(args, sources, shelf, tmp_path / "run", tmp_path / "cache")
+    blueprint = ModelFactory.begun(args, sources, shelf, tmp_path / "run", tmp_path / "cache")
     return blueprint, blueprint.found(sources)
 
 
@@ -129,17 +129,19 @@ def test_adapters_are_all_that_is_shared_and_open_with_peft_or_merged(tmp_path, 
     assert all("lora_" in name or "modules_to_save" in name for name in shared)
     expected = loaded(model, shared).eval()(**batch).logits
 
-    other = Blueprint(blueprint.args.changed(seed=1), blueprint.run_files, blueprint.cache)  # nothing random is frozen
+    other = ModelFactory(
+        blueprint.args.changed(seed=1), blueprint.run_files, blueprint.cache
+    )  # nothing random is frozen
     assert torch.equal(loaded(other.model(), shared).eval()(**batch).logits, expected)
-    half = Blueprint(blueprint.args.changed(bf16=True), blueprint.run_files, blueprint.cache).model()
+    half = ModelFactory(blueprint.args.changed(bf16=True), blueprint.run_files, blueprint.cache).model()
     holder = loaded(blueprint.holder(), shared)
     assert {p.dtype for p in half.parameters() if not p.requires_grad} == {torch.bfloat16}
     assert all(p.is_meta != p.requires_grad for p in holder.parameters())
     assert len({ModelTensors.of(each, blueprint.frozen_name).spec for each in (model, half, holder)}) == 1
 
     blueprint.export(holder, folder := tmp_path / "model", stays_here=True)
-    (folder / notes.NAME).write_bytes(notes.describe(0, blueprint.args, None))
-    reopening.merge(folder, notes.settings_of(folder, {}), tmp_path / "merged")
+    (folder / export_metadata.NAME).write_bytes(export_metadata.describe(0, blueprint.args, None))
+    reopening.merge(folder, export_metadata.settings_of(folder, {}), tmp_path / "merged")
     opened = (
         peft.AutoPeftModel
         if task == "masked-lm"
@@ -163,8 +165,8 @@ def test_a_pretrained_classifier_keeps_the_order_of_its_labels(tmp_path):
 def test_every_block_starts_as_the_tokenizer_starts_an_input(tmp_path):
     tokenizer = tiny.tokenizer()
     tokenizer.bos_token = "[CLS]"
-    models.write_tokenizer(tokenizer, tmp_path)
-    samples = made(tiny.task(models.run_tokenizer(tmp_path), seq_length=3), {"text": "red cat blue fox"})
+    loading.write_tokenizer(tokenizer, tmp_path)
+    samples = made(tiny.task(loading.run_tokenizer(tmp_path), seq_length=3), {"text": "red cat blue fox"})
     assert [tokenizer.decode(sample["input_ids"]) for sample in samples] == [
         "[CLS] red cat",
         "[CLS] blue fox",
@@ -181,7 +183,7 @@ def test_frozen_weights_come_from_the_hub_or_a_copy_and_are_verified(tmp_path, h
     assert len(blueprint.frozen.hashes) > 2
 
     def joiner(own):
-        return Blueprint(blueprint.args.changed(model_name_or_path=own), blueprint.run_files, tmp_path / "c").model()
+        return ModelFactory(blueprint.args.changed(model_name_or_path=own), blueprint.run_files, tmp_path / "c").model()
 
     hub.public["lab/base"] = dict.fromkeys(hub.public["lab/base"], b"a later commit")
     assert torch.equal(joiner(None).lm_head.weight, model.lm_head.weight)

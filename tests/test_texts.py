@@ -9,12 +9,12 @@ import pytest
 import tiny
 
 from potluck import UsageError
+from potluck.peer.data.cache import DatasetCache
 from potluck.peer.data.sharing import Described, describe
-from potluck.peer.data.shelf import Shelf
-from potluck.peer.training import models
+from potluck.peer.models import loading
 from potluck.peer.training.samples import Samples
 
-BYTES = models.load_tokenizer("builtin:bytes")
+BYTES = loading.load_tokenizer("builtin:bytes")
 END = BYTES.eos_token_id
 
 
@@ -59,7 +59,7 @@ def test_an_end_of_text_token_in_a_text_ends_a_document():
 
 
 def test_documents_are_set_apart_by_a_tokenizer_with_no_end_token():
-    plain = models.load_tokenizer("builtin:bytes")
+    plain = loading.load_tokenizer("builtin:bytes")
     plain.eos_token = None
     (sample,) = made(tiny.task(plain), {"text": "a"}, {"text": "b<|endoftext|>c"})
     assert plain.decode(sample["input_ids"]) == "a\n\nb<|endoftext|>c\n\n"
@@ -122,7 +122,7 @@ def test_a_mixture_gives_each_data_set_its_share_also_to_those_it_is_sent_to(tmp
 
     described, paths = describe(samples.shelf, True, 0, tmp_path / "run")
     corpus = Described.within(described).corpus([path.name for path in paths], tmp_path / "run", None)
-    received = Shelf(corpus, samples.shelf.cutting, tmp_path / "other")
+    received = DatasetCache(corpus, samples.shelf.cutting, tmp_path / "other")
     assert received.digest == described["data_digest"] != samples.shelf.first.contents.digest
     assert Samples(samples.task, received, 42).first(100) == first[:100]
 

@@ -7,17 +7,17 @@ import msgspec
 import pytest
 from runs import HASH, A, make_run, make_step, member
 
+from potluck.peer.checkpoint.archive import FORMAT_VERSION, SHARD_BYTES, Archive, Index, write_archive
+from potluck.peer.checkpoint.download import PIECE_BYTES, Download
+from potluck.peer.checkpoint.snapshot import Listing, OpenSnapshot
 from potluck.peer.errors import DamagedError, PotluckError
-from potluck.peer.network.pieces import Pieces
-from potluck.peer.network.pins import WriteBudget
 from potluck.peer.network.repairs import Repairs
-from potluck.peer.network.shards import usable_shards
+from potluck.peer.network.state_transfer.pieces import Pieces
+from potluck.peer.network.state_transfer.pins import WriteBudget
+from potluck.peer.network.state_transfer.shards import usable_shards
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.messages import Fingerprint
-from potluck.peer.storage.archive import FORMAT_VERSION, SHARD_BYTES, Archive, Index, write_archive
-from potluck.peer.storage.download import PIECE_BYTES, Download
 from potluck.peer.storage.hashing import piece_hash, root_hash
-from potluck.peer.storage.snapshot import Listing, OpenSnapshot
 
 SHARDS = {"weights/00000": random.Random(0).randbytes(2 * PIECE_BYTES + 256), "shared/00000": b"moments"}
 

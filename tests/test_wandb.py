@@ -6,10 +6,10 @@ import pytest
 from swarm import wait_until
 from wandb_stand_in import Service
 
-from potluck.aux.chronicle import Chronicle, opened
 from potluck.aux.jobs import Job
+from potluck.aux.metrics_store import MetricsStore, opened
 from potluck.aux.workers.wandb_feed import FINISHING_SECONDS, Order
-from potluck.peer.storage.events import Events
+from potluck.peer.telemetry.events import Events
 
 pytestmark = pytest.mark.slow
 
@@ -17,18 +17,18 @@ pytestmark = pytest.mark.slow
 class Feed:
     def __init__(self, service, folder):
         self.service, self.folder, self.steps = service, folder, 0
-        self.chronicle = folder / "history.sqlite"
+        self.metrics_store = folder / "history.sqlite"
         with contextlib.closing(Events(folder / "events.jsonl")) as events:
-            Chronicle(self.chronicle, events).close()
+            MetricsStore(self.metrics_store, events).close()
 
     def step(self):
         self.steps += 1
-        with opened(self.chronicle) as database:
+        with opened(self.metrics_store) as database:
             database.execute("INSERT INTO steps (step, loss) VALUES (?, 1.5)", (self.steps,))
 
     @contextlib.contextmanager
     def running(self, **more):
-        job = Job(Order.__module__, Order("p", "run", str(self.chronicle), {}, **more), self.folder / "jobs.log")
+        job = Job(Order.__module__, Order("p", "run", str(self.metrics_store), {}, **more), self.folder / "jobs.log")
         try:
             yield job
         finally:
@@ -79,7 +79,7 @@ def test_a_deleted_run_is_replaced_with_its_history_and_the_new_one_is_resumed(f
 
 def test_a_run_that_was_deleted_while_the_peer_was_away_gets_the_whole_history(feed):
     feed.step()
-    with opened(feed.chronicle) as database:
+    with opened(feed.metrics_store) as database:
         database.execute("INSERT INTO cursors VALUES ('wandb p online steps', 1)")
     feed.service.deleted |= {"run", "run-2"}
     feed.service.id_refusal = 410

@@ -10,9 +10,9 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 from potluck import HFTrainerArguments, TrainingPeerArguments
 from potluck.cli import read_command
 from potluck.peer.data.corpus import Corpus
+from potluck.peer.models import loading
+from potluck.peer.tasks.datasets import shelf_of, surveyed
 from potluck.peer.tasks.registry import find_task
-from potluck.peer.training import models
-from potluck.peer.training.data import shelf_of, surveyed
 from potluck.peer.training.founding import Founding
 from potluck.peer.training.plan import Plan
 from potluck.peer.training.samples import Samples
@@ -105,7 +105,7 @@ def told(folder, *config, **settings):
 def model(task, kind, **more):
     built = config(kind, **more)
     built.update(task.model_settings())
-    return models.new_model(task, built)
+    return loading.new_model(task, built)
 
 
 def collection(folder):

@@ -16,7 +16,7 @@ from pathlib import Path
 DEVICE_FOLDER = str(Path(__file__).with_name("device"))
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", "hivemind", "potluck.peer.training.loop", "potluck.aux.service", "peft", "datasets", "pytest"]
+    ["torch._dynamo", "hivemind", "potluck.peer.training.loop", "potluck.aux.main", "peft", "datasets", "pytest"]
 )
 
 

@@ -19,11 +19,11 @@ class Order(msgspec.Struct):
 
 def _evaluate(order: Order, _: Worker) -> object:
     with slow_imports():
-        from potluck.peer.optimizer import packing
-        from potluck.peer.optimizer.tensors import shared_tensors
-        from potluck.peer.storage.archive import Archive
-        from potluck.peer.training.blueprint import Packed
-        from potluck.peer.training.data import shelf_of
+        from potluck.peer.checkpoint.archive import Archive
+        from potluck.peer.models.factory import Packed
+        from potluck.peer.optim import packing
+        from potluck.peer.optim.tensors import shared_tensors
+        from potluck.peer.tasks.datasets import shelf_of
         from potluck.peer.training.evaluation import evaluate
         from potluck.peer.training.hardware import Hardware
         from potluck.peer.training.samples import Samples

@@ -9,19 +9,19 @@ import msgspec
 from huggingface_hub import CommitOperationAdd
 from msgspec.structs import replace
 
-from potluck.aux.card import card
+from potluck.aux.hub.card import card
+from potluck.aux.hub.ledger import Ledger
+from potluck.aux.hub.pruning import NOTICE, Pruner
+from potluck.aux.hub.repository import FILES, FORMAT_VERSION, INDEX, LEDGER, STATE, Index, Repository, Revision
 from potluck.aux.jobs import Answer, work_on_order
-from potluck.aux.ledger import Ledger
-from potluck.aux.pruning import NOTICE, Pruner
-from potluck.aux.repository import FILES, FORMAT_VERSION, INDEX, LEDGER, STATE, Index, Repository, Revision
-from potluck.peer.errors import PotluckError, UsageError
-from potluck.peer.protocol import sealing
+from potluck.peer.auth import encryption
+from potluck.peer.checkpoint.archive import Archive
+from potluck.peer.errors import DamagedError, PotluckError, UsageError
 from potluck.peer.protocol.forks import supersedes
 from potluck.peer.protocol.manifest import DATA_PREFIX
 from potluck.peer.protocol.summary import HeldOut
 from potluck.peer.startup import slow_imports
 from potluck.peer.storage import files
-from potluck.peer.storage.archive import Archive
 from potluck.peer.storage.hub import BusyError, FullError
 
 ATTEMPTS = 5
@@ -49,8 +49,8 @@ def _write_model(archive: Archive, order: Order) -> None:
     with slow_imports():
         from safetensors.torch import save_file
 
-        from potluck.peer.optimizer import packing
-        from potluck.peer.optimizer.tensors import shared_tensors
+        from potluck.peer.optim import packing
+        from potluck.peer.optim.tensors import shared_tensors
 
     folder = Path(order.folder)
     if order.settings is None:
@@ -58,13 +58,15 @@ def _write_model(archive: Archive, order: Order) -> None:
         save_file(tensors, folder / "model.safetensors")
         return
     with slow_imports():
-        from potluck.peer.training import notes
-        from potluck.peer.training.blueprint import Packed
+        from potluck.peer.models import export_metadata
+        from potluck.peer.models.factory import Packed
 
     blueprint = Packed(order.settings, order.run_files, order.folder).unpacked()
     packing.read_weights(archive, shared_tensors(model := blueprint.holder()))
     blueprint.export(model, folder, stays_here=False)
-    (folder / notes.NAME).write_bytes(notes.describe(archive.history.step, blueprint.args, corpus=None))
+    (folder / export_metadata.NAME).write_bytes(
+        export_metadata.describe(archive.history.step, blueprint.args, corpus=None)
+    )
 
 
 def _write_the_rest(archive: Archive, order: Order, repository: Repository, revision: Revision) -> None:
@@ -75,7 +77,7 @@ def _write_the_rest(archive: Archive, order: Order, repository: Repository, revi
         if f"{FILES}/{name}" not in revision.names:
             data = (Path(order.run_files) / name).read_bytes()
             # A repository can be made public later, and keeps its history.
-            sealed = sealing.seal(data, run.manifest.sealing_key) if name.startswith(DATA_PREFIX) else data
+            sealed = encryption.encrypt(data, run.manifest.sealing_key) if name.startswith(DATA_PREFIX) else data
             files.write(folder / FILES / name, sealed, durable=False)
     has_card = "README.md" in revision.names
     existing = repository.read(revision, "README.md").decode("utf-8-sig", "replace") if has_card else None
@@ -116,7 +118,7 @@ def upload(order: Order) -> Outcome:
     for attempt in range(ATTEMPTS - 1):
         try:
             return _attempt(archive, order)
-        except UsageError:
+        except (UsageError, DamagedError):
             raise
         except PotluckError as error:
             wait = error.wait if isinstance(error, BusyError) else 0

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from potluck.aux.chronicle import opened
 from potluck.aux.jobs import Answer, Worker, work_on_order
+from potluck.aux.metrics_store import opened
 from potluck.peer.errors import PotluckError, one_line
 
 FINISHING_SECONDS = 20
@@ -24,7 +24,7 @@ _COLUMNS = {
 class Order(msgspec.Struct):
     project: str
     id: str
-    chronicle: str
+    metrics_store: str
     settings: dict[str, Any]
     look_seconds: float = 60  # between looks at whether the run is still there
 
@@ -34,7 +34,7 @@ def _cursor(destination: str, table: str) -> str:
 
 
 def _rewind(order: Order) -> None:
-    with opened(Path(order.chronicle)) as database:
+    with opened(Path(order.metrics_store)) as database:
         cursors = [(_cursor(f"{order.project} online", table),) for table in _COLUMNS]
         database.executemany("DELETE FROM cursors WHERE name = ?", cursors)
 
@@ -62,7 +62,7 @@ def _open(order: Order, id: str, *, keyless: bool, interrupted: threading.Event)
         name=str(order.settings.get("experiment_prefix")),
         config=order.settings,
         resume="allow",
-        dir=Path(order.chronicle).parent,
+        dir=Path(order.metrics_store).parent,
         mode="offline" if keyless else None,
         settings=wandb.Settings(
             # Or it would go on taking rows, and send none, once the service has refused some.
@@ -96,7 +96,7 @@ def _watch(path: str, seconds: float, interrupted: threading.Event) -> None:
 
 
 def _follow(run: Any, order: Order, worker: Worker, interrupted: threading.Event) -> None:
-    path, destination = Path(order.chronicle), f"{order.project} {run.settings.mode}"
+    path, destination = Path(order.metrics_store), f"{order.project} {run.settings.mode}"
     if run.settings.mode == "online":
         threading.Thread(target=_watch, args=(run.path, order.look_seconds, interrupted), daemon=True).start()
         if not run.resumed:  # in time, W&B forgets a deleted run and takes its id again
@@ -113,7 +113,7 @@ def _feed(order: Order, worker: Worker) -> None:
     os.environ.setdefault("WANDB_FINISH_TIMEOUT", str(FINISHING_SECONDS))  # it would retry a deleted run for minutes
     import wandb
 
-    path, counter = Path(order.chronicle), _cursor(order.project, "deleted")
+    path, counter = Path(order.metrics_store), _cursor(order.project, "deleted")
     for _ in range(_MOST_OPENINGS):
         with opened(path) as database:
             (deleted,) = database.execute("SELECT serial FROM cursors WHERE name = ?", (counter,)).fetchone() or (0,)

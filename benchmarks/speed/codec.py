@@ -10,9 +10,9 @@ from report import bars
 from runs import KEYS, make_run
 from workloads import Matrices
 
-from potluck.peer.optimizer.inner import Inner
-from potluck.peer.optimizer.local import LocalMode
-from potluck.peer.optimizer.tensors import ModelTensors
+from potluck.peer.optim.inner import Inner
+from potluck.peer.optim.local import LocalMode
+from potluck.peer.optim.tensors import ModelTensors
 from potluck.peer.protocol.manifest import Run
 
 
@@ -20,7 +20,7 @@ from potluck.peer.protocol.manifest import Run
 def _measure(device, scratch):
     work = Matrices(count=25, width=2000)
     tensors = ModelTensors.of(work.model.to(device))
-    run = Run.open(KEYS[0].seal(replace(make_run(sync="local").manifest, model=tensors.spec)))
+    run = Run.open(KEYS[0].sign_value(replace(make_run(sync="local").manifest, model=tensors.spec)))
     mode, size = LocalMode(run, tensors, Inner(work.optimizer, tensors.parameters), True, scratch), 10**8
     mode.move_books(torch.device(device))
     seconds = []

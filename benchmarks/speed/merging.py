@@ -14,11 +14,11 @@ from report import bars
 from runs import KEYS, A, make_run, make_step, member
 from workloads import Language
 
-from potluck.peer.codecs import merging as merges
-from potluck.peer.codecs.scheme import Scheme, shares_of
-from potluck.peer.optimizer.inner import Inner
-from potluck.peer.optimizer.local import LocalMode
-from potluck.peer.optimizer.tensors import ModelTensors
+from potluck.peer.compression import merging as merges
+from potluck.peer.compression.scheme import Scheme, shares_of
+from potluck.peer.optim.inner import Inner
+from potluck.peer.optim.local import LocalMode
+from potluck.peer.optim.tensors import ModelTensors
 from potluck.peer.protocol.manifest import Run
 
 PEERS, ROUNDS, LOCAL_STEPS, BATCH = 16, 20, 15, 2
@@ -30,7 +30,7 @@ def _train(most_gathered):
     for _ in range(PEERS):
         work = Language(optim="muon", muon_momentum=0.8, learning_rate=8e-3)
         tensors = ModelTensors.of(work.model)
-        run = Run.open(KEYS[0].seal(replace(make_run(sync="local").manifest, model=tensors.spec)))
+        run = Run.open(KEYS[0].sign_value(replace(make_run(sync="local").manifest, model=tensors.spec)))
         inner = Inner(work.optimizer, tensors.parameters)
         peers.append((work, LocalMode(run, tensors, inner, True, Path(tempfile.gettempdir()))))
     scheme, record = Scheme(run), make_step(*[member(A, 1)] * PEERS).record

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from trial import ROOT
 
 from potluck import CollaborativeArguments
-from potluck.forecast import Swarm
-from potluck.peer.settings.arguments import PlanArguments
+from potluck.cli.forecast import Swarm
+from potluck.peer.config.arguments import PlanArguments
 
 FOLDER = ROOT / "outputs" / "bench"
 OURS, THEIRS = "#d9642c", "#7a8794"

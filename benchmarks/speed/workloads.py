@@ -9,10 +9,10 @@ import torch
 from potluck import HFTrainerArguments
 from potluck.peer.data.builtin import STDLIB
 from potluck.peer.data.corpus import Corpus
-from potluck.peer.optimizer import algorithms
+from potluck.peer.models import loading
+from potluck.peer.optim import algorithms
 from potluck.peer.tasks.causal import CausalLM
-from potluck.peer.training import models
-from potluck.peer.training.data import shelf_of
+from potluck.peer.tasks.datasets import shelf_of
 from potluck.peer.training.evaluation import evaluate
 from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.samples import Samples
@@ -48,13 +48,13 @@ class Language:
     max_grad_norm = 1.0
 
     def __init__(self, config=ROOT / "configs" / "tiny-llama.json", **settings):
-        models.quiet_transformers()
+        loading.quiet_transformers()
         self.args = args = HFTrainerArguments(
             **{"seq_length": 64, "dataloader_num_workers": 0, "per_device_eval_batch_size": 64, **settings}
         )
         self.batch_size, self._hardware = args.per_device_train_batch_size, Hardware(args)
-        self._task = CausalLM(args, models.load_tokenizer("builtin:bytes"))
-        self.model = models.new_model(self._task, models.load_config(str(config))).train()
+        self._task = CausalLM(args, loading.load_tokenizer("builtin:bytes"))
+        self.model = loading.new_model(self._task, loading.load_config(str(config))).train()
         self.optimizer = algorithms.from_settings(args, self.model)
         body = self.model.model
         self.fragments = [

@@ -6,8 +6,8 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+from potluck.peer.config.bundled import BUILTIN
 from potluck.peer.errors import UsageError
-from potluck.peer.settings.bundled import BUILTIN
 
 STDLIB, DOCSTRINGS = f"{BUILTIN}python-stdlib", f"{BUILTIN}python-docstrings"
 _MOST_CODE = 600  # characters

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from potluck.peer.config.arguments import column_pair
 from potluck.peer.data.files import Row
 from potluck.peer.data.schema import Record, Schema
 from potluck.peer.errors import UsageError
-from potluck.peer.settings.arguments import column_pair
 
 _NONE = "none"  # as in system=none, for an optional column that is not to be read
 

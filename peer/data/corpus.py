@@ -11,13 +11,13 @@ from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
 
+from potluck.peer.checkpoint.folder import is_a_peers_file
+from potluck.peer.config.arguments import HFTrainerArguments
+from potluck.peer.config.bundled import BUILTIN
 from potluck.peer.data.builtin import DOCSTRINGS, STDLIB, stdlib_files
 from potluck.peer.data.files import format_of
 from potluck.peer.data.splits import Split, splits_of
 from potluck.peer.errors import UsageError
-from potluck.peer.settings.arguments import HFTrainerArguments
-from potluck.peer.settings.bundled import BUILTIN
-from potluck.peer.storage.folder import is_a_peers_file
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 REVISION = re.compile(r"[0-9a-f]{40}")  # a branch could move between two looks at it

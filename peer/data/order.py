@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from potluck.peer.data.cache import DatasetCache
 from potluck.peer.data.records import Record
-from potluck.peer.data.shelf import Shelf
 from potluck.peer.data.store import Store
 from potluck.peer.errors import UsageError
 
@@ -51,7 +51,7 @@ class Part:
 
 
 class Order:
-    def __init__(self, shelf: Shelf, seed: object) -> None:
+    def __init__(self, shelf: DatasetCache, seed: object) -> None:
         self.shelf, self.seed = shelf, seed
 
     def parts_in(self, store: Store, *, held_out: bool = False) -> int:

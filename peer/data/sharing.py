@@ -7,13 +7,13 @@ from pathlib import Path
 
 import msgspec
 
+from potluck.peer.config.arguments import HFTrainerArguments
 from potluck.peer.data.builtin import DOCSTRINGS, STDLIB
+from potluck.peer.data.cache import DatasetCache
 from potluck.peer.data.corpus import HUB_NAME, REVISION, Corpus, HubPlace
 from potluck.peer.data.records import HELD_OUT
-from potluck.peer.data.shelf import Shelf
 from potluck.peer.errors import DamagedError, UsageError
 from potluck.peer.protocol.manifest import DATA_PREFIX, OWN_DATA, SHARED_DATA, Values
-from potluck.peer.settings.arguments import HFTrainerArguments
 from potluck.peer.storage import files
 
 _FILE_BYTES = 2**26  # before compression. Uploads hold one in memory
@@ -93,7 +93,7 @@ def is_evaluation(corpus: Corpus) -> bool:
     return corpus.kind == "shared" and all(Path(source).name.startswith(_EVALUATION) for source in corpus.sources)
 
 
-def write_evaluation(shelf: Shelf, folder: Path) -> Corpus | None:
+def write_evaluation(shelf: DatasetCache, folder: Path) -> Corpus | None:
     store = shelf.first
     written = _write(
         store.lines(held_out=True), store.contents.counts[True], store.contents.sizes[True], folder / _EVALUATION
@@ -101,7 +101,7 @@ def write_evaluation(shelf: Shelf, folder: Path) -> Corpus | None:
     return evaluation_in([path.name for path in written], folder)
 
 
-def describe(shelf: Shelf, share: bool, revision: int, folder: Path) -> tuple[Values, list[Path]]:
+def describe(shelf: DatasetCache, share: bool, revision: int, folder: Path) -> tuple[Values, list[Path]]:
     """The settings for the manifest, and the files that go with them, which are written to `folder`."""
     corpus, digest, written = shelf.corpus, shelf.digest, []
     if hub := corpus.hub:
@@ -119,7 +119,7 @@ def describe(shelf: Shelf, share: bool, revision: int, folder: Path) -> tuple[Va
     return msgspec.structs.asdict(described) | {"data_format": _FORMAT}, written
 
 
-def _write_all(shelf: Shelf, start: Path) -> Iterator[Path]:
+def _write_all(shelf: DatasetCache, start: Path) -> Iterator[Path]:
     """Records, so that the columns that the task does not read stay at home."""
     store, training = shelf.first, shelf.first.lines(held_out=False)
     for source, (count, size) in enumerate(store.contents.sources):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
+from potluck.peer.config import multiaddrs
 from potluck.peer.errors import UsageError
-from potluck.peer.settings import multiaddrs
 from potluck.peer.storage import files
 
 _MOST_PEERS = 512

@@ -6,26 +6,25 @@ import shutil
 import time
 from collections.abc import Iterator
 
-from potluck.peer.errors import DamagedError
+from potluck.peer.checkpoint.archive import Archive
+from potluck.peer.errors import DamagedError, SilentError, UnreachableError
 from potluck.peer.network import ipc
-from potluck.peer.network.fetcher import Fetcher
-from potluck.peer.network.gate import SilentError, UnreachableError
 from potluck.peer.network.service import Service
 from potluck.peer.network.state import State
-from potluck.peer.network.transfer import Transfer
-from potluck.peer.protocol import spans
+from potluck.peer.network.state_transfer.client import StateClient
+from potluck.peer.network.state_transfer.fetcher import Fetcher
+from potluck.peer.protocol import notes, spans
 from potluck.peer.protocol.forks import Lead
 from potluck.peer.protocol.history import RECENT_RECORDS, History, Step
-from potluck.peer.protocol.messages import Pursuing, Status
-from potluck.peer.protocol.pacing import HEARTBEAT
+from potluck.peer.protocol.messages import CatchUpProgress, Status
+from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL
 from potluck.peer.storage import files
-from potluck.peer.storage.archive import Archive
 
 
 class CatchUp:
     def __init__(self, state: State, service: Service, fetcher: Fetcher) -> None:
         self._state, self._service, self._journal = state, service, state.folder.journal
-        self._fetcher, self.transfer = fetcher, Transfer(state, service, fetcher)
+        self._fetcher, self.transfer = fetcher, StateClient(state, service, fetcher)
         self.donor: str | None = None  # of the latest step or snapshot
 
     @contextlib.contextmanager
@@ -35,12 +34,12 @@ class CatchUp:
 
         async def tell(step: int) -> None:
             with contextlib.suppress(UnreachableError):
-                await self._service.ask(leader, Pursuing(step), None, state.args.averaging_timeout)
+                await self._service.ask(leader, CatchUpProgress(step), None, state.args.averaging_timeout)
 
         async def keep_telling() -> None:
             async with asyncio.TaskGroup() as calls:  # their answers queue behind the download
                 while True:
-                    await asyncio.sleep(HEARTBEAT / 2)
+                    await asyncio.sleep(HEARTBEAT_INTERVAL / 2)
                     if self._fetcher.fetched_through is not None:
                         calls.create_task(tell(self._fetcher.fetched_through))
 
@@ -82,14 +81,14 @@ class CatchUp:
         await self.load_snapshot(lead.peer, abandons_branch=lead.forks)
 
     async def _advance(self, step: Step) -> None:
-        state, gate = self._state, self._service.gate
+        state, transport = self._state, self._service.transport
         if not state.run.accepts(step):
             raise DamagedError(f"step {step.record.step} has been rolled back")
         state.history.append(step)
         state.held = None
         state.stepped_at.append(time.monotonic())
         state.lease = spans.common(state.lease, step.record.unread)
-        state.tell(ipc.Apply(gate.sent_bytes, gate.received_bytes, *state.round_seconds))
+        state.tell(notes.Apply(transport.sent_bytes, transport.received_bytes, *state.round_seconds))
         state.round_seconds = (0.0, 0.0)
         state.changed.fire()
 

@@ -6,10 +6,10 @@ from typing import Any
 from hivemind.p2p import P2P, P2PDaemonError
 from hivemind.utils.multiaddr import Multiaddr
 
+from potluck.peer.config import multiaddrs
+from potluck.peer.config.arguments import BasePeerArguments
 from potluck.peer.errors import PotluckError, one_line
-from potluck.peer.network.gate import Gate
-from potluck.peer.settings import multiaddrs
-from potluck.peer.settings.arguments import BasePeerArguments
+from potluck.peer.network.transport import Transport
 
 _START_SECONDS = 60
 # By default a relay cuts a connection after 30 minutes or 4 GiB, and sets 32 MiB aside for each.
@@ -26,14 +26,14 @@ _RELAY_STARTS = 100
 _HOP_PROTOCOL, _RESERVE, _OUR_DATA_LIMIT = "/libp2p/circuit/relay/0.2.0/hop", b"\x02\x08\x00", b"\x80" * 8 + b"\x40"
 
 
-class _PeerGate(Gate):
+class _PeerTransport(Transport):
     @staticmethod
     def _make_process_args(*args: Any, **flags: Any) -> Any:
         # Looking for more relays than the one named, it would wait three minutes before it used that.
         return P2P._make_process_args(*args, **flags, relayService=False, relayDiscovery=False)
 
 
-class _RelayGate(Gate):
+class _RelayTransport(Transport):
     @staticmethod
     def _make_process_args(*args: Any, **flags: Any) -> Any:
         return P2P._make_process_args(*args, **flags, **_RELAY_SERVICE)
@@ -57,14 +57,16 @@ def options(args: BasePeerArguments, *, relays: bool, relay: str | None) -> dict
     }
 
 
-async def start(args: BasePeerArguments, identity: str, listen: list[str], *, relays: bool, relay: str | None) -> Gate:
+async def start(
+    args: BasePeerArguments, identity: str, listen: list[str], *, relays: bool, relay: str | None
+) -> Transport:
     settings = {"identity_path": identity, "host_maddrs": listen or None, **options(args, relays=relays, relay=relay)}
     try:
-        gate: Gate = await (_start_relay(settings) if relays else _PeerGate.create(**settings))
+        transport: Transport = await (_start_relay(settings) if relays else _PeerTransport.create(**settings))
     except P2PDaemonError as error:
         raise PotluckError(f"the libp2p daemon did not start: {one_line(error)}") from None
-    gate.finds_by_id = args.use_ipfs
-    return gate
+    transport.finds_by_id = args.use_ipfs
+    return transport
 
 
 async def _start_relay(settings: dict[str, Any]) -> Any:
@@ -74,19 +76,19 @@ async def _start_relay(settings: dict[str, Any]) -> Any:
     """
     os.environ["GOMAXPROCS"] = "1"  # the odds, about two in five, then do not depend on the number of cores
     nearby = Multiaddr(multiaddrs.on_this_machine(settings["host_maddrs"][0]))
-    asker = await _PeerGate.create(**options(BasePeerArguments(client_mode=True), relays=False, relay=None))
+    asker = await _PeerTransport.create(**options(BasePeerArguments(client_mode=True), relays=False, relay=None))
     try:
         for _ in range(_RELAY_STARTS):
-            gate = await _RelayGate.create(**settings)
-            await asker._client.connect(gate.peer_id, [nearby])
-            _, reader, writer = await asker._client.stream_open(gate.peer_id, [_HOP_PROTOCOL])
+            transport = await _RelayTransport.create(**settings)
+            await asker._client.connect(transport.peer_id, [nearby])
+            _, reader, writer = await asker._client.stream_open(transport.peer_id, [_HOP_PROTOCOL])
             writer.write(_RESERVE)
             reply = await reader.read()
             writer.close()
-            await asker._client.disconnect(gate.peer_id)
+            await asker._client.disconnect(transport.peer_id)
             if _OUR_DATA_LIMIT in reply:
-                return gate
-            await gate.shutdown()
+                return transport
+            await transport.shutdown()
     finally:
         await asker.shutdown()
     raise PotluckError(f"the libp2p daemon did not take the relay's limits in {_RELAY_STARTS} starts")

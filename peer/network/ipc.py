@@ -4,18 +4,15 @@ from typing import Literal
 
 import msgspec
 
+from potluck.peer.protocol import notes
 from potluck.peer.protocol.history import SavedHistory
 from potluck.peer.protocol.messages import Metrics, Offer, Profile, Roster
+from potluck.peer.protocol.notes import Note
 from potluck.peer.protocol.signing import Signed
-from potluck.peer.protocol.spans import Spans
 from potluck.peer.protocol.summary import Summary
 
 HEADER_BYTES = 8
-Errand = Literal["join", "rejoin", "carry", "status", "probe"]
-
-
-class Note(msgspec.Struct, frozen=True, tag=True):
-    pass
+Purpose = Literal["join", "rejoin", "carry", "status", "probe"]
 
 
 class Start(Note, frozen=True):
@@ -27,7 +24,7 @@ class Start(Note, frozen=True):
     heartbeat: float
     invite: str | None
     manifest: Signed | None
-    errand: Errand = "join"
+    errand: Purpose = "join"
     relay: str | None = None  # the multiaddr of the relay to be dialled through
 
 
@@ -40,27 +37,11 @@ class Begin(Note, frozen=True):
     collab_settings: dict[str, object]  # now with those inherited from the founder
 
 
-class Progress(Note, frozen=True):
-    step: int = 0
-    head: str | None = None
-    samples: int = 0
-    rate: float = 0.0
-    need: int = 0
-    beats: int = 0
-    gaps: Spans = ()
-    prepared: int = 0
-    diverged: bool = False
-
-
-class Working(Note, frozen=True):
-    """Encoding or applying has moved on."""
-
-
 class Contribution(Note, frozen=True):
     attempt: str
     offer: Offer
     path: str | None = None  # of the spool that holds the offered work
-    places: list[tuple[int, int]] = []
+    places: tuple[tuple[int, int], ...] = ()
 
 
 class SnapshotSaved(Note, frozen=True):
@@ -69,10 +50,6 @@ class SnapshotSaved(Note, frozen=True):
 
 class Loaded(Note, frozen=True):
     failure: str | None = None
-
-
-class NeedState(Note, frozen=True):
-    pass
 
 
 class Publish(Note, frozen=True):
@@ -102,12 +79,12 @@ class Leave(Note, frozen=True):
 ToNetwork = (
     Start
     | Begin
-    | Progress
-    | Working
+    | notes.Progress
+    | notes.Working
     | Contribution
     | SnapshotSaved
     | Loaded
-    | NeedState
+    | notes.NeedState
     | Publish
     | GatherMetrics
     | Deliver
@@ -118,13 +95,6 @@ ToNetwork = (
 
 class Alive(Note, frozen=True):
     """The network process and p2pd both answer."""
-
-
-class Lost(Note, frozen=True):
-    """They have died or hung, and can be replaced."""
-
-    cause: str
-    relay: str | None = None  # they have asked for it, since p2pd takes a relay only when it starts
 
 
 class Probe(msgspec.Struct, frozen=True):
@@ -152,46 +122,11 @@ class Delivered(Note, frozen=True):
     peers: int
 
 
-class Reject(Note, frozen=True):
-    """The leader has left this contribution out."""
-
-    number: int
-
-
 class Connected(Note, frozen=True):
     maddrs: list[str]
     entrances: list[str]  # where newcomers should go: here, or to those that this peer depends on
     profile: Profile
     manifest: Signed | None  # the newest known; None for a peer that is founding
-
-
-class Seated(Note, frozen=True):
-    """This peer stands at the head of the run, and its leader has answered."""
-
-    trainers: int
-    lease: Spans
-
-
-class Ended(Note, frozen=True):
-    """This peer stands at the run's last step."""
-
-
-class Cut(Note, frozen=True):
-    attempt: str
-    samples: int  # that the leader counts on
-
-
-class Resume(Note, frozen=True):
-    """The last cut will not be exchanged."""
-
-
-class Apply(Note, frozen=True):
-    """The step after the replica's own is in the journal."""
-
-    sent_bytes: int
-    received_bytes: int
-    straggler_seconds: float  # from this peer's offer to the group's closing
-    exchange_seconds: float  # from there to the record; both are 0 for a step that is replayed
 
 
 class Load(Note, frozen=True):
@@ -210,17 +145,6 @@ class KeepSteps(Note, frozen=True):
     after: int | None
 
 
-class Amended(Note, frozen=True):
-    manifest: Signed
-
-
-class Notice(Note, frozen=True):
-    event: str
-    text: str | None
-    warning: bool
-    details: dict[str, object]
-
-
 class Downloading(Note, frozen=True):
     what: str
     done: int
@@ -231,6 +155,7 @@ class Gathered(Note, frozen=True):
     metrics: dict[str, Metrics]
     roster: Roster | None  # None if no leader answers
     for_caller: bool = False
+    waiting: str | None = None  # why no step is being made, if this peer knows of a reason
 
 
 class Failed(Note, frozen=True):
@@ -240,23 +165,23 @@ class Failed(Note, frozen=True):
 
 ToMain = (
     Alive
-    | Lost
+    | notes.Lost
     | Probed
     | Summarised
     | Surveyed
     | Delivered
-    | Reject
+    | notes.Reject
     | Connected
-    | Seated
-    | Ended
-    | Cut
-    | Resume
-    | Apply
+    | notes.Joined
+    | notes.Ended
+    | notes.Prepare
+    | notes.Resume
+    | notes.Apply
     | Load
     | SaveSnapshot
     | KeepSteps
-    | Amended
-    | Notice
+    | notes.Amended
+    | notes.Notice
     | Downloading
     | Gathered
     | Failed

@@ -15,13 +15,14 @@ import msgspec
 
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
+from potluck.peer.protocol import notes
 
 FEWEST_DESCRIPTORS = 128
 _SILENT_SECONDS, _STARTING_SECONDS = 15, 180
 
 
 class Link:
-    """Outlives the processes that it starts. When one is lost, ipc.Lost is the last that is heard of it."""
+    """Outlives the processes that it starts. When one is lost, notes.Lost is the last that is heard of it."""
 
     def __init__(self, log: Path) -> None:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -52,7 +53,7 @@ class Link:
 class _Connection:
     def __init__(self, inbox: "queue.SimpleQueue[ipc.ToMain | None]", log: Path, log_mode: str) -> None:
         self.outbox: queue.SimpleQueue[ipc.ToNetwork | None] = queue.SimpleQueue()
-        self._inbox, self._loss = inbox, ipc.Lost("it has ended")
+        self._inbox, self._loss = inbox, notes.Lost("it has ended")
         self._seconds_left, self._over = _STARTING_SECONDS, threading.Event()
         self._socket, theirs = socket.socketpair()
         # A fresh interpreter, not a fork: that is safe beside threads and CUDA, and needs no main guard in a script.
@@ -93,7 +94,7 @@ class _Connection:
         with contextlib.suppress(OSError, msgspec.DecodeError), self._socket.makefile("rb") as stream:
             while header := stream.read(ipc.HEADER_BYTES):
                 note = decoder.decode(stream.read(int.from_bytes(header, "little")))
-                if isinstance(note, ipc.Lost):
+                if isinstance(note, notes.Lost):
                     self._loss = note
                     break
                 if isinstance(note, ipc.Alive):
@@ -112,6 +113,6 @@ class _Connection:
         while not self._over.wait(1):
             self._seconds_left -= 1
             if self._seconds_left == 0:
-                self._loss = ipc.Lost("it stopped answering")
+                self._loss = notes.Lost("it stopped answering")
                 with contextlib.suppress(OSError):
                     self._socket.shutdown(socket.SHUT_RDWR)

@@ -5,21 +5,21 @@ import contextlib
 import itertools
 import time
 
-from potluck.peer.errors import DamagedError, UsageError
-from potluck.peer.network import ipc
+from potluck.peer.checkpoint.archive import Archive
+from potluck.peer.errors import DamagedError, RefusedError, SilentError, UnreachableError, UsageError
+from potluck.peer.network.admin_client import DELIVERY_SECONDS
 from potluck.peer.network.attendance import Attendance
 from potluck.peer.network.catchup import CatchUp
-from potluck.peer.network.courier import DELIVERY_SECONDS
 from potluck.peer.network.desk import Desk
-from potluck.peer.network.donor import Donor
-from potluck.peer.network.fetcher import Fetcher
-from potluck.peer.network.gate import RefusedError, SilentError, UnreachableError
-from potluck.peer.network.lookout import Lookout
-from potluck.peer.network.reach import Reach
+from potluck.peer.network.metrics import MetricsCollector
+from potluck.peer.network.nat import Nat
 from potluck.peer.network.repairs import Repairs
 from potluck.peer.network.scout import Scout
 from potluck.peer.network.service import Service
 from potluck.peer.network.state import State
+from potluck.peer.network.state_transfer.fetcher import Fetcher
+from potluck.peer.network.state_transfer.server import StateServer
+from potluck.peer.protocol import notes
 from potluck.peer.protocol.election import elect
 from potluck.peer.protocol.history import Step
 from potluck.peer.protocol.manifest import Run
@@ -31,18 +31,17 @@ from potluck.peer.protocol.messages import (
     AskRoster,
     AskSnapshots,
     AskSummary,
+    CatchUpProgress,
     Committed,
     DialBack,
+    Heartbeat,
     NoPlace,
     Ping,
-    Pursuing,
     Question,
-    Standing,
     Status,
     Twin,
 )
 from potluck.peer.protocol.signing import Signed
-from potluck.peer.storage.archive import Archive
 
 _RETRY_SECONDS = 0.25
 _REMEMBERED_TRIED = 16
@@ -51,12 +50,12 @@ _REMEMBERED_TRIED = 16
 class Participant:
     def __init__(self, state: State, service: Service, relay: str | None) -> None:
         self._state, self._service = state, service
-        self._fetcher, self.donor = Fetcher(state, service), Donor(state, service.gate)
+        self._fetcher, self.donor = Fetcher(state, service), StateServer(state, service.transport)
         self._catch_up, self._repairs = CatchUp(state, service, self._fetcher), Repairs()
         self._early: asyncio.Task[None] | None = None
         self.scout = Scout(state, service, self._fetcher)
-        self.reach, self.lookout = Reach(state, service, relay), Lookout(state, service, self.scout)
-        self._desk = Desk(state, service.gate, self.scout)
+        self.reach, self.lookout = Nat(state, service, relay), MetricsCollector(state, service, self.scout)
+        self._desk = Desk(state, service.transport, self.scout)
         self._attendance: Attendance | None = None
         self._leaving = self._offended = False
 
@@ -64,7 +63,7 @@ class Participant:
         state = self._state
         self.scout.heard_from(peer)
         match question:
-            case Standing():
+            case Heartbeat():
                 return await self._desk.hear(peer, question)
             case Status():
                 if self.scout.is_news(question):
@@ -72,8 +71,8 @@ class Participant:
                 return self.scout.status()
             case Ping():
                 return state.started
-            case Pursuing(step):
-                self._desk.hear_pursuer(peer, step)
+            case CatchUpProgress(step):
+                self._desk.hear_catching_up(peer, step)
                 return None
             case AskRoster():
                 return await self._desk.roster()
@@ -82,7 +81,7 @@ class Participant:
             case AskSnapshots():
                 return await self.donor.snapshots(peer)
             case DialBack():
-                return await self._service.gate.can_dial(peer)
+                return await self._service.transport.can_dial(peer)
             case AskManifest():
                 return state.known_run.signed if state.known_run else None
             case AskId(step):
@@ -94,7 +93,7 @@ class Participant:
 
     async def reach_swarm(self) -> None:
         """Returns with the newest manifest and its files. A joiner waits for its peers, and never founds instead."""
-        book = self._service.gate.book
+        book = self._service.transport.book
         remembered = itertools.cycle(book.peers()[len(book.initial) :] if self._state.known_run else ())
         while book.initial:
             peers = {*book.initial, *itertools.islice(remembered, _REMEMBERED_TRIED)}
@@ -118,14 +117,14 @@ class Participant:
     async def _ask_for_run(self, peer: str) -> tuple[str, Run]:
         if peer == self._state.me:
             raise RefusedError("that is this peer's own id; two peers must not share an identity")
-        await self._service.gate.admit(peer)
-        signed = await self._service.ask(peer, AskManifest(), Signed | None, self._state.patience)
+        await self._service.transport.admit(peer)
+        signed = await self._service.ask(peer, AskManifest(), Signed | None, self._state.failure_timeout)
         if signed is None:
             if self._state.known_run is None:
                 raise UnreachableError("it is a relay that no member has reached yet")
             await self._service.ask(peer, Announce(signed := self._state.run.signed), bool, DELIVERY_SECONDS)
         run = Run.open(signed)
-        if self._service.gate.credentials.run_id not in (None, run.id):
+        if self._service.transport.credentials.run_id not in (None, run.id):
             raise RefusedError("it sent the manifest of another run")
         return peer, run
 
@@ -133,7 +132,7 @@ class Participant:
         state = self._state
         if state.known_run is None or run.amends(state.run):
             state.adopt_run(run)
-        await self._service.gate.admit(peer)  # again, now that we know whether it needs an invite
+        await self._service.transport.admit(peer)  # again, now that we know whether it needs an invite
         await self._fetcher.files(state.run, peer)
         await self.reach.check(peer)
 
@@ -163,8 +162,8 @@ class Participant:
             await asyncio.wait([early])
 
     def _best_donor(self, statuses: dict[str, Status]) -> str | None:
-        state, initial = self._state, self._service.gate.book.initial
-        able = [peer for peer, s in statuses.items() if s.current and s.era == state.run.era and peer != state.me]
+        state, initial = self._state, self._service.transport.book.initial
+        able = [peer for peer, s in statuses.items() if s.current and s.epoch == state.run.epoch and peer != state.me]
         # The initial peer is the only one that the user has vouched for.
         return max(able, key=lambda p: (-self.scout.failures_of(p), p in initial, statuses[p].step), default=None)
 
@@ -182,7 +181,7 @@ class Participant:
                     await self._repair(repair_from)
                 leader = leader or await self._find_leader()
                 if state.run.ends_by(state.history.step):
-                    state.tell(ipc.Ended())
+                    state.tell(notes.Ended())
                     await state.changed.until(
                         lambda: self.scout.lead or state.rolled_back or not state.run.ends_by(state.history.step), None
                     )
@@ -194,7 +193,7 @@ class Participant:
             except (UnreachableError, DamagedError) as error:
                 self._blame(self._catch_up.donor, error)
                 state.waiting(f"Catching up failed, and is tried again: {error}")
-                state.tell(ipc.Resume())
+                state.tell(notes.Resume())
                 leader = repair_from = state.leader = None
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, state.args.max_refresh_period)
@@ -338,7 +337,7 @@ class Participant:
         await asyncio.sleep(_RETRY_SECONDS)  # for our last answers to leave p2pd
 
     async def _others_lag(self) -> bool:
-        peers = self._service.gate.admitted.keys() - set(self.scout.silent_peers())
+        peers = self._service.transport.admitted.keys() - set(self.scout.silent_peers())
         statuses = await asyncio.gather(*map(self.scout.visit, peers))
         return any(
             status and not status.profile.relays and status.step < self._state.history.step for status in statuses

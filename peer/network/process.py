@@ -16,6 +16,7 @@ import msgspec
 
 from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.network import ipc
+from potluck.peer.protocol import notes
 from potluck.peer.startup import slow_imports
 
 _ORPHAN_GRACE_SECONDS = 3
@@ -31,7 +32,7 @@ def _end_with(parent: int) -> None:
 
 async def _serve(connection: socket.socket) -> None:
     with slow_imports():  # and so they come after the watch on the parent
-        from potluck.peer.network.node import Node
+        from potluck.peer.network.driver import Node
 
     reader, writer = await asyncio.open_unix_connection(sock=connection)
     decoder = msgspec.msgpack.Decoder(ipc.ToNetwork)
@@ -55,7 +56,7 @@ async def _serve(connection: socket.socket) -> None:
         tell(ipc.Failed(str(error), usage=isinstance(error, UsageError)))
     except Exception as error:  # noqa: BLE001 - a bug, of which the main process must hear
         traceback.print_exc()
-        tell(ipc.Lost(f"it failed: {one_line(error)}"))
+        tell(notes.Lost(f"it failed: {one_line(error)}"))
     with contextlib.suppress(ConnectionError):
         await writer.drain()
     os._exit(0)  # tearing down torch would take longer than all the rest of leaving

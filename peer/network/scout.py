@@ -7,13 +7,12 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
-from potluck.peer.errors import UsageError
-from potluck.peer.network import ipc
-from potluck.peer.network.directory import Directory
-from potluck.peer.network.fetcher import Fetcher
-from potluck.peer.network.gate import SilentError, UnreachableError
+from potluck.peer.errors import DamagedError, SilentError, UnreachableError, UsageError
+from potluck.peer.network.dht import Dht
 from potluck.peer.network.service import Service
 from potluck.peer.network.state import State
+from potluck.peer.network.state_transfer.fetcher import Fetcher
+from potluck.peer.protocol import notes
 from potluck.peer.protocol.election import rank
 from potluck.peer.protocol.forks import Claim, Lead, choose
 from potluck.peer.protocol.history import Evidence
@@ -29,13 +28,13 @@ _VISITS_PER_REFRESH = 4
 _SEEK_SECONDS = 5.0
 _SEEK_SIZE = 8
 _MOST_FAILURES = 3  # after which a peer that cannot deliver its history is not believed for a while
-_COMPANY_SECONDS = 3.0
+_ACTIVE_SECONDS = 3.0
 
 
 class Scout:
     def __init__(self, state: State, service: Service, fetcher: Fetcher) -> None:
-        self._state, self._service, self._book = state, service, service.gate.book
-        self.directory: Directory | None = None
+        self._state, self._service, self._book = state, service, service.transport.book
+        self.dht: Dht | None = None
         self._fetcher, self._amending = fetcher, asyncio.Lock()
         self.claims: dict[str, Claim] = {}
         self.outranked = False  # another peer leads the same round as we do, with the better right
@@ -48,11 +47,11 @@ class Scout:
         state = self._state
         if not self.claims or state.known_history is None:
             return None
-        company, known_at = state.company
+        active_trainers, known_at = state.active_trainers
         # Peers that have only just started together have no work of their own to defend.
-        working = state.has_committed and time.monotonic() - known_at < _COMPANY_SECONDS
+        working = state.has_committed and time.monotonic() - known_at < _ACTIVE_SECONDS
         claims = [claim for peer, claim in self.claims.items() if self.failures_of(peer) < _MOST_FAILURES]
-        return choose(state.history, claims, company if working else 0)
+        return choose(state.history, claims, active_trainers if working else 0)
 
     def donor_failed(self, donor: str | None) -> None:
         self._failed_downloads.append((donor, time.monotonic()))
@@ -63,31 +62,35 @@ class Scout:
 
     def name_of(self, peer: str) -> str:
         """The name that its work is credited to."""
-        gate = self._service.gate
-        holder = gate.credentials.invite if peer == self._state.me else gate.admitted.get(peer)
+        transport = self._service.transport
+        holder = transport.credentials.invite if peer == self._state.me else transport.admitted.get(peer)
         return holder.name if holder else self.nickname_of(peer) or f"peer {peer[-6:]}"
 
     def nickname_of(self, peer: str) -> str | None:
-        gate = self._service.gate
-        return gate.credentials.nickname if peer == self._state.me else gate.nicknames.get(peer)
+        transport = self._service.transport
+        return transport.credentials.nickname if peer == self._state.me else transport.nicknames.get(peer)
 
     def status(self) -> Status:
         state = self._state
         revision = state.known_run.manifest.revision if state.known_run else 0
         if state.known_history is None:
             present = (
-                [peer for peer in self._service.gate.admitted if self._book.of(peer)] if state.profile.relays else []
+                [peer for peer in self._service.transport.admitted if self._book.of(peer)]
+                if state.profile.relays
+                else []
             )
             return Status(state.profile, revision=revision, addresses=self.addresses_of(present[:SURVEY_SIZE]))
         head = state.history.head
         peers = [head.record.leader, *(member.peer for member in head.record.members if member.dialable)]
         addresses = self.addresses_of(peers[:8])
         return Status(
-            state.profile, head.record.step, head.id, state.current, state.leader, revision, state.run.era, addresses
+            state.profile, head.record.step, head.id, state.current, state.leader, revision, state.run.epoch, addresses
         )
 
     def addresses_of(self, peers: Iterable[str]) -> dict[str, tuple[str, ...]]:
-        return {peer: self._service.gate.addresses if peer == self._state.me else self._book.of(peer) for peer in peers}
+        return {
+            peer: self._service.transport.addresses if peer == self._state.me else self._book.of(peer) for peer in peers
+        }
 
     def found_silent(self, peer: str) -> None:
         self._silent[peer] = time.monotonic()
@@ -110,8 +113,8 @@ class Scout:
     async def visit(self, peer: str, timeout: float = SURVEY_SECONDS) -> Status | None:
         try:
             status = await self._ask_status(peer, timeout)
-            if self.directory and status.profile.dialable:
-                self._state.tasks.spawn(self.directory.introduce(peer))
+            if self.dht and status.profile.dialable:
+                self._state.tasks.spawn(self.dht.introduce(peer))
             if status.revision > self._state.run.manifest.revision:
                 await self.take_manifest(await self._service.ask(peer, AskManifest(), Signed, timeout), peer)
             await self._compare(peer, status)
@@ -123,11 +126,11 @@ class Scout:
         return status
 
     def _check_not_expelled(self) -> None:
-        if lapse := self._service.gate.credentials.own_lapse(time.time()):
+        if lapse := self._service.transport.credentials.own_lapse(time.time()):
             raise UsageError(f"this peer is no longer admitted: {lapse}")
 
     def look_at(self, peer: str) -> None:
-        if self.directory and peer not in self._looking_at and peer != self._state.me:
+        if self.dht and peer not in self._looking_at and peer != self._state.me:
             self._looking_at.add(peer)
             self._state.tasks.spawn(self.visit(peer)).add_done_callback(lambda _: self._looking_at.discard(peer))
 
@@ -144,7 +147,7 @@ class Scout:
         """The status of every peer that answers, this one included."""
         state = self._state
         members = state.history.head.record.members if state.known_history else ()
-        near = dict.fromkeys([*(m.peer for m in members if m.dialable), *self._service.gate.admitted])
+        near = dict.fromkeys([*(m.peer for m in members if m.dialable), *self._service.transport.admitted])
         skipped = {state.me, *self.silent_peers()}
         peers = [peer for peer in near | dict.fromkeys(self._book.peers()) if peer not in skipped][:SURVEY_SIZE]
         visits = {peer: state.tasks.spawn(self.visit(peer)) for peer in peers}
@@ -162,8 +165,10 @@ class Scout:
         for peer in skipped & {*near, *named}:  # it may have been we who were frozen
             self.look_at(peer)
         answers = {peer: status for peer, status in statuses.items() if status} | {state.me: self.status()}
-        company = sum(status.profile.trains and status.head == answers[state.me].head for status in answers.values())
-        state.company = company, time.monotonic()
+        active_trainers = sum(
+            status.profile.trains and status.head == answers[state.me].head for status in answers.values()
+        )
+        state.active_trainers = active_trainers, time.monotonic()
         return answers
 
     async def take_manifest(self, signed: Signed, donor: str) -> bool:
@@ -173,17 +178,17 @@ class Scout:
             try:
                 run = Run.open(signed)
                 if state.known_run is None:  # a new relay, which knows the run only from its invite
-                    if run.id != self._service.gate.credentials.run_id:
+                    if run.id != self._service.transport.credentials.run_id:
                         return False
                 elif not run.amends(state.run):
                     return run.signed == state.run.signed
                 await self._fetcher.files(run, donor)
-            except UsageError as error:
+            except (UsageError, DamagedError) as error:
                 raise UnreachableError(str(error)) from None
             await asyncio.to_thread(state.folder.keep_manifest, signed)
             state.adopt_run(run)
-            state.tell(ipc.Amended(signed))
-        for peer in list(self._service.gate.admitted):
+            state.tell(notes.Amended(signed))
+        for peer in list(self._service.transport.admitted):
             self.look_at(peer)
         return True
 
@@ -191,7 +196,7 @@ class Scout:
         state = self._state
         if not status.current or status.head is None or state.known_history is None:
             return
-        if status.era != state.run.era or state.rolled_back:
+        if status.epoch != state.run.epoch or state.rolled_back:
             return
         head = state.history.head
         if status.head == head.id and status.profile.dialable and state.leader == state.me:
@@ -201,7 +206,7 @@ class Scout:
             shared = await self._last_shared_step(peer, min(status.step, head.record.step))
             # If our head has moved meanwhile, the peer may only have heard of the same commit a moment sooner.
             if shared >= 0 and (shared < head.record.step or state.history.head is head):
-                evidence = await self._service.ask(peer, AskEvidence(shared), Evidence, state.patience)
+                evidence = await self._service.ask(peer, AskEvidence(shared), Evidence, state.failure_timeout)
                 if shared < head.record.step or state.history.head is head:
                     held = state.held[0] if state.held else None
                     self.claims[peer] = Claim.examine(state.history, peer, status.step, shared, evidence, held)
@@ -210,19 +215,19 @@ class Scout:
     async def _last_shared_step(self, peer: str, highest: int) -> int:
         shared, different, step = -1, highest + 1, highest
         while shared + 1 < different:
-            theirs = await self._service.ask(peer, AskId(step), str | None, self._state.patience)
+            theirs = await self._service.ask(peer, AskId(step), str | None, self._state.failure_timeout)
             shared, different = (step, different) if theirs == self._state.history.id_at(step) else (shared, step)
             step = (shared + different) // 2
         return shared
 
     async def seek_the_lost(self) -> None:
         """A partition splits the DHT too, so the trainers that have gone missing are called directly."""
-        state, gate = self._state, self._service.gate
+        state, transport = self._state, self._service.transport
         while True:
             await asyncio.sleep(min(_SEEK_SECONDS, state.args.max_refresh_period))
-            await gate.forget_departed()
+            await transport.forget_departed()
             self._check_not_expelled()
-            offsets = list(gate.clock_offsets.values())
+            offsets = list(transport.clock_offsets.values())
             if offsets and abs(offset := statistics.median_low(offsets)) > MOST_CLOCK_SKEW:
                 text = (
                     f"This machine's clock is {offset:+.0f} s from its peers', so its metrics may be lost: turn on NTP"
@@ -234,15 +239,15 @@ class Scout:
                 for peer in lost[:_SEEK_SIZE]:
                     self.look_at(peer)
 
-    async def keep_watch(self, directory: Directory) -> None:
+    async def keep_watch(self, dht: Dht) -> None:
         """Stays listed in the DHT, and visits the peers that are listed or remembered but not in our rounds."""
         state, listed, renew_at = self._state, None, 0.0
         while True:
-            presence = Presence(self._service.gate.addresses, state.run.manifest.revision)
+            presence = Presence(self._service.transport.addresses, state.run.manifest.revision)
             due = presence != listed or time.monotonic() >= renew_at
-            if due and await directory.publish(presence, state.args.metadata_expiration):
+            if due and await dht.publish(presence, state.args.metadata_expiration):
                 listed, renew_at = presence, time.monotonic() + state.args.metadata_expiration / 3
-            present = await directory.gather(Presence)
+            present = await dht.gather(Presence)
             self._book.learn({peer: entry.addresses for peer, entry in present.items() if peer != state.me})
             self._book.save()
             members = {member.peer for member in state.history.head.record.members} if state.known_history else set()

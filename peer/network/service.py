@@ -13,11 +13,11 @@ from hivemind.p2p import P2PContext, PeerID, ServicerBase
 from hivemind.proto.averaging_pb2 import AveragingData
 from hivemind.utils.asyncio import achain, as_aiter
 
-from potluck.peer.errors import one_line
-from potluck.peer.network.gate import PEER_FAULTS, Gate, SilentError, UnreachableError
+from potluck.peer.errors import SilentError, UnreachableError, one_line
 from potluck.peer.network.state import Signal
+from potluck.peer.network.transport import PEER_FAULTS, Transport
 from potluck.peer.protocol.messages import Ping, Question, Want
-from potluck.peer.protocol.pacing import HEARTBEAT
+from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL
 
 _QUESTIONS, _WANTS = msgspec.msgpack.Decoder(Question), msgspec.msgpack.Decoder(Want)
 
@@ -34,12 +34,12 @@ class Service(ServicerBase):  # type: ignore[misc]
     answer: Callable[[str, Question], Awaitable[object]]
     serve: Callable[[str, Want], AsyncGenerator[bytes, None]]
 
-    def __init__(self, gate: Gate, stall_timeout: float) -> None:
-        self.gate = gate
+    def __init__(self, transport: Transport, stall_timeout: float) -> None:
+        self.transport = transport
         self._stall_timeout = stall_timeout
         self._exchange: Any = None
         self._exchange_begun = Signal()
-        gate.on_oversized = lambda peer: self._exchange and self._exchange.refuse_oversized(peer)
+        transport.on_oversized = lambda peer: self._exchange and self._exchange.refuse_oversized(peer)
 
     @classmethod
     def _get_handle_name(cls, namespace: str | None, method_name: str) -> str:
@@ -59,7 +59,7 @@ class Service(ServicerBase):  # type: ignore[misc]
     async def rpc_download(self, request: BytesValue, context: P2PContext) -> AsyncIterator[BytesValue]:
         async with contextlib.aclosing(self.serve(str(context.remote_id), _WANTS.decode(request.value))) as chunks:
             async for chunk in chunks:
-                self.gate.sent_bytes += len(chunk)
+                self.transport.sent_bytes += len(chunk)
                 yield BytesValue(value=chunk)
         await let_caller_close(self._stall_timeout)
 
@@ -75,19 +75,19 @@ class Service(ServicerBase):  # type: ignore[misc]
                 yield part
 
     async def ask(self, peer: str, question: Question, answer_type: Any, timeout: float) -> Any:
-        if peer == str(self.gate.peer_id):
+        if peer == str(self.transport.peer_id):
             return await self.answer(peer, question)
         call = asyncio.create_task(self._stub(peer).rpc_ask(BytesValue(value=msgspec.msgpack.encode(question))))
         try:
             left = timeout
             while not (await asyncio.wait([call], timeout=left))[0]:
-                last_sign = max(self.gate.streamed_at, self.gate.heard.get(peer, -math.inf))
+                last_sign = max(self.transport.streamed_at, self.transport.heard.get(peer, -math.inf))
                 left = last_sign + timeout - time.monotonic()
                 if not self._exchange or left <= 0:  # on a thin link, a call queues behind an exchange's data
                     raise TimeoutError
             return msgspec.msgpack.decode(call.result().value, type=answer_type)
         except TimeoutError:
-            self.gate.drop_if_silent(peer)
+            self.transport.drop_if_silent(peer)
             raise SilentError(peer, timeout) from None
         except UnreachableError:
             raise
@@ -97,13 +97,13 @@ class Service(ServicerBase):  # type: ignore[misc]
             call.cancel()
 
     async def download(
-        self, peer: str, want: Want, patience: float, stall_timeout: float
+        self, peer: str, want: Want, failure_timeout: float, stall_timeout: float
     ) -> AsyncGenerator[bytes, None]:
         """Yields chunks for as long as they keep coming."""
 
         async def wait_for(awaitable: Awaitable[Any]) -> Any:
-            async with asyncio.timeout(patience) as deadline:
-                vouching = asyncio.create_task(self._extend_while_alive(peer, deadline, patience, stall_timeout))
+            async with asyncio.timeout(failure_timeout) as deadline:
+                vouching = asyncio.create_task(self._extend_while_alive(peer, deadline, failure_timeout, stall_timeout))
                 try:
                     return await awaitable
                 finally:
@@ -113,23 +113,25 @@ class Service(ServicerBase):  # type: ignore[misc]
             request = BytesValue(value=msgspec.msgpack.encode(want))
             async with contextlib.aclosing(await wait_for(self._stub(peer).rpc_download(request))) as stream:
                 while chunk := await wait_for(anext(stream, None)):
-                    self.gate.received_bytes += len(chunk.value)
+                    self.transport.received_bytes += len(chunk.value)
                     yield chunk.value
         except (TimeoutError, SilentError):
-            raise SilentError(peer, patience) from None
+            raise SilentError(peer, failure_timeout) from None
         except PEER_FAULTS as error:
             raise UnreachableError(one_line(error)) from None
 
-    async def _extend_while_alive(self, peer: str, deadline: asyncio.Timeout, patience: float, most: float) -> None:
+    async def _extend_while_alive(
+        self, peer: str, deadline: asyncio.Timeout, failure_timeout: float, most: float
+    ) -> None:
         """A slow donor gets `most` seconds for a chunk, but a frozen one only `patience`."""
         now = asyncio.get_running_loop().time
         end = now() + most
         with contextlib.suppress(UnreachableError):
             while now() < end:
-                await asyncio.sleep(HEARTBEAT)
-                await self.ask(peer, Ping(), int, patience)
+                await asyncio.sleep(HEARTBEAT_INTERVAL)
+                await self.ask(peer, Ping(), int, failure_timeout)
                 if not deadline.expired():
-                    deadline.reschedule(min(now() + patience, end))
+                    deadline.reschedule(min(now() + failure_timeout, end))
 
     def _stub(self, peer: str) -> Any:
-        return self.get_stub(self.gate, PeerID.from_base58(peer))
+        return self.get_stub(self.transport, PeerID.from_base58(peer))

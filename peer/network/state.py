@@ -9,16 +9,17 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from potluck.peer.codecs.scheme import Scheme
+from potluck.peer.checkpoint.folder import Folder
+from potluck.peer.compression.scheme import Scheme
+from potluck.peer.config.arguments import CollaborativeArguments
 from potluck.peer.network import ipc
+from potluck.peer.protocol import notes
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Profile
-from potluck.peer.protocol.round import patience
+from potluck.peer.protocol.round import failure_timeout
 from potluck.peer.protocol.signing import Key
 from potluck.peer.protocol.spans import Spans
-from potluck.peer.settings.arguments import CollaborativeArguments
-from potluck.peer.storage.folder import Folder
 from potluck.peer.storage.spool import Spool
 
 _REMINDER_SECONDS = 60
@@ -89,14 +90,14 @@ class State:
     current: bool = False  # at the head of the run as far as it knows: only then does it lead, or serve weights
     leader: str | None = None
     has_committed: bool = False  # has taken part in a step since it started
-    company: tuple[int, float] = (0, 0.0)  # trainers at work on our head, and when that was known
+    active_trainers: tuple[int, float] = (0, 0.0)  # trainers at work on our head, and when that was known
     lease: Spans = ()
     due: float | None = None  # when the step is expected, on the monotonic clock
     held: tuple[str, Spool] | None = None  # a result, under its hash, that no record names yet
     stepped_at: deque[float] = field(default_factory=lambda: deque(maxlen=256))  # the times of the last steps
-    round_seconds: tuple[float, float] = (0.0, 0.0)  # for ipc.Apply
+    round_seconds: tuple[float, float] = (0.0, 0.0)  # for notes.Apply
 
-    progress: ipc.Progress = field(default_factory=ipc.Progress)
+    progress: notes.Progress = field(default_factory=notes.Progress)
     ticks: int = 0
     contribution: ipc.Contribution | None = None
     parts: Sequence[bytes] = ()  # of that contribution
@@ -121,13 +122,13 @@ class State:
         return self.known_history
 
     @property
-    def patience(self) -> float:
-        return patience(self.args.averaging_expiration)
+    def failure_timeout(self) -> float:
+        return failure_timeout(self.args.averaging_expiration)
 
     @property
     def stall_timeout(self) -> float:
         """For a download from a donor that still answers pings."""
-        return max(self.args.averaging_timeout, 2 * self.patience)
+        return max(self.args.averaging_timeout, 2 * self.failure_timeout)
 
     def adopt_run(self, run: Run) -> None:
         self.known_run, self.scheme = run, Scheme(run)
@@ -140,7 +141,7 @@ class State:
         return self.known_history is not None and not self.run.accepts(self.history.head)
 
     def notice(self, event: str, text: str | None, *, warning: bool = False, **details: object) -> None:
-        self.tell(ipc.Notice(event, text, warning, details))
+        self.tell(notes.Notice(event, text, warning, details))
 
     def waiting(self, text: str) -> None:
         """Says why nothing is happening."""

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from potluck.peer.config.roles import AMENDABLE
 from potluck.peer.protocol.manifest import Run, Terms, lr_factor
-from potluck.peer.settings.roles import AMENDABLE
 
 _MOST_RATE_RISE = 5  # under ten, since the likeliest slip is in the exponent
 _MOST_RATE_FALL = 100

@@ -49,11 +49,11 @@ class Claim:
         branch = Branch(trainers, evidence.total_samples, evidence.head)
         return cls(peer, step, shared, ours.head.id, forks, branch, witnessed)
 
-    def beats(self, ours: History, company: int) -> bool:
+    def beats(self, ours: History, active_trainers: int) -> bool:
         """`company` is the trainers at work on our head. Two or more are a branch before they have made a step."""
         # Not for long, or an idle trainer would count on its own side only, and neither side would yield.
-        young = company > 1 and ours.step - self.shared <= _YOUNG_BRANCH_STEPS
-        trainers = max(ours.trainers_since(self.shared + 1), company if young else 0)
+        young = active_trainers > 1 and ours.step - self.shared <= _YOUNG_BRANCH_STEPS
+        trainers = max(ours.trainers_since(self.shared + 1), active_trainers if young else 0)
         return self.branch > Branch(trainers, ours.head.record.total_samples, ours.head.id)
 
 
@@ -66,9 +66,9 @@ class Lead:
     forks: bool
 
 
-def choose(ours: History, claims: Iterable[Claim], company: int) -> Lead | None:
+def choose(ours: History, claims: Iterable[Claim], active_trainers: int) -> Lead | None:
     live = [claim for claim in claims if claim.forks or claim.against == ours.head.id]
-    if winners := [claim for claim in live if claim.beats(ours, company)]:
+    if winners := [claim for claim in live if claim.beats(ours, active_trainers)]:
         best = max(winners, key=lambda claim: claim.branch)
         return Lead(best.peer, best.step, best.forks)
     return next((Lead(claim.peer, ours.step + 1, forks=False) for claim in live if claim.witnessed), None)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Self
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from potluck.peer.errors import DamagedError
 from potluck.peer.protocol.signing import Key, Signed, digest, peer_id_of, verify
@@ -84,7 +84,7 @@ class Record(Struct, frozen=True):
     lr_factor: Amount  # recorded, so that a step replays the same after the schedule is amended
     total_samples: Count
     unread: Spans
-    era: Count = 0  # the rollbacks before it
+    epoch: Count = field(default=0, name="era")  # the rollbacks before it
     offences: dict[PeerId, Offence] = {}
     barred: dict[PeerId, Count] = {}
     seconds: Amount = 0.0  # that the round took, by its leader's clock

@@ -8,13 +8,13 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from potluck.peer.config.arguments import MAX_COUNT, CollaborativeArguments, UpdateArguments
+from potluck.peer.config.fields import Settings
+from potluck.peer.config.roles import AMENDABLE
+from potluck.peer.config.schedule import default_warmup, in_steps
 from potluck.peer.errors import UsageError
 from potluck.peer.protocol.history import Count, Hash, Step, Text
 from potluck.peer.protocol.signing import Key, Signed, digest
-from potluck.peer.settings.arguments import MAX_COUNT, CollaborativeArguments, UpdateArguments
-from potluck.peer.settings.fields import Settings
-from potluck.peer.settings.roles import AMENDABLE
-from potluck.peer.settings.schedule import default_warmup, in_steps
 
 PROTOCOL_VERSION = 2
 SHARED_DATA, OWN_DATA = "shared by the founder", "each member's own"  # what a manifest's dataset can be
@@ -168,7 +168,7 @@ class Run:
         return self.manifest.settings.get("public") is True
 
     @property
-    def era(self) -> int:
+    def epoch(self) -> int:
         return len(self.manifest.rollbacks)
 
     @property
@@ -181,15 +181,24 @@ class Run:
         """After all its amendments."""
         return self.at(MAX_COUNT).update.total_steps
 
+    @property
+    def version(self) -> tuple[int, str]:
+        """Of two peers, the one with the lower version fetches the other's manifest, and merges it with its own."""
+        return self.manifest.revision, ""
+
+    def merged(self, other: "Run") -> "Run":
+        """The run with the changes of both. It is this very object if `other` has nothing new, or is another run."""
+        return other if other.amends(self) else self
+
     def amends(self, other: "Run") -> bool:
         return self.id == other.id and self.manifest.revision > other.manifest.revision
 
     def revised(self, founder: Key, **changes: Any) -> "Run":
-        return Run.open(founder.seal(replace(self.manifest, revision=self.manifest.revision + 1, **changes)))
+        return Run.open(founder.sign_value(replace(self.manifest, revision=self.manifest.revision + 1, **changes)))
 
     def accepts(self, head: Step) -> bool:
         """False for a history that a rollback has undone."""
-        return head.record.era >= self.era or head.id == self.manifest.rollbacks[-1].id
+        return head.record.epoch >= self.epoch or head.id == self.manifest.rollbacks[-1].id
 
     def at(self, step: int) -> Terms:
         return next(terms for first, terms in self.terms.items() if first <= step)

@@ -4,17 +4,17 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
+from potluck.peer.config.arguments import NAME
 from potluck.peer.protocol.history import Amount, Count, Finite, Hash, Member, PeerId, Proof, Text, Work
 from potluck.peer.protocol.invites import Pass
 from potluck.peer.protocol.manifest import FileName
 from potluck.peer.protocol.signing import Signed
 from potluck.peer.protocol.spans import Spans
-from potluck.peer.settings.arguments import NAME
 
 SKETCH_SIZE = 16
 MOST_LISTED = 16
 
-Phase = Literal["collecting", "cutting", "exchanging"]
+Phase = Literal["collecting", "preparing", "exchanging"]
 Fault = Literal["dialling", "stream", "contribution", "result"]
 Nickname = Annotated[str, Meta(pattern=rf"^{NAME}\Z")]
 Addresses = Annotated[tuple[Text, ...], Meta(max_length=16)]
@@ -81,7 +81,7 @@ class Outcome(Struct, frozen=True):
     fault: Fault = "stream"
 
 
-class Standing(Message, frozen=True, tag="Standing"):
+class Heartbeat(Message, frozen=True, tag="Heartbeat"):
     """All that the leader needs to know of a member. Each one replaces the last, so none has to arrive."""
 
     serial: Count
@@ -108,7 +108,7 @@ class Standing(Message, frozen=True, tag="Standing"):
     diverged: bool = False
 
 
-class Directive(Message, frozen=True, tag="Directive"):
+class RoundState(Message, frozen=True, tag="RoundState"):
     """The state of the round, as its leader tells it to one member."""
 
     serial: Count
@@ -117,13 +117,14 @@ class Directive(Message, frozen=True, tag="Directive"):
     lease: Spans
     seconds_left: Amount | None
     trainers: Count
-    company: Count = 0  # trainers that have called lately
+    active_trainers: Count = 0  # trainers that have called lately
     rejected: Count = 0  # the number of a contribution of this member's that was left out
     counted: Count = 0  # the samples of this member's that the call for offers rests on
     group: tuple[Member, ...] = ()
     addresses: AddressBook = {}
     repair_from: PeerId | None = None
     last_failure: Text | None = None
+    waiting: Text | None = None  # why the round cannot go on, if more than computing is missing
 
 
 class Committed(Message, frozen=True, tag="Committed"):
@@ -142,7 +143,7 @@ class Twin(Message, frozen=True, tag="Twin"):
     """Another process with the caller's identity was here first."""
 
 
-Verdict = Directive | Committed | NotLeading | NoPlace | Twin
+Verdict = RoundState | Committed | NotLeading | NoPlace | Twin
 
 
 class Status(Message, frozen=True, tag="Status"):
@@ -154,7 +155,7 @@ class Status(Message, frozen=True, tag="Status"):
     current: bool = False  # not busy catching up, nor leaving
     leader: PeerId | None = None
     revision: Count = 0
-    era: Count = 0
+    epoch: Count = 0
     addresses: AddressBook = {}
 
 
@@ -162,7 +163,7 @@ class Ping(Message, frozen=True, tag="Ping"):
     """Is answered with a number that changes when the peer restarts."""
 
 
-class Pursuing(Message, frozen=True, tag="Pursuing"):
+class CatchUpProgress(Message, frozen=True, tag="CatchUpProgress"):
     """Tells a leader how far the caller has come in catching up."""
 
     step: Count
@@ -201,10 +202,10 @@ class Announce(Message, frozen=True, tag="Announce"):
 
 
 Question = (
-    Standing
+    Heartbeat
     | Status
     | Ping
-    | Pursuing
+    | CatchUpProgress
     | DialBack
     | AskManifest
     | AskId

@@ -1,8 +1,8 @@
 """How often a peer speaks."""
 
-from potluck.peer.settings.arguments import CollaborativeArguments
+from potluck.peer.config.arguments import CollaborativeArguments
 
-HEARTBEAT = 1.0  # most seconds between a member's calls to its leader
+HEARTBEAT_INTERVAL = 1.0  # most seconds between a member's calls to its leader
 MOST_CLOCK_SKEW = 30  # seconds; well within the life of a DHT record
 
 
@@ -11,7 +11,7 @@ def report_delay(seconds_left: float | None, *, overlap: bool) -> float:
 
     With overlap a late cut keeps nobody waiting, so fewer reports do.
     """
-    return 0.0 if seconds_left is None else min(max(seconds_left, 0.0) / (2 if overlap else 3), HEARTBEAT)
+    return 0.0 if seconds_left is None else min(max(seconds_left, 0.0) / (2 if overlap else 3), HEARTBEAT_INTERVAL)
 
 
 def refresh_delay(args: CollaborativeArguments, seconds_left: float | None, peers: int) -> float:

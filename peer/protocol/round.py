@@ -15,24 +15,24 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from potluck.peer.protocol import screening, spans
-from potluck.peer.protocol.conduct import Conduct
+from potluck.peer.protocol import spans, validation
 from potluck.peer.protocol.history import History, Member, Offence, Record, Work
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.messages import Directive, Fingerprint, Offer, Outcome, Phase, Standing
+from potluck.peer.protocol.messages import Fingerprint, Heartbeat, Offer, Outcome, Phase, RoundState
+from potluck.peer.protocol.reputation import Reputation
 from potluck.peer.protocol.spans import Spans
 
 # Unlike processors round a gradient step differently. This is a quarter of bfloat16's own rounding of a weight.
 DRIFT_TOLERANCE = 1e-3
-_MIN_PATIENCE = 5.0
-_COMPANY_SECONDS = 3.0
+_MIN_FAILURE_TIMEOUT = 5.0
+_ACTIVE_SECONDS = 3.0
 _MOST_LAG, _LONGEST_HOLD = 3, 1200.0  # steps, which every journal keeps; and seconds, for one step
 _CLAIM_SECONDS = 3.0  # for which a new leader deals no samples, unless every member has said which it holds
 
 
-def patience(averaging_expiration: float) -> float:
+def failure_timeout(averaging_expiration: float) -> float:
     """Seconds of silence after which a peer is given up. Being late is cheap, but being given up can fork a run."""
-    return max(averaging_expiration, _MIN_PATIENCE)
+    return max(averaging_expiration, _MIN_FAILURE_TIMEOUT)
 
 
 def drift(first: Fingerprint, second: Fingerprint) -> float:
@@ -43,9 +43,9 @@ def drift(first: Fingerprint, second: Fingerprint) -> float:
 
 
 @dataclass
-class _Seat:
+class _Slot:
     heard: float
-    standing: Standing | None = None  # None for a member of the last step that has not called yet
+    heartbeat: Heartbeat | None = None  # None for a member of the last step that has not called yet
     late: bool = False
     excused: bool = False  # neither counted nor waited for, until it shows progress
     repair_from: str | None = None
@@ -68,29 +68,29 @@ class Round:
     ) -> None:
         parent = history.head
         self.run, self.parent, self.leader = run, parent, leader
-        self._step, self._era = parent.record.step + 1, run.era
-        self._recent = history.last_records(screening.RECENT_STEPS)
+        self._step, self._epoch = parent.record.step + 1, run.epoch
+        self._recent = history.last_records(validation.RECENT_STEPS)
         self._began, self.committed_at = began or now, now
         self.phase: Phase = "collecting"
         self.record: Record | None = None
-        self._name, self._attempts, self._directives = name, 0, 0
+        self._name, self._attempts, self._round_states = name, 0, 0
         self._expiration, self._share_out = averaging_expiration, share_out
         self._deadline = math.inf
         self._failures, self._retry_at = 0, now
         self._claims_deadline = now if leader == parent.record.leader else now + _CLAIM_SECONDS
         self._counted_on: dict[str, int] = {}
-        self._pursuers: dict[str, float] = {}  # when each was last heard
+        self._catching_up: dict[str, float] = {}  # when each was last heard
         self._hold_deadline = now + _LONGEST_HOLD
         self._group: tuple[Member, ...] = ()
         self._last_failure: str | None = None
         self._parent_digest: str | None = None
         members = parent.record.members
-        self._seats = {member.peer: _Seat(now, late=member.late) for member in members}
-        self._seats.setdefault(leader, _Seat(now))
+        self._slots = {member.peer: _Slot(now, late=member.late) for member in members}
+        self._slots.setdefault(leader, _Slot(now))
         self._leases = {member.peer: member.lease for member in members}
         self._rates = {member.peer: member.rate for member in members}
         self._names = {member.peer: member.name for member in members}
-        self.conduct = Conduct(parent.record, leader)
+        self.reputation = Reputation(parent.record, leader)
 
     @property
     def attempt(self) -> str:
@@ -104,55 +104,55 @@ class Round:
     def _trainers(self) -> set[str]:
         expected = {member.peer for member in self.parent.record.members if member.trains}
         return {
-            p for p, seat in self._seats.items() if (seat.standing.profile.trains if seat.standing else p in expected)
+            p for p, slot in self._slots.items() if (slot.heartbeat.profile.trains if slot.heartbeat else p in expected)
         }
 
     def _at_work(self) -> set[str]:
-        return {peer for peer in self._trainers() if not self._seats[peer].excused}
+        return {peer for peer in self._trainers() if not self._slots[peer].excused}
 
     def has_place_for(self, peer: str) -> bool:
-        return peer in self._seats or len(self._seats) < self.run.rules.target_group_size
+        return peer in self._slots or len(self._slots) < self.run.rules.target_group_size
 
     def silent(self, seconds: float, now: float) -> list[str]:
-        return [peer for peer, seat in self._seats.items() if now - seat.heard > seconds and peer != self.leader]
+        return [peer for peer, slot in self._slots.items() if now - slot.heard > seconds and peer != self.leader]
 
-    def hear(self, peer: str, standing: Standing, now: float, name: str | None = None) -> None:
-        if standing.leaving:
+    def hear(self, peer: str, heartbeat: Heartbeat, now: float, name: str | None = None) -> None:
+        if heartbeat.leaving:
             return self.lose(peer, now)
-        seat = self._seats.setdefault(peer, _Seat(now, late=True))
-        before = seat.standing
-        if before and before.started == standing.started and before.serial >= standing.serial:
+        slot = self._slots.setdefault(peer, _Slot(now, late=True))
+        before = slot.heartbeat
+        if before and before.started == heartbeat.started and before.serial >= heartbeat.serial:
             return
-        seat.heard, seat.standing, self._names[peer] = now, standing, name
-        if before and standing.ticks != before.ticks:
-            seat.worked = now
-        if not before or standing.offer or (standing.beats, standing.ready) != (before.beats, before.ready):
-            seat.excused = False
-        if standing.phase is None:  # it has come anew, as it does after a repair
-            seat.repair_from = None
-        self._rates[peer] = standing.rate
-        self._renew_lease(peer, standing, now)
+        slot.heard, slot.heartbeat, self._names[peer] = now, heartbeat, name
+        if before and heartbeat.ticks != before.ticks:
+            slot.worked = now
+        if not before or heartbeat.offer or (heartbeat.beats, heartbeat.ready) != (before.beats, before.ready):
+            slot.excused = False
+        if heartbeat.phase is None:  # it has come anew, as it does after a repair
+            slot.repair_from = None
+        self._rates[peer] = heartbeat.rate
+        self._renew_lease(peer, heartbeat, now)
         self.advance(now)
 
-    def hear_pursuer(self, peer: str, step: int, now: float) -> None:
+    def hear_catching_up(self, peer: str, step: int, now: float) -> None:
         """A peer that is catching up has the steps up to `step`."""
-        if peer in self._pursuers or (self.parent.record.step - step >= _MOST_LAG and self.has_place_for(peer)):
-            self._pursuers[peer] = now
+        if peer in self._catching_up or (self.parent.record.step - step >= _MOST_LAG and self.has_place_for(peer)):
+            self._catching_up[peer] = now
 
     def held_for(self, now: float) -> list[str]:
         """No link sets the pace of a lone trainer, so its steps can come faster than anyone can fetch them."""
-        if not self._pursuers or len(self._trainers() - self._pursuers.keys()) > 1 or now > self._hold_deadline:
+        if not self._catching_up or len(self._trainers() - self._catching_up.keys()) > 1 or now > self._hold_deadline:
             return []
-        ready = {peer for peer, standing in self.standings().items() if standing.ready}
-        horizon = now - patience(self._expiration)
-        return [peer for peer, heard in self._pursuers.items() if heard > horizon and peer not in ready]
+        ready = {peer for peer, heartbeat in self.heartbeats().items() if heartbeat.ready}
+        horizon = now - failure_timeout(self._expiration)
+        return [peer for peer, heard in self._catching_up.items() if heard > horizon and peer not in ready]
 
     def lose(self, peer: str, now: float) -> None:
         """The member has left, or cannot be reached. Its unread samples go back to be dealt again."""
-        self._pursuers.pop(peer, None)
-        if peer == self.leader or self.record or peer not in self._seats:
+        self._catching_up.pop(peer, None)
+        if peer == self.leader or self.record or peer not in self._slots:
             return
-        del self._seats[peer]
+        del self._slots[peer]
         self._leases.pop(peer, None)
         self._rates.pop(peer, None)
         if self.phase == "exchanging" and any(member.peer == peer for member in self._group):
@@ -169,55 +169,55 @@ class Round:
                 self._retry_at = now + min(max(self._failures - 3, 0) / 2, self._expiration)
         may_cut = self.phase == "collecting" and now >= self._retry_at and not self.held_for(now)
         if may_cut and self._enough(list(self._counted().values())):
-            self.phase, self._deadline = "cutting", now + self._expiration
-            counted, standings = self._counted(), self.standings()
-            prepared = {peer: min(count, standings[peer].prepared) for peer, count in counted.items()}
+            self.phase, self._deadline = "preparing", now + self._expiration
+            counted, heartbeats = self._counted(), self.heartbeats()
+            prepared = {peer: min(count, heartbeats[peer].prepared) for peer, count in counted.items()}
             self._counted_on = prepared if self._enough(list(prepared.values())) else counted
-        if self.phase == "cutting" and not any(self._has_time(peer, now) for peer in self._awaited()):
+        if self.phase == "preparing" and not any(self._has_time(peer, now) for peer in self._awaited()):
             self._close_group()
 
     def _has_time(self, peer: str, now: float) -> bool:
         """The deadline bounds silence. A trainer that is still encoding its samples is not a straggler."""
-        seat = self._seats[peer]
-        encoding = seat.standing and seat.standing.samples and now - seat.worked < patience(self._expiration)
+        slot = self._slots[peer]
+        encoding = slot.heartbeat and slot.heartbeat.samples and now - slot.worked < failure_timeout(self._expiration)
         return now < self._deadline + (_LONGEST_HOLD if encoding else 0)
 
-    def directive_for(self, peer: str, now: float) -> Directive:
-        seat = self._seats[peer]
+    def round_state_for(self, peer: str, now: float) -> RoundState:
+        slot = self._slots[peer]
         missing = self._target - sum(self._counted().values())
         rate = sum(self._rates.values())
-        knows_group = seat.standing and (seat.standing.attempt, seat.standing.phase) == (self.attempt, self.phase)
-        self._directives += 1
-        return Directive(
-            serial=self._directives,
+        knows_group = slot.heartbeat and (slot.heartbeat.attempt, slot.heartbeat.phase) == (self.attempt, self.phase)
+        self._round_states += 1
+        return RoundState(
+            serial=self._round_states,
             attempt=self.attempt,
             phase=self.phase,
             lease=self._leases.get(peer, ()),
             seconds_left=min(max(missing, 0) / rate, 1e9) if rate else None,
             trainers=self.trainers,
-            company=sum(
-                s.profile.trains and now - self._seats[p].heard < _COMPANY_SECONDS for p, s in self.standings().items()
+            active_trainers=sum(
+                s.profile.trains and now - self._slots[p].heard < _ACTIVE_SECONDS for p, s in self.heartbeats().items()
             ),
-            rejected=seat.rejected,
+            rejected=slot.rejected,
             counted=self._counted_on.get(peer, 0),
             group=() if knows_group else self._group,
-            repair_from=seat.repair_from,
+            repair_from=slot.repair_from,
             last_failure=self._last_failure,
         )
 
-    def has_news_for(self, peer: str, standing: Standing) -> bool:
-        known = (standing.attempt, standing.phase, standing.lease, standing.trainers)
+    def has_news_for(self, peer: str, heartbeat: Heartbeat) -> bool:
+        known = (heartbeat.attempt, heartbeat.phase, heartbeat.lease, heartbeat.trainers)
         return self.record is not None or known != (self.attempt, self.phase, self._leases.get(peer, ()), self.trainers)
 
-    def is_latest(self, peer: str, standing: Standing) -> bool:
-        return peer in self._seats and self._seats[peer].standing is standing
+    def is_latest(self, peer: str, heartbeat: Heartbeat) -> bool:
+        return peer in self._slots and self._slots[peer].heartbeat is heartbeat
 
     @property
-    def seated(self) -> Collection[str]:
-        return self._seats.keys()
+    def members(self) -> Collection[str]:
+        return self._slots.keys()
 
-    def standings(self) -> dict[str, Standing]:
-        return {peer: seat.standing for peer, seat in self._seats.items() if seat.standing}
+    def heartbeats(self) -> dict[str, Heartbeat]:
+        return {peer: slot.heartbeat for peer, slot in self._slots.items() if slot.heartbeat}
 
     @property
     def _target(self) -> int:
@@ -229,17 +229,17 @@ class Round:
 
     def _barred(self) -> set[str]:
         """A bar lasts for a number of steps, so it is lifted when no step could be made."""
-        barred = set(self.conduct.barred)
+        barred = set(self.reputation.barred)
         if not barred or len(self._at_work() - barred) >= self._min_trainers:
             return barred
         return barred - self._trainers()
 
     def _counted(self) -> dict[str, int]:
-        barred, suspects = self._barred(), self.conduct.suspects
+        barred, suspects = self._barred(), self.reputation.suspects
         counts = {
-            peer: standing.samples
-            for peer, standing in self.standings().items()
-            if standing.ready and not (self._seats[peer].excused or self._seats[peer].repair_from or peer in barred)
+            peer: heartbeat.samples
+            for peer, heartbeat in self.heartbeats().items()
+            if heartbeat.ready and not (self._slots[peer].excused or self._slots[peer].repair_from or peer in barred)
         }
         # A step is not planned around samples that will probably be left out again.
         doubtful = suspects if any(count for peer, count in counts.items() if peer not in suspects) else ()
@@ -252,40 +252,40 @@ class Round:
         barred = self._barred()
         return [
             peer
-            for peer, seat in self._seats.items()
-            if not (seat.excused or seat.repair_from or peer in barred)
-            and (not seat.late or (seat.standing and seat.standing.ready))
-            and not (seat.standing and seat.standing.offer and seat.standing.attempt == self.attempt)
+            for peer, slot in self._slots.items()
+            if not (slot.excused or slot.repair_from or peer in barred)
+            and (not slot.late or (slot.heartbeat and slot.heartbeat.ready))
+            and not (slot.heartbeat and slot.heartbeat.offer and slot.heartbeat.attempt == self.attempt)
         ]
 
-    def _renew_lease(self, peer: str, standing: Standing, now: float) -> None:
-        lease = spans.without(self._leases.get(peer, ()), _gaps_of(standing))
-        if standing.lease == lease == self._leases.get(peer, ()) and spans.size(lease) >= standing.need:
+    def _renew_lease(self, peer: str, heartbeat: Heartbeat, now: float) -> None:
+        lease = spans.without(self._leases.get(peer, ()), _gaps_of(heartbeat))
+        if heartbeat.lease == lease == self._leases.get(peer, ()) and spans.size(lease) >= heartbeat.need:
             return
-        gaps = map(_gaps_of, self.standings().values())
+        gaps = map(_gaps_of, self.heartbeats().values())
         free = spans.without(self.parent.record.unread, spans.union(*self._leases.values(), *gaps))
         # An earlier leader of this round may have dealt it more than the last record shows.
-        claimed = spans.common(free, standing.lease)
+        claimed = spans.common(free, heartbeat.lease)
         lease = spans.union(lease, claimed)
-        claims_are_in = now >= self._claims_deadline or len(self.standings()) == len(self._seats)
-        if spans.size(lease) < standing.need and claims_are_in:
-            lease = spans.union(lease, spans.first(spans.without(free, claimed), standing.need))
+        claims_are_in = now >= self._claims_deadline or len(self.heartbeats()) == len(self._slots)
+        if spans.size(lease) < heartbeat.need and claims_are_in:
+            lease = spans.union(lease, spans.first(spans.without(free, claimed), heartbeat.need))
         self._leases[peer] = lease
 
     def _close_group(self) -> None:
         for peer in (missing := self._awaited()):
-            self._seats[peer].late = self._seats[peer].excused = True
+            self._slots[peer].late = self._slots[peer].excused = True
         barred = self._barred()
         # Only those that answered the call for offers are known to be there for the exchange.
         present = {
-            peer: standing
-            for peer, standing in sorted(self.standings().items())
+            peer: heartbeat
+            for peer, heartbeat in sorted(self.heartbeats().items())
             if peer == self.leader
-            or (peer not in barred and (standing.attempt, standing.phase) == (self.attempt, "cutting"))
+            or (peer not in barred and (heartbeat.attempt, heartbeat.phase) == (self.attempt, "preparing"))
         }
         offers = {peer: s.offer for peer, s in present.items() if s.offer and s.attempt == self.attempt}
         self._find_drifted({peer: offer.weights for peer, offer in offers.items()})
-        sound = [peer for peer in offers if peer not in barred and not self._seats[peer].repair_from]
+        sound = [peer for peer in offers if peer not in barred and not self._slots[peer].repair_from]
         works = self._screen({peer: work for peer in sound if (work := offers[peer].work)})
         if not self._enough([work.samples for work in works.values()]):
             return self._start_over(self._shortfall(works, missing, offers))
@@ -293,24 +293,24 @@ class Round:
         self._group = tuple(
             Member(
                 peer,
-                standing.profile.trains,
-                standing.profile.dialable,
+                heartbeat.profile.trains,
+                heartbeat.profile.dialable,
                 works.get(peer),
-                rate=standing.rate,
+                rate=heartbeat.rate,
                 share=shares[peer],
-                late=self._seats[peer].late and peer not in offers,
-                demoted=peer in self.conduct.demoted,
+                late=self._slots[peer].late and peer not in offers,
+                demoted=peer in self.reputation.demoted,
                 proof=offers[peer].proof if peer in works else None,
                 name=self._names.get(peer),
             )
-            for peer, standing in present.items()
+            for peer, heartbeat in present.items()
         )
         self.phase = "exchanging"
 
     def _shortfall(self, works: dict[str, Work], missing: list[str], offers: dict[str, Offer]) -> str:
         causes = [f"{peer} made no offer in {self._expiration:g} s" for peer in missing]
         for peer in offers.keys() - works.keys():
-            if self._seats[peer].repair_from:
+            if self._slots[peer].repair_from:
                 causes.append(f"the weights of {peer} have drifted")
             elif offers[peer].work:
                 causes.append(f"the work of {peer} was left out")
@@ -321,12 +321,12 @@ class Round:
     def _screen(self, works: dict[str, Work]) -> dict[str, Work]:
         # History moves on only with steps, so a lone trainer whose norm has really risen has to be believed in the end.
         lone = len(works) == 1 and self._at_work() <= works.keys()
-        leniency = 2 ** min(self.conduct.rejections[next(iter(works))], 4) if lone else 1
+        leniency = 2 ** min(self.reputation.rejections[next(iter(works))], 4) if lone else 1
         local = self.run.rules.sync == "local"
-        found = screening.objections(works, self._recent, local=local, target=self._target, leniency=leniency)
+        found = validation.objections(works, self._recent, local=local, target=self._target, leniency=leniency)
         for peer, reason in found.items():
-            self.conduct.reject(peer, reason)
-            self._seats[peer].rejected = works[peer].number
+            self.reputation.reject(peer, reason)
+            self._slots[peer].rejected = works[peer].number
         return {peer: work for peer, work in works.items() if peer not in found}
 
     def _find_drifted(self, weights: dict[str, Fingerprint]) -> None:
@@ -339,10 +339,10 @@ class Round:
         self._parent_digest = weights[reference].digest
         for peer, fingerprint in weights.items():
             if drift(weights[reference], fingerprint) > tolerance:
-                self._seats[peer].repair_from = reference
+                self._slots[peer].repair_from = reference
 
-    def _shares(self, present: dict[str, Standing]) -> dict[str, float]:
-        able = {p: s.profile for p, s in present.items() if s.profile.dialable and p not in self.conduct.demoted}
+    def _shares(self, present: dict[str, Heartbeat]) -> dict[str, float]:
+        able = {p: s.profile for p, s in present.items() if s.profile.dialable and p not in self.reputation.demoted}
         direct = {peer: profile for peer, profile in able.items() if not profile.relayed}
         willing = {peer: profile for peer, profile in direct.items() if profile.trains or profile.assists}
         for reducers in (willing, direct, able):
@@ -354,11 +354,11 @@ class Round:
     def _judge_exchange(self, now: float) -> None:
         outcomes: dict[str, Outcome | None] = {}
         for member in self._group:
-            standing = self._seats[member.peer].standing
-            assert standing is not None
-            if standing.phase is None:
+            heartbeat = self._slots[member.peer].heartbeat
+            assert heartbeat is not None
+            if heartbeat.phase is None:
                 return self._start_over(f"{member.peer} began again during the exchange")
-            outcomes[member.peer] = standing.outcome if standing.attempt == self.attempt else None
+            outcomes[member.peer] = heartbeat.outcome if heartbeat.attempt == self.attempt else None
         for peer, outcome in outcomes.items():
             if outcome and not outcome.result:
                 return self._fail(peer, outcome, f"{peer} reports: {outcome.failure}")
@@ -366,11 +366,11 @@ class Round:
         if len(results) < len(outcomes):
             return
         if len(set(results.values())) > 1:
-            self.conduct.weigh_results(results)
+            self.reputation.weigh_results(results)
             return self._start_over("the members received different results")
         measured = [outcome.squares for outcome in outcomes.values() if outcome]
         for index, (peer, work) in enumerate((member.peer, member.work) for member in self._group if member.work):
-            if screening.exceeds(sum(abs(squares[index]) for squares in measured if index < len(squares)), work.norm):
+            if validation.exceeds(sum(abs(squares[index]) for squares in measured if index < len(squares)), work.norm):
                 failure = f"the contribution of {peer} is larger than it declared"
                 return self._fail(self.leader, Outcome(failure=failure, other=peer, fault="contribution"), failure)
         own = outcomes[self.leader]
@@ -379,9 +379,9 @@ class Round:
 
     def _fail(self, reporter: str, outcome: Outcome, failure: str) -> None:
         other = next((member for member in self._group if member.peer == outcome.other), None)
-        self.conduct.weigh_failure(reporter, outcome if other else Outcome(failure=outcome.failure))
+        self.reputation.weigh_failure(reporter, outcome if other else Outcome(failure=outcome.failure))
         if other and other.work and outcome.fault == "contribution":
-            self._seats[other.peer].rejected = other.work.number
+            self._slots[other.peer].rejected = other.work.number
         self._start_over(failure)
 
     def _commit(self, result: str, norm: float, now: float) -> None:
@@ -389,7 +389,7 @@ class Round:
         works = [member.work for member in self._group if member.work]
         parent = self.parent.record
         workers = {member.peer for member in self._group if member.work}
-        gaps = (_gaps_of(standing) for peer, standing in self.standings().items() if peer in workers)
+        gaps = (_gaps_of(heartbeat) for peer, heartbeat in self.heartbeats().items() if peer in workers)
         unread = spans.without(parent.unread, spans.union(*(work.positions for work in works), *gaps))
         self.record = Record(
             step=parent.step + 1,
@@ -400,9 +400,11 @@ class Round:
             lr_factor=self.run.lr_factor(parent.step + 1),
             total_samples=parent.total_samples + sum(work.samples for work in works),
             unread=unread,
-            era=self._era,
-            offences={peer: Offence(self._names.get(peer), why[:400]) for peer, why in self.conduct.offences.items()},
-            barred=self.conduct.barred,
+            epoch=self._epoch,
+            offences={
+                peer: Offence(self._names.get(peer), why[:400]) for peer, why in self.reputation.offences.items()
+            },
+            barred=self.reputation.barred,
             seconds=now - self._began,
             norm=norm,
             parent_digest=self._parent_digest,
@@ -417,6 +419,6 @@ class Round:
         self.phase, self._group, self._last_failure = "collecting", (), failure[:400]
 
 
-def _gaps_of(standing: Standing) -> Spans:
+def _gaps_of(heartbeat: Heartbeat) -> Spans:
     """Bounded, so that no member can use the order up."""
-    return spans.first(spans.union(standing.gaps), spans.MOST_SKIPPED)
+    return spans.first(spans.union(heartbeat.gaps), spans.MOST_SKIPPED)

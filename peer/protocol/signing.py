@@ -119,6 +119,6 @@ class Key:
             return self._private.sign(message, padding.PKCS1v15(), hashes.SHA256())
         return self._private.sign(message)
 
-    def seal(self, value: Signable) -> Signed:
+    def sign_value(self, value: Signable) -> Signed:
         payload = msgspec.json.encode(value)
         return Signed(payload.decode(), self.public, self.sign(value.purpose, payload))

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from potluck.peer.config.arguments import HFTrainerArguments
+from potluck.peer.data.cache import Values
 from potluck.peer.data.records import Record
-from potluck.peer.data.shelf import Values
-from potluck.peer.settings.arguments import HFTrainerArguments
 from potluck.peer.tasks.losses import IGNORED as IGNORED
 from potluck.peer.tasks.losses import summed_cross_entropy
 

@@ -11,10 +11,10 @@ import numpy as np
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
+from potluck.peer.config.arguments import HFTrainerArguments
+from potluck.peer.data.cache import Values
 from potluck.peer.data.records import Record
-from potluck.peer.data.shelf import Values
 from potluck.peer.errors import UsageError
-from potluck.peer.settings.arguments import HFTrainerArguments
 from potluck.peer.tasks.base import Batch, Finding, Random, Sample, Task, check_texts, clipped, cut_share
 from potluck.peer.tasks.labels import check_classes, number_in
 

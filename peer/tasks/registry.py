@@ -8,9 +8,9 @@ import runpy
 from dataclasses import dataclass
 from pathlib import Path
 
+from potluck.peer.config.arguments import HFTrainerArguments
+from potluck.peer.config.parsing import ALL_SETTINGS
 from potluck.peer.errors import UsageError, reading
-from potluck.peer.settings.arguments import HFTrainerArguments
-from potluck.peer.settings.parsing import ALL_SETTINGS
 from potluck.peer.tasks.base import Task
 from potluck.peer.tasks.causal import CausalLM
 from potluck.peer.tasks.classification import Classification

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from potluck.peer.settings.arguments import HFTrainerArguments
+from potluck.peer.config.arguments import HFTrainerArguments
 from potluck.peer.startup import slow_imports
 
 PLAIN_TASKS = ("causal-lm", "masked-lm", "seq2seq", "instruction", "classification")

@@ -8,10 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from potluck.peer.optimizer import algorithms
-from potluck.peer.optimizer.experts import stacks_in
-from potluck.peer.optimizer.muon import ITERATIONS
-from potluck.peer.optimizer.tensors import trainable_in
+from potluck.peer.optim import algorithms
+from potluck.peer.optim.experts import stacks_in
+from potluck.peer.optim.muon import ITERATIONS
+from potluck.peer.optim.tensors import trainable_in
 from potluck.peer.tasks.base import Sample, Task
 
 _MUON_SHARE = 0.05  # of a batch's operations

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from potluck.peer.settings.arguments import CollaborativeArguments, HFTrainerArguments
-from potluck.peer.settings.schedule import LENGTHS
+from potluck.peer.config.arguments import CollaborativeArguments, HFTrainerArguments
+from potluck.peer.config.schedule import LENGTHS
 from potluck.peer.training.samples import Samples
 
 _PASSES, _MANY_SAMPLES, _MOST_SAMPLES = 3, 2**16, 2**20

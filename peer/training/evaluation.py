@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from potluck.peer.errors import is_out_of_memory
-from potluck.peer.storage.events import Events
 from potluck.peer.tasks.base import Sample, Task
+from potluck.peer.telemetry.events import Events
 from potluck.peer.training.compiling import eagerly
 from potluck.peer.training.hardware import Hardware
 

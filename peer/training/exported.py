@@ -8,17 +8,17 @@ from typing import Any, Self
 
 import torch
 
-from potluck.peer.data.shelf import Shelf
+from potluck.peer.data.cache import DatasetCache
 from potluck.peer.errors import UsageError
-from potluck.peer.storage.events import logger
+from potluck.peer.models import export_metadata
+from potluck.peer.models.reopening import reopen
 from potluck.peer.tasks.base import Sample, Task
 from potluck.peer.tasks.causal import CausalLM
+from potluck.peer.tasks.datasets import shelf_of, surveyed
 from potluck.peer.tasks.registry import find_task
-from potluck.peer.training import notes
-from potluck.peer.training.data import shelf_of, surveyed
+from potluck.peer.telemetry.events import logger
 from potluck.peer.training.evaluation import Score, evaluate
 from potluck.peer.training.hardware import Hardware
-from potluck.peer.training.reopening import reopen
 from potluck.peer.training.samples import HeldOut, Samples
 
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 24, 200
@@ -39,9 +39,9 @@ class Exported:
         """Without `data`, only `task` and `model` are of use, and the run's data need not be here. A model of
         another `kind` of task is refused."""
         self.folder = Path(folder).expanduser()
-        args, self._scratch = notes.settings_of(self.folder, stated), tempfile.TemporaryDirectory()
+        args, self._scratch = export_metadata.settings_of(self.folder, stated), tempfile.TemporaryDirectory()
         if not issubclass(find_task(args).kind, kind):
-            ours = (self.folder / notes.NAME).exists()
+            ours = (self.folder / export_metadata.NAME).exists()
             cause = f"is of the task {args.task}" if ours else "does not say which task it is of"
             raise UsageError(f"the model in {self.folder} {cause}, so this command cannot use it")
         self.hardware = Hardware(args)
@@ -50,12 +50,14 @@ class Exported:
         if self.hardware.may_change_precision and self.hardware.precision == torch.float16:
             self.hardware.precision = torch.float32  # nothing would notice an overflow in what a model writes
         if data:
-            self.shelf: Shelf = shelf_of(notes.corpus_of(self.folder, args), args, cache or Path(self._scratch.name))
+            self.shelf: DatasetCache = shelf_of(
+                export_metadata.corpus_of(self.folder, args), args, cache or Path(self._scratch.name)
+            )
             args = surveyed(args, self.shelf)
         task, model = reopen(self.folder, args)
         self.task: Any = task
         try:
-            self.model, task.step = model.to(self.hardware.device).eval(), notes.read(self.folder).step
+            self.model, task.step = model.to(self.hardware.device).eval(), export_metadata.read(self.folder).step
         except torch.OutOfMemoryError:
             raise self._too_large() from None
 

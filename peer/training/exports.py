@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 from safetensors import SafetensorError
 
+from potluck.peer.checkpoint.folder import BEST_NOTES
 from potluck.peer.errors import PotluckError, one_line
+from potluck.peer.models import export_metadata
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.signing import digest
 from potluck.peer.storage import files
-from potluck.peer.storage.folder import BEST_NOTES
-from potluck.peer.training import notes
 from potluck.peer.training.workload import Workload
 
 
@@ -36,8 +36,8 @@ class Best(msgspec.Struct, frozen=True):
 
 class Exports:
     def __init__(self, workload: Workload) -> None:
-        self._workload, self._events = workload, workload.membership.events
-        self._folder = workload.membership.folder
+        self._workload, self._events = workload, workload.bootstrap.events
+        self._folder = workload.bootstrap.folder
         self._in_model: int | None = None  # the step that this process has last written there
         self._warned = False
 
@@ -93,7 +93,9 @@ class Exports:
         """Weights that the folder `twin` has too take no room of their own."""
         workload = self._workload
         workload.blueprint.export(model, new, stays_here=True)
-        (new / notes.NAME).write_bytes(notes.describe(step, workload.args, workload.measured_on(step)))
+        (new / export_metadata.NAME).write_bytes(
+            export_metadata.describe(step, workload.args, workload.measured_on(step))
+        )
         for path in twin.glob("*.safetensors") if twin else ():
             if (own := new / path.name).is_file() and filecmp.cmp(path, own, shallow=False):
                 files.second_name(path, own)
@@ -112,7 +114,7 @@ def _replacing(target: Path) -> Iterator[Path]:
         yield new
         # File by file, so that a user's model card stays. The notes go first: they mark the folder as ours.
         target.mkdir(exist_ok=True)
-        for path in sorted(new.iterdir(), key=lambda path: path.name not in (notes.NAME, BEST_NOTES)):
+        for path in sorted(new.iterdir(), key=lambda path: path.name not in (export_metadata.NAME, BEST_NOTES)):
             path.replace(target / path.name)
         shutil.rmtree(new)  # renaming a file onto another name of its own leaves both
     except (OSError, ValueError, SafetensorError) as error:

@@ -6,17 +6,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from potluck.peer.config.arguments import CollaborativeArguments, HFTrainerArguments
 from potluck.peer.data import sharing
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import UsageError
-from potluck.peer.settings.arguments import CollaborativeArguments, HFTrainerArguments
+from potluck.peer.models.factory import ModelFactory
+from potluck.peer.models.sources import Sources
+from potluck.peer.tasks.datasets import evaluation_shelf, shelf_of, surveyed
 from potluck.peer.tasks.registry import find_task
 from potluck.peer.training import defaults
-from potluck.peer.training.blueprint import Blueprint
-from potluck.peer.training.data import evaluation_shelf, shelf_of, surveyed
 from potluck.peer.training.review import review, review_evaluation
 from potluck.peer.training.samples import Samples
-from potluck.peer.training.sources import Sources
 
 
 class Founding:
@@ -32,7 +32,7 @@ class Founding:
         if corpus.weights and find_task(stated).kind.reads_whole_corpus:
             raise UsageError(f"dataset_weights: {stated.task} reads its data as a whole, so it cannot be a mixture")
         self.shelf = shelf_of(corpus, stated, cache)
-        self.blueprint = Blueprint.begun(stated, sources, self.shelf, run_files, cache)
+        self.blueprint = ModelFactory.begun(stated, sources, self.shelf, run_files, cache)
         if (measured := self.shelf.first.contents.measured) and "eval_fraction" in stated.stated():
             raise UsageError(f"eval_fraction is set, but {measured[0]} is held out in its place: leave it out")
         self.samples = Samples(self.blueprint.task, self.shelf, stated.seed)

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from potluck.peer.config.arguments import HFTrainerArguments
 from potluck.peer.errors import UsageError
-from potluck.peer.optimizer.device import moved
-from potluck.peer.settings.arguments import HFTrainerArguments
-from potluck.peer.storage.events import Events
+from potluck.peer.optim.device import moved
 from potluck.peer.tasks.base import Batch
+from potluck.peer.telemetry.events import Events
 from potluck.peer.training.devices import CPU, idle_gpu, pick_device, trying
 from potluck.peer.training.precision import NAMES, precision_of
 

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from potluck.peer.config.arguments import AuxiliaryPeerArguments
+from potluck.peer.config.schedule import crosses, usual_eval_steps
 from potluck.peer.errors import PotluckError, UsageError
-from potluck.peer.optimizer.participation import Participation
-from potluck.peer.optimizer.replica import Replica
+from potluck.peer.optim.replica import Replica
+from potluck.peer.optim.session import Session
 from potluck.peer.protocol.divergence import Divergence, is_ruined, is_ruinous, last_proven
 from potluck.peer.protocol.history import History
-from potluck.peer.settings.arguments import AuxiliaryPeerArguments
-from potluck.peer.settings.schedule import crosses, usual_eval_steps
 from potluck.peer.training.evaluation import evaluate, report
 from potluck.peer.training.exports import Best, Exports
 from potluck.peer.training.hardware import Hardware
@@ -25,8 +25,8 @@ class Lifecycle:
     def __init__(self, workload: Workload, model: Any, hardware: Hardware, runnable: Callable[[], Any] | None) -> None:
         """`runnable` gives a model with the weights of `model` that computes. Without it, nothing is evaluated."""
         self._workload, self._model, self._hardware, self._runnable = workload, model, hardware, runnable
-        self._membership, self._schedule = workload.membership, workload.schedule
-        self._events, self._exported, self._evaluated = workload.membership.events, 0, 0
+        self._bootstrap, self._schedule = workload.bootstrap, workload.schedule
+        self._events, self._exported, self._evaluated = workload.bootstrap.events, 0, 0
         self._exports, self._is_founder = Exports(workload), False
         self._began, self._unasked_seconds = time.monotonic(), 0.0
         self._eval_seconds: float | None = None  # that the last one took
@@ -39,7 +39,7 @@ class Lifecycle:
     def before_founding(self) -> None:
         """Measured before there is a swarm to keep waiting."""
         schedule = self._schedule
-        if self._membership.run is None:
+        if self._bootstrap.run is None:
             self._offer(0, self._measure(0), None)
             if schedule.warmup_steps > schedule.total_steps:
                 text = f"warmup_steps is {schedule.warmup_steps}, so the run ends before it reaches its learning_rate"
@@ -47,30 +47,30 @@ class Lifecycle:
         elif self._runnable and self._workload.measured_on(LATEST):
             self._workload.held_out(LATEST)  # so that a fault in it shows now, and not at the run's end
 
-    def arrive(self, participation: Participation) -> None:
-        membership = self._membership
-        self._is_founder, self._began = membership.is_founder, time.monotonic()
-        hosts = isinstance(membership.peer_args, AuxiliaryPeerArguments) or self._is_founder
-        if hosts and self._workload.args.do_train and membership.entrances and not participation.engine.ended:
+    def arrive(self, session: Session) -> None:
+        bootstrap = self._bootstrap
+        self._is_founder, self._began = bootstrap.is_founder, time.monotonic()
+        hosts = isinstance(bootstrap.peer_args, AuxiliaryPeerArguments) or self._is_founder
+        if hosts and self._workload.args.do_train and bootstrap.entrances and not session.engine.ended:
             self._workload.invitation().show()
-        self._exported = self._evaluated = participation.replica.history.step
+        self._exported = self._evaluated = session.replica.history.step
 
-    def after_step(self, participation: Participation) -> None:
+    def after_step(self, session: Session) -> None:
         """Exports and measures, if that is due. The rounds may have to wait for both."""
-        replica = participation.replica
+        replica = session.replica
         step = replica.history.step
         self._exported, self._evaluated = min(self._exported, step), min(self._evaluated, step)  # after a rollback
-        if not replica.weights or participation.engine.ended:
+        if not replica.weights or session.engine.ended:
             return
         if crosses(self._exported, step, self._schedule.save_steps):
-            with participation.shared_weights() as self._exported:
+            with session.shared_weights() as self._exported:
                 if replica.weights:
                     loss = self._measure(self._exported) if self._is_suspect(replica) else None
                     self._export_unless_ruined(replica, self._exported, loss)
                     self._offer(self._exported, loss, replica)
         if (asked := self._is_asked_to_measure(step)) or self._can_spare_measuring(replica.history):
             began = time.monotonic()
-            with participation.shared_weights() as self._evaluated:
+            with session.shared_weights() as self._evaluated:
                 if replica.weights:
                     self._offer(self._evaluated, self._measure(self._evaluated), replica)
             self._unasked_seconds += 0.0 if asked else time.monotonic() - began
@@ -78,7 +78,7 @@ class Lifecycle:
     def _is_asked_to_measure(self, step: int) -> bool:
         """A trainer stops training for it. So it does only if told to, or if nobody else has its data."""
         workload, due = self._workload, crosses(self._evaluated, step, self._schedule.eval_steps)
-        trains = self._membership.profile.trains
+        trains = self._bootstrap.profile.trains
         return due and trains and ("eval_steps" in workload.args.stated() or workload.brings_own_data(step))
 
     def _can_spare_measuring(self, history: History) -> bool:
@@ -87,7 +87,7 @@ class Lifecycle:
         due = crosses(self._evaluated, step, usual_eval_steps(self._schedule))
         if not (due and self._runnable) or "eval_steps" in workload.args.stated():
             return False
-        if self._membership.profile.trains:
+        if self._bootstrap.profile.trains:
             has_aux = any(not member.trains for member in history.head.record.members)
             ours = self._is_founder and (not has_aux or workload.args.freezes_base or workload.brings_own_data(step))
         else:
@@ -95,9 +95,9 @@ class Lifecycle:
         spare = _SPARE_SECONDS + _SPARE_SHARE * (time.monotonic() - self._began) - self._unasked_seconds
         return ours and (self._eval_seconds or 0.0) <= spare
 
-    def leave(self, participation: Participation) -> None:
-        participation.close()
-        replica, ended, target = participation.replica, participation.engine.ended, self._membership.folder.model
+    def leave(self, session: Session) -> None:
+        session.close()
+        replica, ended, target = session.replica, session.engine.ended, self._bootstrap.folder.model
         if not (replica.weights or replica.divergence):
             return
         history, written, loss = replica.history, False, None
@@ -124,7 +124,7 @@ class Lifecycle:
             return
         # That step 0 is the best means nothing if the last was not measured.
         if best.step != history.step and (best.step > 0 if loss is None else not loss < best.loss):
-            folder = self._membership.folder.best
+            folder = self._bootstrap.folder.best
             yield f"The lowest held-out loss was {best.loss:.4f}, at step {best.step}: that model is in {folder}"
         if best.first_loss is not None and loss is not None and loss > best.first_loss:
             yield f"The last model is worse than before training: {loss:.4f} against {best.first_loss:.4f}"
@@ -169,7 +169,7 @@ class Lifecycle:
             if self._is_ruined(replica, step, loss):
                 return False
             replica.trusted = replica.history.id_at(step)
-        elif replica.in_doubt and self._membership.folder.model.exists():
+        elif replica.in_doubt and self._bootstrap.folder.model.exists():
             return False
         self._exports.write_last(self._model, step)
         return True

@@ -7,24 +7,24 @@ from typing import Any
 
 import torch
 
+from potluck.peer.config.arguments import NEVER
 from potluck.peer.errors import UsageError
-from potluck.peer.optimizer import algorithms
-from potluck.peer.optimizer.collaborative import CollaborativeOptimizer
-from potluck.peer.optimizer.membership import Membership
-from potluck.peer.optimizer.modes import book_count
-from potluck.peer.optimizer.participation import Participation
-from potluck.peer.optimizer.reports import StepReport
-from potluck.peer.settings.arguments import NEVER
-from potluck.peer.storage.events import Events
+from potluck.peer.optim import algorithms
+from potluck.peer.optim.collaborative import CollaborativeOptimizer
+from potluck.peer.optim.modes import book_count
+from potluck.peer.optim.session import Session
+from potluck.peer.runtime.bootstrap import Bootstrap
+from potluck.peer.runtime.launcher import Place
+from potluck.peer.runtime.signals import Stop
+from potluck.peer.telemetry.events import Events
+from potluck.peer.telemetry.step_log import StepReport
 from potluck.peer.training import ranks
 from potluck.peer.training.accumulation import passes_for_muon
-from potluck.peer.training.feed import Feed
+from potluck.peer.training.forward_backward import SAVINGS, DeviceGroup, ForwardBackward, prepare
 from potluck.peer.training.hardware import Hardware
-from potluck.peer.training.launch import Place
-from potluck.peer.training.learner import SAVINGS, Crew, Learner, prepare
 from potluck.peer.training.lifecycle import Lifecycle
+from potluck.peer.training.loader import Feed
 from potluck.peer.training.plan import Plan
-from potluck.peer.training.stopping import Stop
 from potluck.peer.training.workload import LATEST, Workload
 from potluck.peer.training.xla import XlaDevices
 
@@ -33,54 +33,56 @@ _FEWEST_BATCHES = {"gradients": 4, "local": 60}
 _PROBED_SAMPLES = 256
 
 
-def train(plan: Plan, membership: Membership, place: Place, stop: Stop) -> None:
+def train(plan: Plan, bootstrap: Bootstrap, place: Place, stop: Stop) -> None:
     hardware = ranks.hardware_of(plan.trainer_args, place) if place.size > 1 else Hardware(plan.trainer_args)
-    hardware.announce(membership.events)
+    hardware.announce(bootstrap.events)
     try:
-        _train(Workload.prepare(plan, membership), hardware, place, stop)
+        _train(Workload.prepare(plan, bootstrap), hardware, place, stop)
     except torch.OutOfMemoryError:
         raise UsageError(f"{hardware.device} has too little memory for this model: {SAVINGS}") from None
 
 
 def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> None:
-    args, membership = workload.args, workload.membership
+    args, bootstrap = workload.args, workload.bootstrap
     model = prepare(workload.take_model(), workload.blueprint.task, hardware)
-    learner = Learner(workload.blueprint.task, model, hardware, membership.events.emit)
+    learner = ForwardBackward(workload.blueprint.task, model, hardware, bootstrap.events.emit)
     crew, batch_size = _crew(workload, model, learner, hardware, place)
     lifecycle = Lifecycle(workload, model, hardware, runnable=lambda: model)
     lifecycle.before_founding()
     optimizer = CollaborativeOptimizer(
         model,
-        algorithms.from_settings(args, model, workload.blueprint.task.learning_rate, membership.run),
+        algorithms.from_settings(args, model, workload.blueprint.task.learning_rate, bootstrap.run),
         update_args=workload.update_args,
-        on_step=Summary(membership.events, workload.schedule.logging_steps).add,
+        on_step=Summary(bootstrap.events, workload.schedule.logging_steps).add,
         frozen=workload.blueprint.frozen_name,
-        membership=membership,
+        bootstrap=bootstrap,
     )
-    torch.manual_seed(zlib.crc32(f"{membership.key.peer_id} {optimizer.global_step}".encode()))  # its own dropout
-    feed, participation = Feed(workload, optimizer), optimizer.participation
+    torch.manual_seed(zlib.crc32(f"{bootstrap.key.peer_id} {optimizer.global_step}".encode()))  # its own dropout
+    feed, session = Feed(workload, optimizer), optimizer.session
     if crew is learner:
-        learner.pause = functools.partial(_follow_run, participation)
+        learner.pause = functools.partial(_follow_run, session)
     learner.offload = optimizer.offload
-    participation.replica.mode.lane.memory_share = args.gpu_memory_threshold
+    session.replica.mode.lane.memory_share = args.gpu_memory_threshold
     try:
-        lifecycle.arrive(participation)
+        lifecycle.arrive(session)
         while args.do_train and not (optimizer.finished or optimizer.global_step >= args.max_steps or stop.requested):
             samples = feed.take(batch_size)
             learnt = crew.learn(samples, optimizer.global_step, _version_of_weights(optimizer))
             optimizer.step(batch_size=len(samples), weight=learnt.weight, loss=learnt.loss, grad_norm=learnt.grad_norm)
-            lifecycle.after_step(participation)
+            lifecycle.after_step(session)
     finally:
         stop.hold_off()
-        lifecycle.leave(participation)
+        lifecycle.leave(session)
 
 
-def _crew(workload: Workload, model: Any, learner: Learner, hardware: Hardware, place: Place) -> tuple[Crew, int]:
+def _crew(
+    workload: Workload, model: Any, learner: ForwardBackward, hardware: Hardware, place: Place
+) -> tuple[DeviceGroup, int]:
     """With the samples in one batch of all its devices."""
-    args, events, rules = workload.args, workload.membership.events, workload.membership.collab_args
+    args, events, rules = workload.args, workload.bootstrap.events, workload.bootstrap.collab_args
     task, asked = workload.blueprint.task, args.gradient_accumulation_steps
     passes = 1 if asked == "auto" else asked
-    crew: Crew = learner
+    crew: DeviceGroup = learner
     if args.do_train:
         first = workload.samples(LATEST).first(_PROBED_SAMPLES)  # tokenized before there is a swarm to keep waiting
         devices = args.num_tpus or place.size
@@ -111,13 +113,13 @@ def _accumulation(wanted: int, most: int, events: Events) -> int:
     return passes
 
 
-def _follow_run(participation: Participation, seconds: float) -> bool:
-    participation.wait_for_step(NEVER, seconds)
-    return not participation.engine.ended
+def _follow_run(session: Session, seconds: float) -> bool:
+    session.wait_for_step(NEVER, seconds)
+    return not session.engine.ended
 
 
 def _version_of_weights(optimizer: CollaborativeOptimizer) -> object:
-    replica = optimizer.participation.replica
+    replica = optimizer.session.replica
     return replica.weights if replica.mode.changes_model else object()  # a local step follows every batch
 
 

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from potluck.peer.checkpoint.folder import Folder
+from potluck.peer.config.arguments import BasePeerArguments, CollaborativeArguments, HFTrainerArguments
+from potluck.peer.config.schedule import check_one_length
 from potluck.peer.data.builtin import STDLIB
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import UsageError
-from potluck.peer.settings.arguments import BasePeerArguments, CollaborativeArguments, HFTrainerArguments
-from potluck.peer.settings.schedule import check_one_length
-from potluck.peer.storage.folder import Folder
+from potluck.peer.models import export_metadata
+from potluck.peer.models.sources import Sources
 from potluck.peer.tasks.settings import trainer_arguments
-from potluck.peer.training import notes
-from potluck.peer.training.sources import Sources
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Plan:
         folder = Folder(peer_args)
         resuming = folder.holds_state()
         founding = not (peer_args.initial_peers or resuming)
-        if any(folder.model.glob("*")) and not (resuming and (folder.model / notes.NAME).exists()):
+        if any(folder.model.glob("*")) and not (resuming and (folder.model / export_metadata.NAME).exists()):
             raise UsageError(f"{folder.model} is not this run's, and would be overwritten: choose another output_dir")
         if founding and not (values.get("operand") or trainer_args.stated() or values.get("model_config_path")):
             if "state_path" in values:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from potluck.peer.settings.arguments import HFTrainerArguments
+from potluck.peer.config.arguments import HFTrainerArguments
 from potluck.peer.training.devices import named_device
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "float32": torch.float32}

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from potluck.peer.config.arguments import HFTrainerArguments
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import PotluckError, UsageError, one_line
-from potluck.peer.optimizer.tensors import shared_tensors, trainable_in
-from potluck.peer.settings.arguments import HFTrainerArguments
-from potluck.peer.storage.events import logger
+from potluck.peer.models.factory import ModelFactory
+from potluck.peer.optim.tensors import shared_tensors, trainable_in
+from potluck.peer.runtime.launcher import Place
 from potluck.peer.tasks.base import Sample
-from potluck.peer.training.blueprint import Blueprint
-from potluck.peer.training.data import shelf_of
+from potluck.peer.tasks.datasets import shelf_of
+from potluck.peer.telemetry.events import logger
 from potluck.peer.training.devices import pick_device
+from potluck.peer.training.forward_backward import ForwardBackward, Learnt, prepare
 from potluck.peer.training.hardware import Hardware
-from potluck.peer.training.launch import Place
-from potluck.peer.training.learner import Learner, Learnt, prepare
 from potluck.peer.training.samples import study
 
 _PATIENCE = datetime.timedelta(days=365)  # the peer may wait for its swarm for any time
@@ -55,7 +55,9 @@ class _Group:
         dist.all_gather_object(everyone, own)
         return everyone
 
-    def compute(self, learner: Learner, model: Any, samples: Sequence[Sample], step: int, refresh: bool) -> Learnt:
+    def compute(
+        self, learner: ForwardBackward, model: Any, samples: Sequence[Sample], step: int, refresh: bool
+    ) -> Learnt:
         """Every process calls this at once."""
         trained = trainable_in(model).values()
         if refresh:
@@ -82,7 +84,7 @@ class _Group:
 
 class Ranks:
     def __init__(
-        self, blueprint: Blueprint, corpus: Corpus | None, model: Any, hardware: Hardware, learner: Learner
+        self, blueprint: ModelFactory, corpus: Corpus | None, model: Any, hardware: Hardware, learner: ForwardBackward
     ) -> None:
         self._model, self._learner, self._version = model, learner, object()
         with _noticing_loss():
@@ -124,11 +126,11 @@ def assist(args: HFTrainerArguments, place: Place) -> None:
 
     try:
         packed, corpus = group.tell()
-        blueprint: Blueprint = packed.unpacked()
+        blueprint: ModelFactory = packed.unpacked()
         if corpus and blueprint.task.reads_whole_corpus:
             study(blueprint.task, shelf_of(corpus, blueprint.args, blueprint.cache))
         model = prepare(blueprint.model(), blueprint.task, hardware)
-        learner = Learner(blueprint.task, model, hardware, tell)
+        learner = ForwardBackward(blueprint.task, model, hardware, tell)
         torch.manual_seed(int.from_bytes(os.urandom(4)))  # its own dropout
         group.hear_all(None)
         while True:

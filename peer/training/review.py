@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from potluck.peer.data.cache import DatasetCache
 from potluck.peer.data.records import Record
-from potluck.peer.data.shelf import Shelf
 from potluck.peer.tasks.base import NOTABLE_SHARE, Finding
 from potluck.peer.training.samples import Samples
 
@@ -46,7 +46,7 @@ def losses(samples: Samples, *, held_out: bool = False) -> Iterator[Finding]:
         yield Finding(text, event="records_unused", details={"share": share})
 
 
-def _split(shelf: Shelf) -> Iterator[Finding]:
+def _split(shelf: DatasetCache) -> Iterator[Finding]:
     contents, corpus = shelf.first.contents, shelf.corpus
     listed = corpus.listed(shelf.cutting.eval_fraction) if corpus.kind == "files" else []
     measured = contents.measured

@@ -15,9 +15,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from potluck.peer.data.cache import DatasetCache
 from potluck.peer.data.order import SLOTS, Order
 from potluck.peer.data.records import CONTINUES, Record
-from potluck.peer.data.shelf import Shelf
 from potluck.peer.errors import UsageError
 from potluck.peer.tasks.base import Random, Sample, Task
 
@@ -51,14 +51,14 @@ def _in_background(work: Callable[[], T]) -> Future[T]:
     return future
 
 
-def study(task: Task, shelf: Shelf) -> Task:
+def study(task: Task, shelf: DatasetCache) -> Task:
     if task.reads_whole_corpus:
         task.study(shelf.records(held_out=False), shelf.records(held_out=True))
     return task
 
 
 class Samples:
-    def __init__(self, task: Task, shelf: Shelf, seed: object) -> None:
+    def __init__(self, task: Task, shelf: DatasetCache, seed: object) -> None:
         self.task, self.shelf, self.order = task, shelf, Order(shelf, seed)
         task.is_released = bool(shelf.corpus.released_length)
         self._parts: dict[int, Future[Tokenized]] = {}

@@ -5,22 +5,23 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
+from potluck.peer.admin.invitation import YOUR_COPY, Invitation, words_to_fill_in
+from potluck.peer.config.arguments import MAX_COUNT, HFTrainerArguments, UpdateArguments
+from potluck.peer.config.fields import contradiction
+from potluck.peer.config.schedule import LENGTHS, Schedule, in_steps, run_length
 from potluck.peer.data import sharing
+from potluck.peer.data.cache import DatasetCache
 from potluck.peer.data.corpus import Corpus
-from potluck.peer.data.shelf import Shelf
 from potluck.peer.errors import UsageError
-from potluck.peer.optimizer.invitation import YOUR_COPY, Invitation, words_to_fill_in
-from potluck.peer.optimizer.membership import Membership
+from potluck.peer.models import loading
+from potluck.peer.models.factory import ModelFactory
 from potluck.peer.protocol.manifest import OWN_DATA, Run
-from potluck.peer.settings.arguments import MAX_COUNT, HFTrainerArguments, UpdateArguments
-from potluck.peer.settings.fields import contradiction
-from potluck.peer.settings.schedule import LENGTHS, Schedule, in_steps, run_length
-from potluck.peer.storage.events import Events
+from potluck.peer.runtime.bootstrap import Bootstrap
 from potluck.peer.tasks.base import Finding, Sample
+from potluck.peer.tasks.datasets import evaluation_shelf, shelf_of, surveyed
 from potluck.peer.tasks.registry import find_task
-from potluck.peer.training import defaults, models
-from potluck.peer.training.blueprint import Blueprint
-from potluck.peer.training.data import evaluation_shelf, shelf_of, surveyed
+from potluck.peer.telemetry.events import Events
+from potluck.peer.training import defaults
 from potluck.peer.training.founding import Founding
 from potluck.peer.training.plan import Plan
 from potluck.peer.training.review import losses, review
@@ -30,45 +31,45 @@ LATEST = MAX_COUNT  # the step whose data is got ready before joining: what an a
 
 
 class Workload:
-    def __init__(self, blueprint: Blueprint, own: Corpus | None, membership: Membership) -> None:
-        self.blueprint, self.own_corpus, self.membership = blueprint, own, membership
+    def __init__(self, blueprint: ModelFactory, own: Corpus | None, bootstrap: Bootstrap) -> None:
+        self.blueprint, self.own_corpus, self.bootstrap = blueprint, own, bootstrap
         self.founding_model: Any = None
-        self._own_shelf: Shelf | None = None
+        self._own_shelf: DatasetCache | None = None
         self._evaluation: Samples | None = None
         self._current: tuple[sharing.Described, Samples, bool] | None = None
 
     @classmethod
-    def prepare(cls, plan: Plan, membership: Membership) -> Self:
-        models.quiet_transformers()
-        run = membership.connect(plan.trainer_args.stated().get("total_steps"))
-        return cls._of_run(run, plan, membership) if run else cls._for_founding(plan, membership)
+    def prepare(cls, plan: Plan, bootstrap: Bootstrap) -> Self:
+        loading.quiet_transformers()
+        run = bootstrap.connect(plan.trainer_args.stated().get("total_steps"))
+        return cls._of_run(run, plan, bootstrap) if run else cls._for_founding(plan, bootstrap)
 
     @classmethod
-    def _for_founding(cls, plan: Plan, membership: Membership) -> Self:
-        args, folder = plan.trainer_args, membership.folder
+    def _for_founding(cls, plan: Plan, bootstrap: Bootstrap) -> Self:
+        args, folder = plan.trainer_args, bootstrap.folder
         assert plan.corpus is not None
         found = find_task(args)
         founding = Founding(args, plan.sources, plan.corpus, folder.run_files, folder.cache)
-        _tell(founding.findings, membership.events)
+        _tell(founding.findings, bootstrap.events)
         described, _ = sharing.describe(founding.shelf, args.share_data, 0, folder.run_files)
         derived = founding.derived(plan.collab_args)
-        rules = membership.collab_args = plan.collab_args.pick(plan.collab_args.stated() | derived)
+        rules = bootstrap.collab_args = plan.collab_args.pick(plan.collab_args.stated() | derived)
         args = founding.blueprint.args.changed(**derived)
         schedule = Schedule.of(args, run_length(args, rules.target_batch_size, founding.samples.count))
         args = args.changed(total_steps=schedule.total_steps, warmup_steps=schedule.warmup_steps)
-        model = Blueprint(args, folder.run_files, folder.cache).found(plan.sources)
+        model = ModelFactory(args, folder.run_files, folder.cache).found(plan.sources)
         derived |= defaults.learning_rate(args, model)
         args = args.changed(**derived)
         if derived:
             text = ", ".join(f"{name} {value}" for name, value in derived.items())
-            membership.events.emit("defaults", f"Chosen for this model and data: {text}", **derived)
+            bootstrap.events.emit("defaults", f"Chosen for this model and data: {text}", **derived)
 
-        self = cls(Blueprint(args, folder.run_files, folder.cache), plan.corpus, membership)
+        self = cls(ModelFactory(args, folder.run_files, folder.cache), plan.corpus, bootstrap)
         self.founding_model, self._own_shelf = model, founding.shelf
         samples = Samples(self.blueprint.task, founding.shelf, args.seed)
         self._current = (sharing.Described.within(described), samples, True)
-        membership.extra_files = sorted(path.name for path in folder.run_files.iterdir() if path.is_file())
-        membership.extra_settings = {
+        bootstrap.extra_files = sorted(path.name for path in folder.run_files.iterdir() if path.is_file())
+        bootstrap.extra_settings = {
             **args.shared(),
             **described,
             "model_name_or_path": Path(plan.sources.weights).name if plan.sources.weights else None,
@@ -82,10 +83,10 @@ class Workload:
         return self
 
     @classmethod
-    def _of_run(cls, run: Run, plan: Plan, membership: Membership) -> Self:
+    def _of_run(cls, run: Run, plan: Plan, bootstrap: Bootstrap) -> Self:
         if "task" not in run.manifest.settings:
             raise UsageError("this run was founded by a script with its own model and loop: join it with that script")
-        args, folder = plan.trainer_args, membership.folder
+        args, folder = plan.trainer_args, bootstrap.folder
         if isinstance(args.warmup_steps, float):
             args = args.changed(warmup_steps=in_steps(args.warmup_steps, _founding_length(run)))
         for name in LENGTHS[1:]:
@@ -98,7 +99,7 @@ class Workload:
         if found.digest != run.manifest.settings.get("task_digest"):
             raise UsageError(f"the code of the task {found.kind.name} differs from its founder's: get the same version")
         args = run.complete(found.kind.arguments.pick(args.stated()))
-        self = cls(Blueprint(args, folder.run_files, folder.cache), plan.corpus, membership)
+        self = cls(ModelFactory(args, folder.run_files, folder.cache), plan.corpus, bootstrap)
         _check_sources(plan, run, self.blueprint)
         if plan.corpus and not any(self._has_had(stage, plan.corpus) for stage in run.stages if "dataset" in stage):
             raise UsageError(
@@ -123,14 +124,14 @@ class Workload:
 
     @property
     def schedule(self) -> Schedule:
-        run = self.membership.run
+        run = self.bootstrap.run
         return Schedule.of(self.args, (run and run.total_steps) or self.args.total_steps)
 
     def take_model(self) -> Any:
         model, self.founding_model = self.founding_model, None
         return self.blueprint.model() if model is None else model
 
-    def _shelf_of_own(self, described: sharing.Described) -> Shelf:
+    def _shelf_of_own(self, described: sharing.Described) -> DatasetCache:
         assert self.own_corpus is not None
         corpus = self._as_read(self.own_corpus, described)
         if not self._own_shelf or self._own_shelf.corpus.released_length != corpus.released_length:
@@ -139,8 +140,8 @@ class Workload:
 
     @property
     def _file_names(self) -> list[str]:
-        run = self.membership.run
-        return list(run.manifest.files) if run else self.membership.extra_files
+        run = self.bootstrap.run
+        return list(run.manifest.files) if run else self.bootstrap.extra_files
 
     def _as_read(self, corpus: Corpus, described: sharing.Described) -> Corpus:
         return described.as_read(corpus, self._file_names, self.blueprint.run_files, self.args.seq_length)
@@ -158,8 +159,8 @@ class Workload:
         return own.sources == (described.dataset,) and all(stated.get(name, it) == it for name, it in theirs.items())
 
     def _described(self, step: int) -> sharing.Described:
-        run = self.membership.run
-        return sharing.Described.within(run.at(step).settings if run else self.membership.extra_settings)
+        run = self.bootstrap.run
+        return sharing.Described.within(run.at(step).settings if run else self.bootstrap.extra_settings)
 
     def brings_own_data(self, step: int) -> bool:
         return self._described(step).dataset == OWN_DATA
@@ -207,18 +208,18 @@ class Workload:
         samples = Samples(self.blueprint.task, shelf, self.args.seed if same else secrets.randbits(64))
         if not same and corpus.kind in ("hub", "shared"):
             text = f"This peer reads {corpus} otherwise than the founder, so it may repeat others' samples"
-            self.membership.events.say(f"{text}: install the versions that the founder has", warning=True)
+            self.bootstrap.events.say(f"{text}: install the versions that the founder has", warning=True)
         # The run's own data has been reviewed by its founder.
-        _tell(losses(samples) if same else review(samples), self.membership.events)
+        _tell(losses(samples) if same else review(samples), self.bootstrap.events)
         self._current = (described, samples, same)
         return self._current
 
     def invitation(self) -> Invitation:
-        run, own, args = self.membership.run, self.own_corpus, self.args
+        run, own, args = self.bootstrap.run, self.own_corpus, self.args
         assert run is not None
         if not own:
-            return self.membership.invitation()
-        return self.membership.invitation(*words_to_fill_in(run, args.model_name_or_path or YOUR_COPY, own.flags()[1:]))
+            return self.bootstrap.invitation()
+        return self.bootstrap.invitation(*words_to_fill_in(run, args.model_name_or_path or YOUR_COPY, own.flags()[1:]))
 
 
 def _tell(findings: Iterable[Finding], events: Events) -> None:
@@ -230,18 +231,18 @@ def _founding_length(run: Run) -> int | None:
     return UpdateArguments().within(run.manifest.settings).total_steps
 
 
-def _check_sources(plan: Plan, run: Run, blueprint: Blueprint) -> None:
+def _check_sources(plan: Plan, run: Run, blueprint: ModelFactory) -> None:
     """Paths differ between machines, so what they hold is compared instead."""
     sources, pretrained, task = plan.sources, run.manifest.settings.get("model_name_or_path"), blueprint.task
     if sources.weights and Path(sources.weights).name != pretrained and not blueprint.frozen:
         raise contradiction("model_name_or_path", sources.weights, pretrained or "not set")
     if sources.config and not sources.weights:
-        mine = models.config_settings(models.config_for(task, sources.config))
-        runs = models.config_settings(blueprint.config())
+        mine = loading.config_settings(loading.config_for(task, sources.config))
+        runs = loading.config_settings(blueprint.config())
         for key in sorted(mine.keys() & runs.keys(), key=lambda key: key != "model_type"):
             if mine[key] != runs[key]:
                 raise contradiction(f"model_config_path: {key}", mine[key], runs[key])
     if sources.tokenizer and sources.tokenizer != sources.weights:
-        vocabulary = models.load_tokenizer(sources.tokenizer).get_vocab()
+        vocabulary = loading.load_tokenizer(sources.tokenizer).get_vocab()
         if vocabulary != task.tokenizer.get_vocab():
             raise contradiction("tokenizer_path", sources.tokenizer, "another vocabulary")

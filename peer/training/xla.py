@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from potluck.peer.errors import UsageError
-from potluck.peer.optimizer.tensors import trainable_in
+from potluck.peer.optim.tensors import trainable_in
 from potluck.peer.tasks.base import Sample, Task
 from potluck.peer.training.balancing import training_loss
+from potluck.peer.training.forward_backward import Learnt
 from potluck.peer.training.hardware import Hardware
-from potluck.peer.training.learner import Learnt
 
 
 def _copy_on(device: torch.device, model: nn.Module) -> nn.Module:

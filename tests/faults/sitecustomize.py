@@ -81,13 +81,13 @@ def forge(state):
         head = history.head.record
         members = tuple(replace(m, proof=m.proof and replace(m.proof, step=head.step + 1)) for m in head.members)
         record = replace(head, step=head.step + 1, parent=history.head.id, leader=state.me, members=members)
-        history.append(Step.open(state.key.seal(replace(record, total_samples=head.total_samples + 10**6))))
+        history.append(Step.open(state.key.sign_value(replace(record, total_samples=head.total_samples + 10**6))))
     return history
 
 
 def counterfeit(path):
     """A snapshot with other weights, whose hashes and digest agree with them."""
-    from potluck.peer.storage.archive import Archive, write_archive
+    from potluck.peer.checkpoint.archive import Archive, write_archive
     from potluck.peer.storage.hashing import piece_hash, root_hash
 
     real, copy = Archive.open(path), path.with_name(f"counterfeit-{threading.get_ident()}.zip")
@@ -100,7 +100,8 @@ def counterfeit(path):
 
 def watch_disk():
     """Logs the slow things that are done to files in disk.jsonl, and whether the event loop's thread did them."""
-    from potluck.peer.storage import download, files
+    from potluck.peer.checkpoint import download
+    from potluck.peer.storage import files
 
     def watch(owner, name, size):
         @wrap(owner, name)
@@ -120,11 +121,13 @@ def watch_disk():
 def install():
     from msgspec.structs import replace
 
-    from potluck.peer.codecs.base import bundle
-    from potluck.peer.network import attendance, desk, donor, exchange, gate, ipc, node, participant, pins
-    from potluck.peer.protocol import admission, messages
+    from potluck.peer.auth import admission
+    from potluck.peer.compression.base import bundle
+    from potluck.peer.network import allreduce, attendance, desk, driver, ipc, participant, transport
+    from potluck.peer.network.state_transfer import pins, server
+    from potluck.peer.protocol import messages
 
-    @wrap(node.Node, "handle")
+    @wrap(driver.Node, "handle")
     def _(handle, self, note):
         handle(self, note)
         kinds = ("scale", "noise", "claim", "nan", "shape", "oversized")
@@ -134,11 +137,11 @@ def install():
             state.contribution = replace(state.contribution, offer=offer)
 
     @wrap(attendance.Attendance, "_follow")
-    def _(follow, self, directive):
-        strike(directive.phase)
-        return follow(self, directive)
+    def _(follow, self, round_state):
+        strike(round_state.phase)
+        return follow(self, round_state)
 
-    @wrap(exchange.Exchange, "_reduce_part")
+    @wrap(allreduce.AllReduce, "_reduce_part")
     def _(reduce, self, number, parts):
         reduced, scheme = reduce(self, number, parts), self._scheme
         strike("reducing")
@@ -149,20 +152,20 @@ def install():
         values = scheme.merge.values([reduced], self._shares, [scheme.sizes[number]], lambda tensor: tensor)
         return scheme.reduce(number, [scheme.codec.encode(values * 1000)] * len(self._shares), self._shares).part
 
-    @wrap(exchange.Exchange, "complete")
+    @wrap(allreduce.AllReduce, "complete")
     async def _(complete, self):
         outcome = await complete(self)
         strike("exchanged")
         return messages.Outcome(failure="on purpose") if outcome.result and armed("fail") else outcome
 
     @wrap(desk.Desk, "hear")
-    async def _(hear, self, peer, standing):
-        verdict = await hear(self, peer, standing)
+    async def _(hear, self, peer, heartbeat):
+        verdict = await hear(self, peer, heartbeat)
         if isinstance(verdict, messages.Committed) and peer == self._state.me:
             strike("committed")  # the others may or may not have been told
         return verdict
 
-    @wrap(donor.Donor, "_shard")
+    @wrap(server.StateServer, "_shard")
     async def _(shard, self, want):
         chunks = shard(self, want)
         yield await anext(chunks)  # the header
@@ -193,7 +196,7 @@ def install():
     @wrap(attendance.Attendance, "attend")
     async def _(attend, self):
         if armed("forge"):
-            for peer in list(self._service.gate.admitted):
+            for peer in list(self._service.transport.admitted):
                 boast = messages.Status(self._state.profile, self._state.history.step + 100, "f" * 64, True)
                 self._state.tasks.spawn(self._service.ask(peer, boast, messages.Status, 30))
         await attend(self)
@@ -201,7 +204,7 @@ def install():
     if os.environ.get("FAULT_WATCH_DISK"):
         watch_disk()
     if protocol := os.environ.get("FAULT_PROTOCOL"):
-        admission.PROTOCOL_VERSION = gate.PROTOCOL_VERSION = int(protocol)
+        admission.PROTOCOL_VERSION = transport.PROTOCOL_VERSION = int(protocol)
     if skew := os.environ.get("FAULT_CLOCK_SKEW"):
         wrap(time, "time")(lambda now: now() + float(skew))
 

@@ -17,10 +17,9 @@ from pathlib import Path
 import tiny
 import torch
 from hub_stand_in import Hub
+from potluck.peer.storage.archive import Archive
 from safetensors.torch import load_file
 from swarm import LOOPBACK, POTLUCK, Swarm
-
-from potluck.peer.storage.archive import Archive
 
 ROOT = Path("/tmp/potluck-release")  # events and exports hold absolute paths
 LOOP = Path(__file__).resolve().with_name("loop.py")

@@ -1,0 +1,112 @@
+"""Fetches one thing from one donor: the bytes of a parcel, a past step, or the run's files."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncGenerator
+from pathlib import Path
+
+import msgspec
+
+from potluck.peer.errors import DamagedError, MissingError, UnreachableError
+from potluck.peer.network import ipc
+from potluck.peer.network.service import Service
+from potluck.peer.network.state import State
+from potluck.peer.network.state_transfer import disk
+from potluck.peer.protocol import validation
+from potluck.peer.protocol.history import Step
+from potluck.peer.protocol.manifest import FileSpec, Run
+from potluck.peer.protocol.messages import Parcel, Want, WantFile, WantStep
+from potluck.peer.protocol.signing import MALFORMED
+from potluck.peer.storage import files
+
+LONGEST_WRITE = 1200.0  # seconds in which a donor may say that it is still writing its snapshot
+_RECORD_BYTES = 2**22
+_BAR_FROM_BYTES = 2**20
+
+
+class Bar:
+    """The progress bar of one download. Without a label it shows nothing."""
+
+    def __init__(self, state: State, label: str | None, total: int) -> None:
+        self._state, self._label, self._total, self._shown_at = state, label, total, 0.0
+
+    def show(self, done: int) -> None:
+        if self._label and (done == self._total or time.monotonic() - self._shown_at > 0.1):
+            self._shown_at = time.monotonic()
+            self._state.tell(ipc.Downloading(self._label, done, self._total))
+
+
+class Fetcher:
+    def __init__(self, state: State, service: Service) -> None:
+        self._state, self._service = state, service
+        self.fetched_through: int | None = None  # the step before the last one asked for
+
+    async def chunks(self, donor: str, want: Want, limit: int) -> AsyncGenerator[bytes, None]:
+        """All of a parcel of at most `limit` bytes, or an error."""
+        state, done, deadline = self._state, 0, time.monotonic() + LONGEST_WRITE
+        stream = self._service.download(donor, want, state.failure_timeout, state.stall_timeout)
+        async with contextlib.aclosing(stream):
+            parcel = Parcel(state="pending")
+            while parcel.state == "pending" and time.monotonic() < deadline:
+                try:
+                    parcel = msgspec.msgpack.decode(await anext(stream, b""), type=Parcel)
+                except MALFORMED:
+                    raise UnreachableError("it sent nothing") from None
+            if parcel.state != "follows":
+                raise MissingError("it does not have that")
+            if parcel.size > limit:
+                raise DamagedError(f"it offers {parcel.size} bytes where {limit} is the most that can be right")
+            while done < parcel.size:
+                chunk = await anext(stream, b"")
+                done += len(chunk)
+                if not chunk or done > parcel.size:
+                    raise UnreachableError("the download broke off")
+                yield chunk
+
+    async def _save(self, donor: str, want: Want, path: Path, limit: int, label: str | None = None) -> None:
+        bar, done = Bar(self._state, label, limit), 0
+        async with (
+            disk.writing(path, durable=isinstance(want, WantFile)) as write,
+            contextlib.aclosing(self.chunks(donor, want, limit)) as chunks,
+        ):
+            bar.show(0)
+            async for chunk in chunks:
+                done += await write(chunk)
+                bar.show(done)
+
+    async def step(self, donor: str, number: int, parent: str) -> Step:
+        """Into the journal, once it has passed its checks."""
+        scheme, rules, journal = self._state.scheme, self._state.run.rules, self._state.folder.journal
+        path, self.fetched_through = journal.incoming / f"step-{secrets.token_hex(8)}", number - 1
+
+        def check_and_store() -> Step:
+            try:
+                step, result = journal.unpack(path, number, parent)
+                works = step.record.works.values()
+                squares = scheme.check_result(result, len(works))
+                if validation.exceeds(squares, validation.largest_result(works, rules.compression)):
+                    text = f"the result of step {number} is larger than any merge of its contributions can be"
+                    raise DamagedError(text)
+                journal.take_in(step, path)
+                return step
+            finally:
+                path.unlink(missing_ok=True)
+
+        limit = scheme.most_bytes(rules.target_group_size) + _RECORD_BYTES
+        await self._save(donor, WantStep(number, parent), path, limit)
+        return await disk.Disk().run(check_and_store)
+
+    async def files(self, run: Run, donor: str) -> None:
+        for name, spec in run.manifest.files.items():
+            path = self._state.folder.run_files / name
+            if not await asyncio.to_thread(_matches, path, spec):
+                await self._save(donor, WantFile(name), path, spec.size, name if spec.size > _BAR_FROM_BYTES else None)
+                if not await asyncio.to_thread(_matches, path, spec):
+                    await asyncio.to_thread(path.unlink)
+                    raise DamagedError(f"its copy of {name} does not match the manifest")
+
+
+def _matches(path: Path, spec: FileSpec) -> bool:
+    return path.exists() and files.hash_of(path) == spec.hash

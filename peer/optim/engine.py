@@ -1,0 +1,446 @@
+"""The threads that keep a replica in step with the swarm, and how a training loop takes turns with them.
+
+One thread listens to the network process, and passes on at once what takes no time. The other makes every change to
+the shared state, in order. Signals interrupt neither, so a Ctrl-C cannot leave a step half applied. Whatever touches
+the model waits until the training loop is parked between two batches, and long work that does not gives up the turn.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from potluck.peer.config.arguments import TrainingPeerArguments
+from potluck.peer.config.schedule import backup_steps
+from potluck.peer.errors import DamagedError, PotluckError, UsageError
+from potluck.peer.network import ipc
+from potluck.peer.optim.device import device_name
+from potluck.peer.optim.replica import Replica
+from potluck.peer.optim.saving import NonFiniteError
+from potluck.peer.optim.timing import CutTiming, Occupancy
+from potluck.peer.protocol import notes, spans
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.messages import Metrics, Offer
+from potluck.peer.runtime.bootstrap import Bootstrap
+from potluck.peer.telemetry.hints import Hints
+from potluck.peer.telemetry.status import StatusTracker
+from potluck.peer.telemetry.step_log import StepLog, StepReport, describe_change
+
+_LINGER_SECONDS = 3.0  # on leaving early; well inside the ten that Docker allows before it kills
+_IN_ORDER = (
+    notes.Apply,
+    ipc.Load,
+    notes.Prepare,
+    notes.Resume,
+    ipc.SaveSnapshot,
+    notes.Amended,
+    notes.Ended,
+    notes.Reject,
+    ipc.Connected,
+)
+_IDLE_SECONDS = 120
+_TICK_SECONDS = 0.25
+
+
+class Engine:
+    def __init__(self, bootstrap: Bootstrap, replica: Replica, on_step: Callable[[StepReport], None] | None) -> None:
+        self.bootstrap, self.replica, self._on_step = bootstrap, replica, on_step
+        self._link, self._events, self._args = bootstrap.link, bootstrap.events, bootstrap.peer_args
+        self._log = StepLog(self._events, bootstrap.key.peer_id, replica.run.manifest.optimizer.rate)
+        self.turn = threading.Condition()
+        self._thread, self._listener = (
+            threading.Thread(target=self._reporting_failure, args=(job,), name=f"potluck-{name}", daemon=True)
+            for name, job in (("engine", self._serve), ("listener", self._listen))
+        )
+        self._listening = True
+        self._aside = False  # the engine is at work without the turn
+        self._ticked = 0.0
+        self._backlog: deque[ipc.ToMain] = deque()
+        self._failure: Exception | None = None
+        self._failure_told = False
+        self._parked, self._closing = True, False
+        self._cut_wanted: str | None = None
+        self._timing = CutTiming(bootstrap.collab_args.averaging_expiration)
+        self._occupancy, self._hints = Occupancy(time.monotonic()), Hints()
+        self._backup_steps = backup_steps(self._args, replica.run.total_steps)
+        self._beats = 0
+        self._device_name = device_name(replica.mode.lane.device)
+        self._restore_wanted = self._backup_due = self._tidy_due = False
+        self._logged_through = 0
+        self._seated = False
+        self._trainer_args = (
+            self._args if bootstrap.profile.trains and isinstance(self._args, TrainingPeerArguments) else None
+        )
+        self._trainers_wanted = self._trainer_args.wait_for_trainers if self._trainer_args else 0
+
+        self.begun = False  # wait_for_trainers is met
+        self.offered = False  # a cut is on its way into a step
+        self.merging = False  # the shared weights are half changed, although the turn is free
+        self.rate = 0.0  # samples a second
+        self.reserve = 0  # positions to keep leased beyond those held
+        self.status_tracker = StatusTracker(bootstrap, replica)
+        self.on_gathered: Callable[[ipc.Gathered], None] | None = None
+
+    @property
+    def ended(self) -> bool:
+        run, history = self.replica.run, self.replica.history
+        return run.ends_by(history.step) and run.accepts(history.head) and not self.replica.divergence
+
+    def start(self) -> None:
+        """Returns once the replica stands at the head of the run."""
+        bootstrap, replica = self.bootstrap, self.replica
+        with torch.no_grad():
+            if stored := bootstrap.stored:
+                replica.resume(stored)
+                if stored.newest.run.id != replica.run.id:
+                    replica.back_up(self._args.save_total_limit)
+                self._report_state("resumed", f"Resumed at step {replica.history.step} from {stored.newest.path}")
+            elif not bootstrap.joining:
+                replica.found(bootstrap.profile)
+        bootstrap.settle_in()
+        self._begin_network()
+        replica.mode.lane.tick, replica.saver.on_done = self._tick, partial(self._link.inbox.put, None)
+        replica.on_spoilt = self.want_restore  # also when a duty of the auxiliary peer finds it
+        self._thread.start()
+        self._listener.start()
+        with self.turn:
+            self.park_until(lambda: self._seated and not self._aside)
+            self._report_state("ready", None, maddrs=bootstrap.maddrs, peer_id=bootstrap.key.peer_id, ended=self.ended)
+            if replica.divergence:
+                self.report_divergence()
+            elif not self.begun:
+                self._events.emit("waiting", f"Waiting until {self._trainers_wanted} trainers are present")
+
+    def _begin_network(self) -> None:
+        bootstrap, replica = self.bootstrap, self.replica
+        invite = bootstrap.invite.token if bootstrap.invite else None
+        history = replica.history.save() if replica.known_history else None
+        self._link.send(ipc.Begin(replica.run.signed, invite, history, bootstrap.collab_args.stated()))
+        if history and not (replica.weights or replica.divergence):
+            self._link.send(notes.NeedState())
+        self.report_progress()
+
+    def park_until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+        """Lets the engine use the model until it is idle and `condition` holds. The caller holds `turn`."""
+
+        def may_go_on() -> bool:
+            idle = self._aside or not self._next_job()
+            return bool(self._failure or (idle and (self.replica.weights or self.replica.divergence) and condition()))
+
+        self._parked = True
+        self._occupancy.park(time.monotonic())
+        try:
+            if self._next_job():
+                self.turn.notify_all()
+            waited = 0
+            while not self.turn.wait_for(may_go_on, _IDLE_SECONDS if timeout is None else timeout) and timeout is None:
+                waited += _IDLE_SECONDS
+                text = self.replica.divergence or f"This peer has been waiting for the swarm for {waited // 60} minutes"
+                self._events.emit("idle", str(text), warning=True)
+        finally:
+            self._parked = not self.bootstrap.profile.trains
+            self._occupancy.go_on(time.monotonic())
+        if self._failure:
+            self._failure_told = True
+            raise self._failure
+
+    @contextmanager
+    def holding_model(self) -> Iterator[None]:
+        if threading.current_thread() is self._thread:
+            raise UsageError("shared_weights() belongs in the training loop: on_step can run in the middle of a batch")
+        parked, self._parked = self._parked, False
+        try:
+            yield
+        finally:
+            self._parked = parked
+            self.turn.notify_all()
+
+    @contextmanager
+    def between_merges(self) -> Iterator[None]:
+        """The turn, for a caller that reads the shared weights."""
+        with self.turn:
+            self.turn.wait_for(lambda: not self.merging)
+            yield
+
+    def want_restore(self) -> None:
+        self._restore_wanted = True
+
+    def count_batch(self, size: int, seconds: float) -> None:
+        self._timing.count_batch(size, seconds)
+        self._beats += 1
+
+    @contextmanager
+    def holding_up_loop(self) -> Iterator[None]:
+        """Takes the turn for the training loop, whose time counts as waiting until it has it."""
+        began = time.monotonic()
+        with self.turn:
+            self._occupancy.add_wait(time.monotonic() - began)
+            yield
+
+    def report_progress(self) -> None:
+        history, work, rules = self.replica.known_history, self.replica.work, self.replica.run.rules
+        if history and self.replica.divergence:
+            self._link.send(notes.Progress(history.step, history.head.id, beats=self._beats, diverged=True))
+        elif history and self.replica.weights:
+            samples, need = work.unsent.samples if self.begun else 0, work.positions_held + self.reserve
+            computing = self.begun and samples < self.replica.target and (rules.overlap or not self.offered)
+            if computing and self.replica.mode.changes_model:
+                samples += self._timing.promise
+            work.gaps = spans.common(work.gaps, history.head.record.unread) if work.gaps else ()
+            prepared = work.cuts[-1].tally.samples if work.cuts else 0
+            self._link.send(
+                notes.Progress(
+                    history.step, history.head.id, samples, self.rate, need, self._beats, work.gaps, prepared
+                )
+            )
+
+    def report_divergence(self) -> None:
+        self._events.emit("diverged", str(self.replica.divergence), warning=True, step=self.replica.history.step)
+        self.report_progress()
+
+    def _tick(self) -> None:
+        """Shows the leader that long work is moving, so that it is not taken for silence."""
+        if (now := time.monotonic()) - self._ticked > _TICK_SECONDS:
+            self._ticked = now
+            self._link.send(notes.Working())
+
+    def close(self) -> None:
+        """Leaves the swarm and writes a backup."""
+        replica = self.replica
+        with self.turn:
+            self._closing = self._parked = True
+            ended = replica.known_history is not None and self.ended
+            self.turn.notify_all()
+        try:
+            self._link.close(self.bootstrap.collab_args.averaging_timeout if ended else _LINGER_SECONDS)
+        finally:
+            for thread in (self._listener, self._thread):
+                if thread.is_alive():
+                    thread.join()
+            replica.saver.on_done = None  # Python starts no thread while it exits
+            if replica.weights and self._thread.ident:  # state that is only half loaded must not replace its source
+                with torch.no_grad(), suppress(NonFiniteError):  # the journal still leads to the last good step
+                    replica.back_up(self._args.save_total_limit)
+                    replica.mode.drop_unsent()
+                    replica.mode.refresh_model()
+                    replica.mode.tensors.reset_buffers()
+            replica.finish_saves()
+        if self._failure and not self._failure_told:  # it came after the loop's last step
+            raise self._failure
+
+    def _reporting_failure(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:  # noqa: BLE001 - raised again in the training loop
+            with self.turn:
+                self._failure = self._failure or error
+                self.turn.notify_all()
+
+    def _listen(self) -> None:
+        while self._listening:
+            note = self._link.inbox.get()
+            with self.turn:
+                if self._failure or (isinstance(note, ipc.Failed | notes.Lost) and self._closing):
+                    self._listening = False
+                elif isinstance(note, _IN_ORDER):
+                    self._backlog.append(note)
+                elif note:
+                    self._handle(note)
+                self.turn.notify_all()
+
+    def _serve(self) -> None:
+        with self.turn, torch.no_grad():
+            while not self._failure:
+                if job := self._next_job():
+                    self._ticked = time.monotonic()
+                    try:
+                        job()
+                    except NonFiniteError:
+                        self._restore_wanted = not self.replica.divergence
+                    self.turn.notify_all()
+                elif self._listening:
+                    self.turn.wait(self._timing.seconds_left(time.monotonic()) if self._cut_wanted else None)
+                else:
+                    return
+
+    def _next_job(self) -> Callable[[], None] | None:
+        """The first thing to do, if it can be done now."""
+        mode = self.replica.mode
+        device_is_free = self._parked or mode.lane.concurrent
+        if self._restore_wanted:
+            return self._restore if self._parked else None
+        if self.replica.saver.has_news:
+            return self.replica.saver.collect
+        if self._tidy_due:
+            return self._save_what_is_due if device_is_free else None
+        if not self._backlog:
+            return self._cut if device_is_free and self._may_cut() else None
+        note = self._backlog[0]
+        needs_model = isinstance(note, ipc.Load) or (isinstance(note, notes.Apply) and mode.changes_model)
+        waits = not self._parked if needs_model else isinstance(note, ipc.SaveSnapshot) and not device_is_free
+        return None if waits else lambda: self._handle(self._backlog.popleft())
+
+    def _handle(self, note: ipc.ToMain) -> None:
+        replica = self.replica
+        match note:
+            case notes.Prepare():
+                self._cut_wanted, self.offered = note.attempt, False
+                self._timing.begin(min(note.samples, replica.target), time.monotonic())
+            case notes.Resume():
+                self._cut_wanted, self.offered = None, False
+                self._beats += self._parked or not replica.mode.changes_model
+                self.report_progress()
+            case notes.Apply() if replica.divergence:  # others have gone on, so the fault was this peer's own
+                self._restore(trusting=True)
+                self._handle(note)
+            case notes.Apply() if replica.weights:
+                self._apply(note)
+            case ipc.Load():
+                self._load(note)
+            case ipc.SaveSnapshot() if replica.weights:
+                replica.save_snapshot(partial(self._link.send, ipc.SnapshotSaved(replica.history.step)))
+            case ipc.KeepSteps():
+                replica.pinned_step = note.after
+            case notes.Reject() if any(cut.number == note.number for cut in replica.work.cuts):
+                replica.work.shunned.append(replica.work.unsent.positions)
+                replica.drop_work("the leader left it out, as too far from the others'")
+                self.report_progress()
+            case ipc.Connected():  # by a new network process
+                self._cut_wanted, self.offered = None, False
+                self._begin_network()
+            case notes.Amended():
+                run = Run.open(note.manifest)
+                if run.amends(replica.run):
+                    self._events.emit("amended", describe_change(replica.run, run), revision=run.manifest.revision)
+                    replica.mode.run = self.bootstrap.run = run
+                    self._restore_wanted |= bool(replica.divergence) and not replica.rules.detect_divergence
+                    self.report_progress()
+            case notes.Joined():
+                replica.work.lease, self._seated = note.lease, True
+                if not self.begun and note.trainers >= self._trainers_wanted:
+                    self.begun = True
+                    self.report_progress()
+            case notes.Ended():
+                self._seated = self.begun = True
+            case ipc.Gathered() if replica.known_history:
+                self.status_tracker.take(note)
+                if divergence := self.status_tracker.trainers_verdict():
+                    replica.halt(divergence)
+                    self.report_divergence()
+                if note.for_caller:
+                    self._link.send(ipc.Summarised(self.status_tracker.summary()))
+                elif self.on_gathered:
+                    self.on_gathered(note)
+            case _:
+                self.bootstrap.report(note)
+
+    def _may_cut(self) -> bool:
+        if not self._cut_wanted or self._closing or not self.replica.weights:
+            return False
+        if not (self.bootstrap.profile.trains and self.begun and self.replica.mode.changes_model):
+            return True
+        return self._timing.is_due(self.replica.work.unsent.samples, time.monotonic(), between_batches=self._parked)
+
+    def _cut(self) -> None:
+        replica, attempt = self.replica, self._cut_wanted
+        assert attempt is not None and replica.weights is not None
+        weights, cut = replica.weights, replica.cut(self._timing.wanted)
+        self._cut_wanted, self.offered = None, True
+        if cut and not cut.encoded.packed:
+            with self._beside_loop():
+                cut.encoded.pack(self._tick)
+        if cut and cut in replica.work.cuts:  # the loop may have given its work up meanwhile
+            parts = cut.encoded.parts
+            self._link.send(ipc.Contribution(attempt, Offer(weights, cut.work), str(parts.path), tuple(parts.places)))
+        else:
+            self._link.send(ipc.Contribution(attempt, Offer(weights, None)))
+        self.report_progress()
+
+    def _apply(self, note: notes.Apply) -> None:
+        replica = self.replica
+        entry = self.bootstrap.folder.journal.read_after(replica.history.head, checked=True)
+        if entry is None:
+            raise PotluckError(
+                f"step {replica.history.step + 1} has gone from {self.bootstrap.folder.root / 'journal'}"
+            )
+        beside_loop = replica.mode.trains and not replica.mode.changes_model
+        ruined = replica.apply(*entry, self._beside_loop(merging=True) if beside_loop else None)
+        self._cut_wanted, self.offered = None, False
+        if ruined:
+            self._restore()
+        if not replica.weights:
+            return
+        self.report_progress()
+        step = replica.history.step
+        if step > self._logged_through:  # a repair can go over steps again
+            self._logged_through = step
+            total_steps = replica.run.at(step).update.total_steps
+            self._report_step(self._log.write(entry[0], replica.weights.digest, note, total_steps), note)
+            self._backup_due = bool(self._backup_steps and step % self._backup_steps == 0)
+        self._tidy_due = True
+
+    def _save_what_is_due(self) -> None:
+        backup_due, self._backup_due, self._tidy_due = self._backup_due, False, False
+        if self.replica.divergence:
+            return
+        self.replica.tidy_journal()
+        if backup_due:
+            self.replica.back_up(self._args.save_total_limit)
+
+    @contextmanager
+    def _beside_loop(self, *, merging: bool = False) -> Iterator[None]:
+        """For a large model packing and merging take seconds, in which an accelerator should not stand still."""
+        self._aside, self.merging = True, merging
+        self.turn.notify_all()
+        self.turn.release()
+        try:
+            yield
+        finally:
+            self.turn.acquire()
+            self._aside = self.merging = False
+
+    def _report_step(self, report: StepReport, note: notes.Apply) -> None:
+        if self._trainer_args:
+            work = self.replica.history.head.record.works.get(self.bootstrap.key.peer_id)
+            times = self._occupancy.end_round(time.monotonic(), note.straggler_seconds, note.exchange_seconds)
+            if work and (advice := self._hints.consider(times, self.replica.rules, self.replica.target)):
+                self._events.emit("advice", advice, warning=True, step=report.step)
+            loss, waiting = work.loss if work else None, self._occupancy.waiting_share
+            metrics = Metrics(report.step, loss, self.rate, self._log.own_samples, self._device_name, waiting)
+            self._link.send(ipc.Publish(metrics, self._trainer_args.statistics_expiration))
+        if self._on_step:
+            self._on_step(report)
+
+    def _load(self, note: ipc.Load) -> None:
+        try:
+            self.replica.load_download(abandons_branch=note.abandons_branch)
+        except DamagedError as error:
+            if self.replica.known_history and not (self.replica.weights or self.replica.divergence):
+                self._link.send(notes.NeedState())
+            return self._link.send(ipc.Loaded(failure=str(error)))
+        self._cut_wanted, self.offered = None, False
+        if note.abandons_branch:
+            self._logged_through = 0
+        self._report_state("downloaded", f"Fetched the model at step {self.replica.history.step}")
+        self.report_progress()
+        self._link.send(ipc.Loaded())
+
+    def _restore(self, *, trusting: bool = False) -> None:
+        self._restore_wanted = self._backup_due = self._tidy_due = False
+        if source := self.replica.restore(trusting=trusting):
+            self._report_state("restored", f"Restored this peer's weights from {source}", warning=True)
+            self.report_progress()
+        elif self.replica.divergence:
+            self.report_divergence()
+        else:
+            self._events.emit("spoilt", "This peer's weights are not finite; fetching them from a peer", warning=True)
+            self._link.send(notes.NeedState())
+
+    def _report_state(self, event: str, text: str | None, **more: Any) -> None:
+        digest = self.replica.weights.digest if self.replica.weights else None
+        self._events.emit(event, text, step=self.replica.history.step, digest=digest, **more)

@@ -1,0 +1,239 @@
+"""sync: local, after DiLoCo. Each peer takes optimizer steps of its own, and a step of the run merges their changes.
+
+Two flat vectors keep the books:
+
+    shared   the run's weights, the same to the bit at every peer
+    anchor   what the model's weights would be without the progress that is in no step yet
+
+That progress includes what the codec has held back. It stays in the model, so that the peer does not learn it again.
+A cut and a merge write only these vectors, so both can happen while the model is in the middle of a batch.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from potluck.peer.compression.base import squares
+from potluck.peer.compression.scheme import Chunk, Extras, shares_of
+from potluck.peer.compression.sparse import Sparse
+from potluck.peer.errors import DamagedError, UsageError
+from potluck.peer.optim.device import HOST, chunk_values, in_chunks, moved, on_device_or_host, visiting, zeros
+from potluck.peer.optim.encoding import Encoded
+from potluck.peer.optim.flat import Computed, Flat
+from potluck.peer.optim.inner import Inner
+from potluck.peer.optim.modes import Mode
+from potluck.peer.optim.tensors import ModelTensors, all_finite
+from potluck.peer.protocol.history import Record
+from potluck.peer.protocol.manifest import Run
+
+ERROR_DECAY = 0.95  # what the sparse codec has held back grows stale; SparseLoCo's value
+
+
+class LocalMode(Mode):
+    exact = True
+    steps_of_grace = 16
+
+    def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool, scratch: Path) -> None:
+        super().__init__(run, tensors, inner, trains, scratch)
+        if inner:
+            inner.allow_rough_steps()
+        # A peer that does not train needs only one copy of the weights.
+        self.changes_model = not trains and all(parameter.is_cpu for parameter in tensors.parameters)
+        size = self.scheme.size
+        self._shared = zeros(size, HOST)
+        for view, parameter in zip(tensors.views(self._shared), tensors.parameters, strict=True):
+            view.copy_(parameter.detach())
+            if self.changes_model:  # under a storage of its own, or transformers would copy it to save it
+                parameter.data = torch.from_numpy(view.numpy())
+        self._momentum = zeros(size if run.rules.outer_momentum else 0, HOST)
+        self._anchor = zeros(size, HOST).copy_(self._shared) if trains else zeros(0, HOST)
+        self._anchor_buffers = tensors.shared_buffers
+        self._model = Flat(tensors.parameters)
+        self._set_aside = False  # the model shows the shared weights, and the anchor is minus the progress
+        self._held_back = 0.0  # its norm, after the last contribution
+        self._decay_due = True  # once for each contribution, however often it is cut
+        self._behind = self.spoilt = False
+
+    def move_books(self, device: torch.device) -> None:
+        books = [book.to(device) for book in (self._shared, self._anchor, self._momentum)]
+        (self._shared, self._anchor, self._momentum), self.home = books, device
+
+    def shared_parameters(self) -> Iterator[Tensor]:
+        return self.tensors.views(self._shared)
+
+    def _shared_shards(self) -> Iterator[Tensor]:
+        return (self._shared.view(torch.uint8)[place] for place in self._model.shards)
+
+    def take_gradients(self, weight: float, lr_factor: float, norm: float) -> None:
+        if self._set_aside:
+            raise UsageError("step() cannot be called inside shared_weights()")
+        limit = self.run.at(0).update.max_grad_norm
+        if limit and (scale := limit / (norm + 1e-6)) < 1:
+            torch._foreach_mul_([p.grad for p in self.tensors.parameters if p.grad is not None], scale)
+        self.inner.step(lr_factor)
+
+    def _progress(self, place: slice, anchor: Tensor) -> Tensor:
+        """Where `anchor` lies, which is that place of it."""
+        if self.spoilt or self._set_aside:
+            return torch.zeros_like(anchor) if self.spoilt else -anchor
+        progress = torch.empty_like(anchor)
+        weights = self._model.peek(slice(4 * place.start, 4 * place.stop), progress.view(torch.uint8))
+        return torch.sub(weights.view(torch.float32), anchor, out=progress)
+
+    def cut(self, weight: float) -> Encoded:
+        everything = np.packbits(np.ones(len(self.tensors.parameters), np.uint8)).tobytes()
+        extras = Extras(everything, self.tensors.changed_buffers(since=self._anchor_buffers))
+        encoded, unsent = Encoded(self.scheme, self._scratch, weight, extras), 0.0
+        device = self.lane.device if self.lane.concurrent else HOST
+        for chunk in self.scheme.chunks(chunk_values(device)):
+            unsent += on_device_or_host(device, partial(self._encode, encoded, chunk))
+            self.lane.tick()
+        self._decay_due = False
+        # What is sent is at right angles to what is not, and new progress is taken to be so to the old.
+        encoded.held_back = ERROR_DECAY * math.sqrt(max(unsent - encoded.squares, 0))
+        encoded.carried = math.sqrt(unsent / max(unsent - self._held_back**2, unsent / 1e4, 1e-100))
+        return encoded
+
+    def _encode(self, encoded: Encoded, chunk: Chunk, device: torch.device) -> float:
+        """Returns the sum of squares of the chunk's progress."""
+        codec = self.scheme.codec
+        with visiting(self._anchor[chunk.place], device) as anchor:
+            progress = self._progress(chunk.place, anchor)
+            unsent = sent = squares(progress)
+            quantized = codec.quantize(progress)
+            if isinstance(codec, Sparse):
+                positions, values = codec.entries(quantized)
+                sent = squares(values)
+                if self._decay_due:  # now, since later progress must not shrink with it
+                    anchor.add_(progress.scatter_add_(0, positions, values.neg_()), alpha=1 - ERROR_DECAY)
+        encoded.add(chunk, quantized, sent)
+        return unsent
+
+    def settle(self, sent: Encoded) -> None:
+        sent.add_to(self._anchor, 1.0)
+        self._held_back, self._decay_due = sent.held_back, True
+
+    def drop_unsent(self) -> None:
+        self._held_back, self._set_aside, self._behind, self.spoilt = 0.0, False, True, True
+
+    def apply(self, record: Record, result: Sequence[bytes]) -> None:
+        """A trainer may take batches meanwhile, but must not refresh or show the model."""
+        shares, rules = shares_of(record.members), self.run.rules
+
+        def merge(chunk: Chunk, device: torch.device) -> None:
+            # Never with alpha=, which some devices fuse into one rounding and others do not.
+            change = self._merged(result, shares, chunk, device)
+            with visiting(self._shared[chunk.place], device) as shared:
+                if carry := rules.outer_momentum:
+                    momentum = (moved(self._momentum[chunk.place], device) * carry).add_(change)
+                    change = (momentum * carry).add_(change)
+                    self._momentum[chunk.place].copy_(momentum)
+                shared.add_(change if rules.outer_learning_rate == 1 else change.mul_(rules.outer_learning_rate))
+
+        for chunk in self.scheme.chunks(chunk_values(self.home)):
+            on_device_or_host(self.home, partial(merge, chunk))
+            self.lane.tick()
+        self.tensors.merge_buffers(self.scheme.extras_in(result, len(shares)), shares)
+        self._behind = True
+
+    @contextmanager
+    def _whole_or_given_up(self) -> Iterator[None]:
+        """Ctrl-C can land here, and the difference of a half-changed model and anchor is no progress."""
+        with ExitStack() as if_interrupted:
+            if_interrupted.callback(self.give_up)
+            yield
+            if_interrupted.pop_all()
+
+    def _rows(self, *books: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """The model's weights a chunk at a time, each with its place in these books."""
+        for same in zip(self.tensors.parameters, *map(self.tensors.views, books), strict=True):
+            yield from in_chunks(*same)
+
+    def refresh_model(self) -> None:
+        if not self._behind or self._set_aside:
+            return
+        with self._whole_or_given_up():
+            if self.spoilt or not self.trains:
+                for weights, shared in self._rows(self._shared):
+                    weights.copy_(moved(shared, weights.device))
+                if self.trains:
+                    self._anchor.copy_(self._shared)
+                    state = self.inner.optimizer.state
+                    if not all_finite(v for s in state.values() for v in s.values() if torch.is_tensor(v)):
+                        state.clear()
+            else:
+                for weights, anchor, shared in self._rows(self._anchor, self._shared):
+                    weights.sub_(moved(anchor, weights.device)).add_(moved(shared, weights.device))
+                    anchor.copy_(shared)
+            self.tensors.reset_buffers()
+            self._anchor_buffers = self.tensors.shared_buffers
+            self._behind = self.spoilt = False
+
+    @contextmanager
+    def showing_shared(self) -> Iterator[None]:
+        self.refresh_model()
+        if not self.trains or self._set_aside:
+            yield
+            return
+        try:
+            with self._whole_or_given_up():
+                for weights, anchor, shared in self._rows(self._anchor, self._shared):
+                    anchor.sub_(moved(weights, self.home))
+                    weights.copy_(moved(shared, weights.device))
+                self._set_aside = True
+            yield
+        finally:
+            if self._set_aside:
+                with self._whole_or_given_up():
+                    for weights, anchor, shared in self._rows(self._anchor, self._shared):
+                        weights.copy_(moved(shared - anchor, weights.device))
+                        anchor.copy_(shared)
+                    self._set_aside = False
+
+    def shared_state(self) -> Any:
+        return {"momentum": self._momentum}
+
+    def load_shared(self, read: Callable[[torch.device], Any]) -> None:
+        state = read(self.home)
+        momentum = state.get("momentum") if isinstance(state, dict) else None
+        if not isinstance(momentum, Tensor) or (momentum.shape, momentum.dtype) != (
+            self._momentum.shape,
+            torch.float32,
+        ):
+            raise DamagedError("its momentum is missing, or has the wrong shape")
+        self._momentum = momentum
+
+    def own_state(self) -> Any:
+        if not (self.trains and (self.spoilt or all_finite(self.tensors.parameters))):
+            return None
+
+        def progress(place: slice) -> Tensor:
+            return on_device_or_host(
+                self.home, lambda device: self._progress(place, moved(self._anchor[place], device))
+            )
+
+        places = [slice(shard.start // 4, shard.stop // 4) for shard in self._model.shards]
+        unsent = [Computed(place.stop - place.start, partial(progress, place)) for place in places]
+        return {"unsent": unsent, "optimizer": self.inner.state()}
+
+    def load_own(self, state: Any) -> None:
+        pieces = state.get("unsent") if isinstance(state, dict) else None
+        if not (isinstance(pieces, list) and all(isinstance(piece, Tensor) and piece.ndim == 1 for piece in pieces)):
+            raise DamagedError("its unsent progress is missing")
+        if sum(map(len, pieces)) != len(self._shared):
+            raise DamagedError("its unsent progress has the wrong length")
+        self.inner.load(state.get("optimizer"))
+        self.refresh_model()
+        for room, piece in zip(self._anchor.split(list(map(len, pieces))), pieces, strict=True):
+            room.copy_(piece)
+        self._held_back = math.sqrt(sum(map(squares, pieces)))
+        for weights, progress, shared in self._rows(self._anchor, self._shared):
+            weights.add_(moved(progress, weights.device))
+            progress.copy_(shared)

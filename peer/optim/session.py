@@ -1,0 +1,91 @@
+"""A model's place in a run, whether it is trained here or only kept up to date."""
+
+import atexit
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Self
+
+import torch
+
+from potluck.peer.config.arguments import UpdateArguments
+from potluck.peer.config.schedule import check_decay
+from potluck.peer.optim.engine import Engine
+from potluck.peer.optim.gradients import GradientMode
+from potluck.peer.optim.inner import Inner, OptimizerFactory
+from potluck.peer.optim.local import LocalMode
+from potluck.peer.optim.replica import Replica
+from potluck.peer.optim.tensors import ModelTensors, check_same_model
+from potluck.peer.runtime.bootstrap import Bootstrap
+from potluck.peer.telemetry.step_log import StepReport
+
+
+class Session:
+    """Founds or joins the run, and returns once the model stands at its head."""
+
+    def __init__(
+        self,
+        tensors: ModelTensors,
+        optimizer: OptimizerFactory | None,
+        bootstrap: Bootstrap,
+        update_args: UpdateArguments,
+        on_step: Callable[[StepReport], None] | None = None,
+    ) -> None:
+        self.bootstrap = bootstrap
+        inner = Inner(optimizer, tensors.parameters) if optimizer else None
+        if run := bootstrap.connect(update_args.total_steps):
+            run.complete(update_args)
+            check_same_model(tensors.spec, run.manifest.model)
+            if inner:
+                inner.check_same(run.manifest.optimizer)
+        else:
+            assert inner is not None
+            check_decay(update_args)
+            run = bootstrap.found(update_args.shared(), tensors.spec, inner.spec)
+
+        kind = LocalMode if run.rules.sync == "local" else GradientMode
+        mode = kind(run, tensors, inner, bootstrap.profile.trains, bootstrap.folder.journal.outgoing)
+        self.replica = Replica(mode, bootstrap.key, bootstrap.folder, bootstrap.events, is_founder=bootstrap.is_founder)
+        self.engine = Engine(bootstrap, self.replica, on_step)
+        self.closed = False
+        atexit.register(self.close)
+
+    def start(self) -> Self:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self.engine.start()
+            with self.engine.between_merges(), torch.no_grad():
+                self.replica.mode.refresh_model()
+            on_failure.pop_all()
+        return self
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            atexit.unregister(self.close)
+            self.engine.close()
+
+    def wait_for_step(self, step: int, timeout: float) -> None:
+        with self.engine.turn:
+            self.engine.park_until(lambda: self.replica.history.step >= step or self.engine.ended, timeout)
+
+    @contextlib.contextmanager
+    def shared_weights(self) -> Iterator[int]:
+        """Has the model hold the weights that all peers share, and gives their step."""
+        tensors, stack = self.replica.mode.tensors, contextlib.ExitStack()
+        try:
+            with self.engine.between_merges(), torch.no_grad():
+                stack.enter_context(self.engine.holding_model())
+                stack.enter_context(self.replica.mode.showing_shared())
+                stack.callback(tensors.reset_buffers, [buffer.clone() for buffer in tensors.live_buffers()])
+                tensors.reset_buffers()
+                step = self.replica.history.step
+            yield step
+        finally:
+            with self.engine.between_merges(), torch.no_grad():
+                stack.close()

@@ -1,0 +1,78 @@
+"""A trainer's time: when it answers the leader's call in gradients mode, and how much of it goes on waiting."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+from potluck.peer.telemetry.hints import RoundTimes
+
+
+@dataclass
+class CutTiming:
+    """A batch that is under way at the cut is worthless after the step, so the cut waits for it if it is short.
+
+    The leader is told of that batch in advance, which keeps a step from overshooting by a batch for every trainer.
+    """
+
+    averaging_expiration: float
+    batch_size: int = 0  # of the last batch
+    _batch_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=2))  # one alone may hold a freeze
+    wanted: int = 0  # the samples that the leader counts on
+    _deadline: float = math.inf
+
+    @property
+    def _batch_is_short(self) -> bool:
+        return min(self._batch_seconds, default=0) < self.averaging_expiration / 2
+
+    @property
+    def promise(self) -> int:
+        return self.batch_size if self._batch_is_short else 0
+
+    def count_batch(self, size: int, seconds: float) -> None:
+        self.batch_size = size
+        self._batch_seconds.append(seconds)
+
+    def begin(self, counted_on: int, now: float) -> None:
+        self.wanted = counted_on
+        self._deadline = now + 0.75 * self.averaging_expiration if self._batch_is_short else now
+
+    def seconds_left(self, now: float) -> float | None:
+        return self._deadline - now if now < self._deadline < math.inf else None
+
+    def is_due(self, samples: int, now: float, *, between_batches: bool) -> bool:
+        if now >= self._deadline and samples < self.wanted:
+            self.batch_size = 0  # the loop has paused: promise no more until it goes on
+        # Never before the first batch, or a slow trainer might never contribute.
+        return samples > 0 and ((between_batches and samples >= self.wanted) or now >= self._deadline)
+
+
+class Occupancy:
+    """How long the training loop has waited for the swarm, or for the engine, in each of the last few rounds."""
+
+    def __init__(self, now: float) -> None:
+        self._began, self._waited = now, 0.0
+        self._parked_at: float | None = None
+        self._rounds: deque[RoundTimes] = deque(maxlen=8)
+
+    def add_wait(self, seconds: float) -> None:
+        self._waited += seconds
+
+    def park(self, now: float) -> None:
+        self._parked_at = now
+
+    def go_on(self, now: float) -> None:
+        if self._parked_at is not None:
+            self._waited, self._parked_at = self._waited + now - self._parked_at, None
+
+    def end_round(self, now: float, for_stragglers: float, exchanging: float) -> RoundTimes:
+        if self._parked_at is not None:
+            self.go_on(now)
+            self.park(now)
+        whole = max(now - self._began, 1e-9)
+        self._rounds.append(RoundTimes(now, whole, min(self._waited, whole), for_stragglers, exchanging))
+        self._began, self._waited = now, 0.0
+        return self._rounds[-1]
+
+    @property
+    def waiting_share(self) -> float:
+        return sum(each.waiting for each in self._rounds) / sum(each.whole for each in self._rounds)

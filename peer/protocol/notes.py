@@ -1,0 +1,83 @@
+"""What a node and its own replica say to each other. In a peer these cross between its two processes."""
+
+import msgspec
+
+from potluck.peer.protocol.signing import Signed
+from potluck.peer.protocol.spans import Spans
+
+
+class Note(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Progress(Note, frozen=True):
+    step: int = 0
+    head: str | None = None
+    samples: int = 0
+    rate: float = 0.0
+    need: int = 0
+    beats: int = 0
+    gaps: Spans = ()
+    prepared: int = 0
+    diverged: bool = False
+
+
+class Working(Note, frozen=True):
+    """Encoding or applying has moved on."""
+
+
+class NeedState(Note, frozen=True):
+    pass
+
+
+class Joined(Note, frozen=True):
+    """This peer stands at the head of the run, and its leader has answered."""
+
+    trainers: int
+    lease: Spans
+
+
+class Prepare(Note, frozen=True):
+    attempt: str
+    samples: int  # that the leader counts on
+
+
+class Resume(Note, frozen=True):
+    """The last cut will not be exchanged."""
+
+
+class Reject(Note, frozen=True):
+    """The leader has left this contribution out."""
+
+    number: int
+
+
+class Apply(Note, frozen=True):
+    """The step after the replica's own is in the journal."""
+
+    sent_bytes: int
+    received_bytes: int
+    straggler_seconds: float  # from this peer's offer to the group's closing
+    exchange_seconds: float  # from there to the record; both are 0 for a step that is replayed
+
+
+class Amended(Note, frozen=True):
+    manifest: Signed
+
+
+class Ended(Note, frozen=True):
+    """This peer stands at the run's last step."""
+
+
+class Notice(Note, frozen=True):
+    event: str
+    text: str | None
+    warning: bool
+    details: dict[str, object]
+
+
+class Lost(Note, frozen=True):
+    """They have died or hung, and can be replaced."""
+
+    cause: str
+    relay: str | None = None  # they have asked for it, since p2pd takes a relay only when it starts

@@ -1,0 +1,395 @@
+"""`transformers.Trainer` as a peer of a swarm."""
+
+import contextlib
+import itertools
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer, TrainingArguments, set_seed
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.trainer_utils import SchedulerType, TrainOutput, has_length, unwrap_peft_model
+
+from potluck.peer.config.arguments import CollaborativeArguments, Decay, TrainingPeerArguments, UpdateArguments
+from potluck.peer.config.fields import contradiction
+from potluck.peer.data.order import shuffled
+from potluck.peer.errors import UsageError
+from potluck.peer.optim.collaborative import CollaborativeOptimizer
+from potluck.peer.optim.device import HOST, moved
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.runtime.bootstrap import Bootstrap
+from potluck.peer.tasks.base import IGNORED
+from potluck.peer.telemetry.step_log import StepReport
+
+_DECAYS: dict[str, Decay] = {
+    "linear": "linear",
+    "cosine": "cosine",
+    "constant": "constant",
+    "constant_with_warmup": "constant",
+    "cosine_with_min_lr": "cosine_with_min_lr",
+    "warmup_stable_decay": "warmup_stable_decay",
+}
+_SCHEDULER_KWARGS = {
+    "cosine_with_min_lr": ("min_lr", "min_lr_rate"),
+    "warmup_stable_decay": ("num_decay_steps", "decay_type", "min_lr_ratio"),
+}
+_ONE_DEVICE = "a peer is one process on one device, so start a peer for each device"
+_RESUMES = "running the script again resumes from the peer's own folder"
+_SCHEDULE = f"the run keeps the schedule, which is one of {', '.join(_DECAYS)}"
+_DEALT = "the run deals out the samples of train_dataset, in random or sequential order"
+_PLAIN_STEP = "the run needs an optimizer that changes the weights only in step()"
+_REFUSED_IF_SET = {
+    "deepspeed": _ONE_DEVICE,
+    "fsdp": _ONE_DEVICE,
+    "parallelism_config": _ONE_DEVICE,
+    "resume_from_checkpoint": _RESUMES,
+    "ignore_data_skip": _RESUMES,
+    "restore_callback_states_from_checkpoint": _RESUMES,
+    "enable_jit_checkpoint": "a peer writes its own backup on SIGTERM",
+    "load_best_model_at_end": "the model ends with the shared weights; load state.best_model_checkpoint afterwards",
+    "auto_find_batch_size": "set per_device_train_batch_size, which may differ between peers",
+    "dataloader_num_workers": "batches are read in the training process",
+}
+_REFUSED_OVERRIDES = {
+    "create_scheduler": _SCHEDULE,
+    "create_optimizer_and_scheduler": _SCHEDULE,
+    "get_train_dataloader": _DEALT,
+    "_get_train_sampler": _DEALT,
+    "get_batch_samples": _DEALT,
+}
+
+
+class CollaborativeTrainer(Trainer):
+    """A `Trainer` whose `train()` founds, resumes or joins a run, and leaves the model holding the shared weights."""
+
+    model: nn.Module
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: TrainingArguments | None = None,
+        *more: Any,
+        peer_args: TrainingPeerArguments | None = None,
+        collab_args: CollaborativeArguments | None = None,
+        **named: Any,
+    ) -> None:
+        if args:
+            _check_arguments(args)  # before Trainer acts on them
+        super().__init__(model, args, *more, **named)
+        self.args.save_only_model = True  # the optimizer's state is the run's, and is in the peer's backup
+        stated = peer_args.stated() if peer_args else {}
+        for name in ("model_config_path", "tokenizer_path", "cache_dir"):
+            _refuse_if(name in stated, name, "the script brings its own model and data")
+        folder = Path(self.args.output_dir or ".") / "peer"
+        self.peer_args = TrainingPeerArguments.pick({"output_dir": folder} | stated)
+        self.collab_args = collab_args or CollaborativeArguments()
+        self._reports: deque[StepReport] = deque()  # filled on the engine's thread
+        self._last_rate = 0.0
+
+    def train(
+        self,
+        resume_from_checkpoint: str | bool | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+    ) -> TrainOutput:
+        """Trains until the run ends, or until a callback makes this peer leave."""
+        _refuse_if(resume_from_checkpoint, "resume_from_checkpoint", _RESUMES)
+        _refuse_if(trial is not None, "hyperparameter_search", "a run's settings are the same for all its peers")
+        self._check_setup()
+        try:
+            return super().train(ignore_keys_for_eval=ignore_keys_for_eval)  # prepares the model, then calls our loop
+        finally:
+            self.is_in_train = False
+
+    def batch_weight(self, batch: Mapping[str, Any], samples: int) -> int:
+        """What the loss of a collated batch is a mean over: its scored labels, or without labels its samples."""
+        labels = batch.get("shift_labels", batch.get("labels"))
+        if not isinstance(labels, Tensor):
+            return samples
+        # Trainer goes by the class's name, and so misses the likes of GPT2LMHeadModel.
+        causal = type(unwrap_peft_model(self.model)).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        if "shift_labels" not in batch and (self._loss_shifts_labels or causal):
+            labels = labels[..., 1:]
+        return int((labels != IGNORED).sum())
+
+    def _check_setup(self) -> None:
+        _check_arguments(self.args)
+        _refuse_if(self.is_deepspeed_enabled, "deepspeed", _ONE_DEVICE)  # `accelerate launch` can turn these on too
+        _refuse_if(self.is_fsdp_enabled, "fsdp", _ONE_DEVICE)
+        _refuse_if(self.is_distributed_loading_by_transformers, "a sharded model", _ONE_DEVICE)
+        _refuse_if(self.args.n_gpu > 1, "n_gpu above 1", f"{_ONE_DEVICE}, with CUDA_VISIBLE_DEVICES")
+        _refuse_if(self.args.fp16 and not self.accelerator.native_amp, f"fp16 on {self.args.device}", "use bf16")
+        _refuse_if(self.lr_scheduler is not None, "an lr_scheduler in optimizers", _SCHEDULE)
+        for name, reason in _REFUSED_OVERRIDES.items():
+            _refuse_if(getattr(type(self), name) is not getattr(Trainer, name), f"overriding {name}", reason)
+        dataset: Any = self.train_dataset
+        _refuse_if(isinstance(dataset, IterableDataset), "an IterableDataset", _DEALT)
+        if dataset is None or not has_length(dataset) or not len(dataset):
+            raise UsageError("train_dataset must have a length, and at least one sample")
+
+    def _inner_training_loop(  # type: ignore[override]
+        self, batch_size: int, *, ignore_keys_for_eval: list[str] | None, **_: object
+    ) -> TrainOutput:
+        """In place of Trainer's, which would clip, step and schedule on this peer alone."""
+        self.accelerator.free_memory()
+        loader = self.get_train_dataloader()
+        self.model_wrapped = self.accelerator.prepare(self.model)
+        self._ignore_keys = ignore_keys_for_eval
+        with contextlib.ExitStack() as cleanup:
+            optimizer, samples = self._join(loader, cleanup)
+            self._begin(optimizer, samples)
+            samples_before = _samples_read(optimizer)
+            self._train_until_done(optimizer, samples)
+        self._advance_to(optimizer.global_step, optimizer, samples)  # steps can arrive while this peer leaves
+        steps = max(self.state.global_step - self._initial_global_step, 1)
+        whole_run = (_samples_read(optimizer) - samples_before) / steps * self.state.max_steps  # Trainer scales it back
+        output: TrainOutput = self._finalize_training(None, whole_run, self._began)  # type: ignore[no-untyped-call]
+        return output
+
+    def _join(
+        self, loader: DataLoader[Any], cleanup: contextlib.ExitStack
+    ) -> tuple[CollaborativeOptimizer, "_Samples"]:
+        args, inner = self.args, self.create_optimizer()
+        _refuse_if(hasattr(inner, "train"), f"the optimizer {type(inner).__name__}", _PLAIN_STEP)
+        for group in inner.param_groups:  # or another train() would take the scheduled rate for the full one
+            cleanup.callback(group.update, lr=group["lr"])
+        bootstrap = cleanup.enter_context(Bootstrap(self.peer_args, self.collab_args, trains=True))
+        order: dict[str, Any] = {
+            "data_seed": args.seed if args.data_seed is None else args.data_seed,
+            "train_sampling_strategy": args.train_sampling_strategy,
+        }
+        if run := bootstrap.connect():
+            for name in order.keys() & run.manifest.settings.keys():
+                order[name] = run.manifest.settings[name]
+                if getattr(args, name) not in (None, order[name]):
+                    raise contradiction(name, getattr(args, name), order[name])
+        else:
+            own_batch = args.train_batch_size * args.gradient_accumulation_steps
+            bootstrap.collab_args = self.collab_args.pick({"target_batch_size": own_batch} | self.collab_args.stated())
+            bootstrap.extra_settings |= order
+        samples = _Samples(loader, order["data_seed"], shuffled=args.train_sampling_strategy == "random")
+        target = (run.rules if run else bootstrap.collab_args).target_batch_size
+        self._reports.clear()
+        optimizer = CollaborativeOptimizer(
+            self.model,
+            lambda _: inner,
+            update_args=_update_arguments(args, samples.count, target, run, inner.defaults),
+            on_step=self._reports.append,
+            bootstrap=bootstrap,
+        )
+        cleanup.enter_context(optimizer)
+        if not bootstrap.joining and not optimizer.finished:
+            bootstrap.invitation().show_for_scripts()
+        return optimizer, samples
+
+    def _begin(self, optimizer: CollaborativeOptimizer, samples: "_Samples") -> None:
+        step, replica = optimizer.global_step, optimizer.session.replica
+        total = _total_steps(optimizer, step)
+        self._init_training_state(total, 1, math.ceil(total * replica.target / samples.count), None, None)
+        self.state.global_step = self._initial_global_step = self._globalstep_last_logged = step
+        self.state.epoch = _samples_read(optimizer) / samples.count
+        self._tr_loss, self._total_loss_scalar = torch.zeros((), dtype=torch.float64), 0.0
+        self._began, self._initial_num_input_tokens_seen = time.time(), 0
+        self._evaluated_at = self._saved_at = -1
+        self.current_gradient_accumulation_steps = 1  # each pass gives its own mean, and is weighted here
+        handler = self.callback_handler
+        handler.model, handler.optimizer, handler.train_dataloader = self.model, self.optimizer, samples.loader
+        self.model.zero_grad()
+        self._notify("on_train_begin")
+        if self.args.eval_on_start:
+            with optimizer.shared_weights():
+                self._evaluate(None, self._ignore_keys)
+
+    def _train_until_done(self, optimizer: CollaborativeOptimizer, samples: "_Samples") -> None:
+        size, first = self.args.train_batch_size * self.args.gradient_accumulation_steps, True
+        step, epoch = optimizer.global_step, None
+        while not (optimizer.finished or self.control.should_training_stop):
+            if epoch is None:
+                epoch = int(self.state.epoch)
+                self._notify("on_epoch_begin")
+            self._notify("on_step_begin")
+            while optimizer.global_step == step and not (optimizer.finished or self.control.should_training_stop):
+                positions = optimizer.take_samples(size)
+                if first:  # so that peers do not draw the same dropout, and a run alone stays repeatable
+                    set_seed((self.args.seed + positions[0]) % 2**32)
+                    first = False
+                self._train_on(positions, optimizer, samples)
+                if optimizer.global_step == step:
+                    self._notify("on_substep_end")
+            if optimizer.global_step != step:
+                step = optimizer.global_step
+                self._advance_to(step, optimizer, samples)
+                self._notify("on_step_end")
+                self._log_evaluate_save(optimizer, samples)
+            if int(self.state.epoch) != epoch or optimizer.finished or self.control.should_training_stop:
+                epoch = None
+                self._notify("on_epoch_end")
+                self._log_evaluate_save(optimizer, samples)
+
+    def _train_on(self, positions: Sequence[int], optimizer: CollaborativeOptimizer, samples: "_Samples") -> None:
+        size = self.args.train_batch_size
+        total_weight, last_weight, loss_sum = 0, 0, torch.zeros((), device=self.args.device)
+        for start in range(0, len(positions), size):
+            if start:
+                self._notify("on_substep_end")
+            batch = samples.batch(positions[start : start + size])
+            self.current_flos += self.floating_point_ops(batch)
+            self._track_num_input_tokens(batch)  # type: ignore[no-untyped-call]
+            if not (weight := self.batch_weight(batch, size)):
+                continue  # its mean loss would be NaN
+            # training_step adds the gradients of a mean and takes no weight, so the sum is kept in units of that mean.
+            # A count for all passes together would not do: many models accept num_items_in_batch and ignore it.
+            self._scale_gradients(last_weight / weight)
+            wants_count = self._get_num_items_in_batch([batch], HOST) is not None
+            count = torch.full((), weight, device=self.args.device) if wants_count else None
+            batch = recursively_apply(moved, batch, self.args.device)  # Trainer's own copy would wait for the device
+            loss_sum += weight * self.training_step(self.model_wrapped, batch, count)
+            total_weight, last_weight = total_weight + weight, weight
+        if not total_weight:
+            optimizer.step(batch_size=len(positions), weight=0)
+            return
+        self._scale_gradients(last_weight / total_weight)
+        if scaler := self.accelerator.scaler:
+            scaler.unscale_(optimizer)  # step() below drops the batch if it overflowed
+            scaler.update()
+        self._notify("on_pre_optimizer_step")
+        optimizer.step(batch_size=len(positions), weight=total_weight, loss=loss_sum / total_weight)
+        self._notify("on_optimizer_step")
+
+    def _scale_gradients(self, factor: float) -> None:
+        if factor != 1 and (gradients := [p.grad for p in self.model.parameters() if p.grad is not None]):
+            torch._foreach_mul_(gradients, factor)
+
+    def _advance_to(self, step: int, optimizer: CollaborativeOptimizer, samples: "_Samples") -> None:
+        """Brings Trainer's state to a step of the run, which can be several ahead, and marks what has fallen due."""
+        args, state, control, replica = self.args, self.state, self.control, optimizer.session.replica
+        before, state.global_step = state.global_step, step
+        state.epoch, state.max_steps = _samples_read(optimizer) / samples.count, _total_steps(optimizer, step)
+        self._last_rate = replica.run.manifest.optimizer.rate * replica.run.lr_factor(step)
+        if step < before:  # the founder has rolled the run back
+            self._globalstep_last_logged = step
+            self._tr_loss.zero_()
+        if step <= before:
+            return
+        reports = [self._reports.popleft() for _ in range(len(self._reports))]
+        self._reports.extend(report for report in reports if report.step > step)
+        losses = [report.loss for report in reports if before < report.step <= step and report.loss is not None]
+        # Steps that were downloaded have no report.
+        self._tr_loss += (step - before) * statistics.fmean(losses or [replica.history.head.record.loss or 0.0])
+
+        def crossed(strategy: str, interval: int) -> bool:
+            return strategy == "steps" and interval > 0 and step // interval > before // interval
+
+        first = args.logging_first_step and before == self._initial_global_step
+        control.should_log |= first or crossed(args.logging_strategy, state.logging_steps)
+        control.should_evaluate |= step >= args.eval_delay and crossed(args.eval_strategy, state.eval_steps)
+        control.should_save |= crossed(args.save_strategy, state.save_steps)
+
+    def _log_evaluate_save(self, optimizer: CollaborativeOptimizer, samples: "_Samples") -> None:
+        # The shared weights can be ahead of the loop, which then comes to their step a second time.
+        self.control.should_evaluate &= self.state.global_step != self._evaluated_at
+        self.control.should_save &= self.state.global_step != self._saved_at
+        with contextlib.ExitStack() as block:
+            if self.control.should_evaluate or self.control.should_save:
+                self._advance_to(block.enter_context(optimizer.shared_weights()), optimizer, samples)
+                step = self.state.global_step
+                self._evaluated_at = step if self.control.should_evaluate else self._evaluated_at
+                self._saved_at = step if self.control.should_save else self._saved_at
+            self._maybe_log_save_evaluate(
+                self._tr_loss, None, self.model_wrapped, None, self.state.epoch, self._ignore_keys, self._began
+            )
+
+    def _get_learning_rate(self) -> float:
+        return self._last_rate
+
+    def _notify(self, event: str) -> None:
+        self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control)
+        _refuse_if(self.control.should_epoch_stop, "a callback's should_epoch_stop", _DEALT)
+
+
+class _Samples:
+    """The data set in an order that every peer can work out, in which each pass is shuffled anew."""
+
+    def __init__(self, loader: DataLoader[Any], seed: int, *, shuffled: bool) -> None:
+        self.loader, self._seed, self._shuffled = loader, seed, shuffled
+        dataset: Any = loader.dataset  # Trainer has removed the unused columns from it, or does in the collator
+        self._dataset, self.count = dataset, len(dataset)
+
+    def batch(self, positions: Sequence[int]) -> Any:
+        indices: list[int] = []
+        for passes, some in itertools.groupby(positions, key=lambda position: position // self.count):
+            places = [position % self.count for position in some]
+            indices += shuffled(places, self.count, (self._seed, passes)) if self._shuffled else places
+        fetch_many = getattr(self._dataset, "__getitems__", None)
+        return self.loader.collate_fn(fetch_many(indices) if fetch_many else [self._dataset[i] for i in indices])
+
+
+def _samples_read(optimizer: CollaborativeOptimizer) -> int:
+    return optimizer.session.replica.history.head.record.total_samples
+
+
+def _total_steps(optimizer: CollaborativeOptimizer, step: int) -> int:
+    """The founder can move the run's end."""
+    total = optimizer.session.replica.run.at(step + 1).update.total_steps
+    assert total is not None
+    return total
+
+
+def _scheduler_kwargs(args: TrainingArguments) -> dict[str, Any]:
+    kwargs = args.lr_scheduler_kwargs or {}
+    assert isinstance(kwargs, dict)  # TrainingArguments has parsed a string
+    return dict(kwargs)
+
+
+def _update_arguments(
+    args: TrainingArguments, samples: int, target: int, run: Run | None, defaults: Mapping[str, Any]
+) -> UpdateArguments:
+    """`defaults` are the optimizer's, whose rate a min_lr is a share of."""
+    kind, decay = _DECAYS[SchedulerType(args.lr_scheduler_type).value], _scheduler_kwargs(args)
+    if kind == "cosine_with_min_lr":
+        floor = decay["min_lr_rate"] if "min_lr_rate" in decay else decay["min_lr"] / defaults["lr"]
+        kind, decay = kind if floor else "cosine", {"min_lr_ratio": floor}
+    total = args.max_steps if args.max_steps > 0 else math.ceil(samples * args.num_train_epochs / target)
+    founded_with = UpdateArguments.pick(run.manifest.settings).total_steps if run else None
+    return UpdateArguments(
+        lr_scheduler_type=kind,
+        warmup_steps=args.get_warmup_steps(founded_with or total),  # lengthening a run does not lengthen its warm-up
+        total_steps=total,
+        max_grad_norm=args.max_grad_norm or 0.0,
+        **decay,
+    )
+
+
+def _check_arguments(args: TrainingArguments) -> None:
+    for name, reason in _REFUSED_IF_SET.items():
+        _refuse_if(getattr(args, name), name, reason)
+    _refuse_if(args.world_size > 1, "world_size above 1", _ONE_DEVICE)
+    schedule, order = SchedulerType(args.lr_scheduler_type).value, args.train_sampling_strategy
+    _refuse_if(schedule not in _DECAYS, f"lr_scheduler_type={schedule}", _SCHEDULE)
+    kwargs, known = _scheduler_kwargs(args), _SCHEDULER_KWARGS.get(schedule, ())
+    for name in kwargs:
+        _refuse_if(
+            name not in known, f"lr_scheduler_kwargs with {name}", f"{schedule} takes {', '.join(known) or 'none'}"
+        )
+    if schedule == "cosine_with_min_lr" and len(kwargs) != 1:
+        raise UsageError("cosine_with_min_lr needs one of min_lr and min_lr_rate in lr_scheduler_kwargs")
+    _refuse_if(
+        schedule == "constant" and args.warmup_steps, "warmup_steps with a constant rate", "use constant_with_warmup"
+    )
+    _refuse_if(order not in ("random", "sequential"), f"train_sampling_strategy={order}", _DEALT)
+    optim = getattr(args.optim, "value", str(args.optim))
+    _refuse_if(optim.endswith(("lomo", "layerwise")) or "schedule_free" in optim, f"optim={optim}", _PLAIN_STEP)
+    _refuse_if(not args.logging_nan_inf_filter, "logging_nan_inf_filter=False", "the run drops such batches")
+
+
+def _refuse_if(condition: object, what: str, reason: str) -> None:
+    if condition:
+        raise UsageError(f"CollaborativeTrainer does not support {what}: {reason}")

@@ -1,0 +1,309 @@
+"""The `potluck` command. Nothing here imports torch until the settings have been read and found good."""
+
+import contextlib
+import difflib
+import importlib.metadata
+import io
+import logging
+import os
+import select
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from potluck.commands import ENTRY_POINTS, CommandGroup, Subcommand
+from potluck.peer import hub_kernels
+from potluck.peer.config import roles
+from potluck.peer.config.arguments import (
+    AdminArguments,
+    AuxiliaryPeerArguments,
+    BasePeerArguments,
+    CollaborativeArguments,
+    HFTrainerArguments,
+    LocalArguments,
+    PlanArguments,
+    StatusArguments,
+    TrainingPeerArguments,
+)
+from potluck.peer.config.fields import Settings
+from potluck.peer.config.parsing import ALL_SETTINGS, Parser, UnknownSettingError, find_config
+from potluck.peer.errors import PotluckError, UsageError, reading
+from potluck.peer.runtime.launcher import Place
+from potluck.peer.runtime.signals import PARENT_VARIABLE, Stop
+from potluck.peer.startup import slow_imports
+from potluck.peer.tasks.settings import arguments_class
+
+_HELP = {"-h", "--help"}
+_CONFIG = ("[CONFIG]", "A YAML file whose keys are the flags below, or the name of a bundled one, such as tiny-lm")
+_SHARED_GROUPS = (BasePeerArguments, HFTrainerArguments, CollaborativeArguments)
+_FOUNDER_GROUPS = (AdminArguments, *_SHARED_GROUPS)
+
+
+def _peer(values: dict[str, Any], stop: Stop) -> None:
+    from potluck.peer.runtime.bootstrap import Bootstrap
+    from potluck.peer.training.plan import Plan
+
+    place, args = Place.here(), HFTrainerArguments.pick(values)
+    if place.size > 1 and args.num_tpus:
+        raise UsageError("num_tpus drives its devices from one process: start it without a launcher")
+    if place.rank:
+        with slow_imports():
+            from potluck.peer.training.ranks import assist
+
+        return assist(args, place)
+    plan = Plan.of(values, TrainingPeerArguments)
+    with Bootstrap(plan.peer_args, plan.collab_args, trains=args.do_train) as bootstrap:
+        with slow_imports():
+            from potluck.peer.training.loop import train
+
+        train(plan, bootstrap, place, stop)
+
+
+def _aux(values: dict[str, Any], stop: Stop) -> None:
+    from potluck.peer.runtime.bootstrap import Bootstrap
+    from potluck.peer.training.plan import Plan
+
+    args = AuxiliaryPeerArguments.pick(values)
+    if args.relay_only:
+        from potluck.aux.relay import serve_relay
+
+        return serve_relay(values)
+    preflight = None
+    if args.repo_url:
+        from potluck.aux.hub.preflight import Preflight
+
+        preflight = Preflight(args)
+        preflight.restore_if_lost()
+    plan = Plan.of(values, AuxiliaryPeerArguments)
+    if preflight:
+        preflight.check_writable()
+    with Bootstrap(args, plan.collab_args, trains=False) as bootstrap:
+        with slow_imports():
+            from potluck.aux.main import serve
+
+        serve(plan, args, bootstrap, stop, preflight.check_same_run if preflight else None)
+
+
+def _local(values: dict[str, Any], stop: Stop) -> None:
+    from potluck.cli.local import run_swarm
+
+    run_swarm(values, stop)
+
+
+def _lazy(module: str, function: str) -> Callable[[dict[str, Any], Stop], None]:
+    return lambda values, _: getattr(importlib.import_module(f"potluck.cli.{module}"), function)(values)
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    run: Callable[[dict[str, Any], Stop], None]
+    groups: Sequence[type[Settings]]
+    flags: set[str]
+    operand: tuple[str, str] | None = _CONFIG
+
+
+COMMANDS = {
+    "peer": Command(
+        "Train: found a run, or join one", _peer, (*_SHARED_GROUPS, TrainingPeerArguments), roles.PEER_FLAGS
+    ),
+    "aux": Command(
+        "Found or join a run as an auxiliary peer, which holds, averages and backs up, but does not train",
+        _aux,
+        (*_SHARED_GROUPS, AuxiliaryPeerArguments),
+        roles.AUX_FLAGS,
+    ),
+    "local": Command(
+        "Run one auxiliary peer and some trainers on this machine",
+        _local,
+        (LocalArguments, *_SHARED_GROUPS, TrainingPeerArguments, AuxiliaryPeerArguments),
+        roles.LOCAL_FLAGS,
+    ),
+    "eval": Command(
+        "Print a model's held-out loss, and its perplexity or accuracy",
+        _lazy("model_commands", "evaluate"),
+        (HFTrainerArguments,),
+        roles.EVAL_FLAGS,
+        ("MODEL_DIR", "An exported model, such as outputs/model. Its run's settings replace the defaults below"),
+    ),
+    "merge": Command(
+        "Merge LoRA adapters into their frozen weights, in a new folder beside them",
+        _lazy("model_commands", "merge"),
+        (HFTrainerArguments,),
+        roles.MERGE_FLAGS,
+        ("MODEL_DIR", "Exported adapters, such as outputs/model. The result is then outputs/model-merged"),
+    ),
+    "status": Command(
+        "Print how a run stands. Name it with the flags of its line, or with a peer's output_dir",
+        _lazy("status", "status"),
+        (StatusArguments, BasePeerArguments),
+        roles.STATUS_FLAGS,
+    ),
+    "plan": Command(
+        "Print a run's schedule in steps, its first batches, and its time, traffic and memory in each mode",
+        _lazy("plan", "plan"),
+        (PlanArguments, StatusArguments, *_SHARED_GROUPS, TrainingPeerArguments, AuxiliaryPeerArguments),
+        roles.PLAN_FLAGS,
+    ),
+    "doctor": Command(
+        "Check this machine, and the way to a run and back. Add the flags of the run's line",
+        _lazy("doctor", "doctor"),
+        (BasePeerArguments, HFTrainerArguments),
+        roles.DOCTOR_FLAGS,
+    ),
+    "invite": Command(
+        "Make an invite, and print the line that joins with it",
+        _lazy("admin", "invite"),
+        _FOUNDER_GROUPS,
+        roles.INVITE_FLAGS,
+        ("[NAME]", "The same as --name"),
+    ),
+    "revoke": Command(
+        "Remove every peer that joined under a name",
+        _lazy("admin", "revoke"),
+        _FOUNDER_GROUPS,
+        roles.REVOKE_FLAGS,
+        ("NAME", "The name on the invite. That of the founder's printed line is guest"),
+    ),
+    "amend": Command(
+        "Change the learning rate, schedule, batch size or data of a run. Only the settings given change",
+        _lazy("admin", "amend"),
+        _FOUNDER_GROUPS,
+        roles.AMEND_FLAGS,
+        None,
+    ),
+    "rollback": Command(
+        "Take the whole run back to a checkpoint that the founder has kept",
+        _lazy("admin", "rollback"),
+        _FOUNDER_GROUPS,
+        roles.ROLLBACK_FLAGS,
+        ("STEP", "The step of a backup. Without one, the choices are listed"),
+    ),
+}
+
+
+def _installed_groups() -> dict[str, CommandGroup]:
+    groups = {}
+    hub_kernels.settle(allowed=False)  # another package's may import transformers
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        with reading(f"the command {entry.name}"):
+            groups[entry.name] = entry.load()
+    return groups
+
+
+def _of_group(name: str, group: CommandGroup, argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
+    if not argv or argv[0] not in group.commands:
+        listing = _listing(f"potluck {name}", group.summary, group.commands)
+        if argv and argv[0] in _HELP:
+            return Command(group.summary, lambda *_: print(listing), (), set()), {}
+        raise UsageError(f"{name} takes one of the commands {', '.join(group.commands)}: see potluck {name} --help")
+    sub = group.commands[argv[0]]
+    flags = {field.name for field in sub.arguments.declared()}
+    command = Command(sub.summary, lambda values, _: sub.run(values), (sub.arguments,), flags, None)
+    return command, Parser(f"{name} {argv[0]}", sub.summary, None, command.groups, flags).stated(argv[1:])
+
+
+def _stated(command: Command, parser: Parser, argv: Sequence[str]) -> dict[str, Any]:
+    values = parser.stated(argv)
+    if command.operand is _CONFIG and values["operand"]:
+        return parser.stated(argv, find_config(values["operand"]))
+    return values
+
+
+def _settle_libraries(command: Command, values: dict[str, Any]) -> None:
+    """They read these choices when they are imported."""
+    hub_kernels.settle(allowed=command.run is _peer and values.get("use_kernels", False))
+    if values.get("cache_dir") and PARENT_VARIABLE not in os.environ:  # `potluck local` always names one to its peers
+        root = Path(values.get("output_dir", ALL_SETTINGS["output_dir"].default)).expanduser().resolve()
+        os.environ["HF_HUB_CACHE"] = str(root / Path(values["cache_dir"]).expanduser())
+
+
+def _parser_for_task(name: str, argv: Sequence[str]) -> Parser:
+    """One that also knows the settings of the task that the flags or the config name."""
+    command, argv = COMMANDS[name], [word for word in argv if word not in _HELP]
+    groups, flags = (*command.groups, HFTrainerArguments), command.flags | {"task", "task_file"}
+    skimmer = Parser(name, "", command.operand, groups, flags, skims=True)
+    config = None
+    if command.operand is _CONFIG and (operand := skimmer.stated(argv)["operand"]):
+        with contextlib.suppress(UsageError):  # it may be the second value of a flag that is not known yet
+            config = find_config(operand)
+    skimmed = skimmer.stated(argv, config)
+    _settle_libraries(command, skimmed)  # loading the task imports transformers
+    task = arguments_class(skimmed, must_exist=True)
+    own = {field.name for field in task.own() if command.flags >= roles.TASK_FLAGS} - ALL_SETTINGS.keys()
+    return Parser(name, command.summary, command.operand, command.groups, command.flags | own, task)
+
+
+def read_command(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
+    name, *rest = argv
+    if name not in COMMANDS:
+        if name in (groups := _installed_groups()):
+            return _of_group(name, groups[name], rest)
+        nearest = difflib.get_close_matches(name, [*COMMANDS, *groups], n=1, cutoff=0)[0]
+        raise UsageError(f"unknown command {name!r}; the nearest is {nearest}")
+    command = COMMANDS[name]
+    if not _HELP & set(rest):
+        with contextlib.suppress(UnknownSettingError):  # loading a task takes seconds, so first try without
+            parser = Parser(name, command.summary, command.operand, command.groups, command.flags)
+            return command, _stated(command, parser, rest)
+    return command, _stated(command, _parser_for_task(name, rest), rest)
+
+
+def _listing(program: str, summary: str, commands: Mapping[str, Command | CommandGroup | Subcommand]) -> str:
+    lines = "\n".join(f"  {name:<12} {command.summary}" for name, command in commands.items())
+    return f"usage: {program} COMMAND [--help]\n\n{summary}.\n\ncommands:\n{lines}"
+
+
+def _overview() -> str:
+    return _listing("potluck", "Train one model together, over the internet", {**COMMANDS, **_installed_groups()})
+
+
+def _log_to_console() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model's sample can hold any character
+    logger, handler = logging.getLogger("potluck"), logging.StreamHandler(sys.stdout)
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = logging.raiseExceptions = False  # a closed terminal is no reason to stop training
+
+
+def _nobody_reads_output() -> bool:
+    poller = select.poll()
+    poller.register(1, select.POLLERR | select.POLLHUP)
+    return bool(poller.poll(0))
+
+
+def _run(argv: Sequence[str]) -> int:
+    if not argv or argv[0] in (*_HELP, "--version"):
+        print(f"potluck {importlib.metadata.version('potluck')}" if "--version" in argv else _overview())
+        return 0 if argv else UsageError.exit_status
+    stop = Stop()
+    try:
+        command, values = read_command(argv)
+        _settle_libraries(command, values)
+        _log_to_console()
+        command.run(values, stop)
+    except KeyboardInterrupt:
+        logging.getLogger("potluck").info("Stopped on request")
+    except (PotluckError, OSError) as error:
+        if isinstance(error, BrokenPipeError) and _nobody_reads_output():
+            return 1  # as under `head`, whose user has seen enough
+        from potluck.peer.telemetry.events import printable
+
+        print(f"potluck: {printable(str(error))}", file=sys.stderr)
+        return error.exit_status if isinstance(error, PotluckError) else 1
+    except Exception:
+        if not stop.explains_any_error:
+            raise
+    return 0
+
+
+def main() -> NoReturn:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    status = _run(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(status)  # all is saved, and a thread that reads ahead in Arrow can crash Python's own shutdown

@@ -1,0 +1,134 @@
+"""`potluck plan`."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from potluck.cli.forecast import Forecast, Swarm
+from potluck.cli.preview import Preview
+from potluck.cli.tables import table
+from potluck.peer.config.arguments import (
+    AuxiliaryPeerArguments,
+    CollaborativeArguments,
+    HFTrainerArguments,
+    PlanArguments,
+    TrainingPeerArguments,
+)
+from potluck.peer.config.schedule import Schedule, backup_steps, run_length
+from potluck.peer.errors import UsageError
+
+_Forecasts = dict[bool, list[tuple[CollaborativeArguments, Forecast]]]  # by whether an auxiliary peer assists
+_USUAL_MODES = (("gradients", "fp16", False), ("gradients", "int8", True), ("local", "sparse", True))
+_HEADINGS = ["Mode", "Round", "Samples", "Goodput", "Sent", "Received", "Memory", "Disk", "Days"]
+_AUX_HEADINGS = ["Aux a month", "Aux memory"]
+_LEGEND = """
+* The mode of these settings. Days are for total_steps, and an overlapped step grows while its exchange lasts.
+Sent and received are one trainer's, in a round. Memory and disk are a trainer's, the first without activations."""
+
+
+def plan(values: dict[str, Any]) -> None:
+    args, trainer_args = PlanArguments.pick(values), HFTrainerArguments.pick(values)
+    rules = CollaborativeArguments.pick(values).settled()
+    if not (values["operand"] or values.keys() & {"model_config_path", "model_name_or_path", "parameters"}):
+        raise UsageError("name a config, such as home-internet, or give the model's size with --parameters")
+    if args.show_batches and values.get("json"):
+        raise UsageError("show_batches is for reading, and cannot be combined with json")
+    if args.samples_per_second and not rules.bandwidth:
+        raise UsageError("bandwidth is 0: give a trainer's uplink in Mbit/s")
+    if args.samples_per_second and not rules.min_trainers <= args.peers <= rules.target_group_size:
+        raise UsageError(f"peers is {args.peers}, but must be from min_trainers to target_group_size")
+    with Preview(values) as preview:
+        derived = preview.derived(rules)
+        trainer_args, rules = trainer_args.changed(**derived), rules.pick(rules.stated() | derived)
+        total_steps = run_length(trainer_args, rules.target_batch_size, preview.count)
+        steps = asdict(Schedule.of(trainer_args, total_steps)) | {
+            "backup_every_steps": backup_steps(TrainingPeerArguments.pick(values), total_steps),
+            "save_checkpoint_step_interval": backup_steps(_aux_settings(values), total_steps),
+        }
+        parameters, frozen_bytes = (args.parameters, 0) if args.parameters else preview.model_size()
+        forecasts = _forecasts(args, rules, trainer_args.optim, parameters, frozen_bytes, total_steps)
+        if values.get("json"):
+            rows = [
+                {
+                    "sync": m.sync,
+                    "compression": m.compression,
+                    "overlap": m.overlap,
+                    "aux": with_aux,
+                    **asdict(forecast),
+                }
+                for with_aux, found in forecasts.items()
+                for m, forecast in found
+            ]
+            return print(json.dumps({"parameters": parameters, "schedule": steps, "forecasts": rows}))
+        print(f"{parameters:,} parameters, {total_steps:,} steps of at least {rules.target_batch_size:,} samples")
+        if trainer_args.num_train_epochs:
+            print(f"An epoch is {preview.count():,} samples")
+        intervals = [[name, f"{count:,}"] for name, count in steps.items() if count is not None]
+        print("\n".join(table(["Setting", "Steps"], intervals)))
+        _print_forecasts(args, rules, forecasts)
+        if args.show_batches:
+            preview.print_batches(trainer_args.per_device_train_batch_size)
+
+
+def _aux_settings(values: dict[str, Any]) -> AuxiliaryPeerArguments:
+    stated = "save_checkpoint_step_interval" in values
+    return AuxiliaryPeerArguments.pick(values | {"store_checkpoints": stated or values.get("store_checkpoints", False)})
+
+
+def _forecasts(
+    args: PlanArguments, rules: CollaborativeArguments, optim: str, parameters: int, frozen_bytes: int, steps: int
+) -> _Forecasts:
+    if not args.samples_per_second:
+        return {}
+    own = (rules.sync, rules.compression, rules.overlap)
+    modes = [
+        rules.pick(rules.stated() | {"sync": sync, "compression": compression, "overlap": overlap})
+        for sync, compression, overlap in dict.fromkeys([*_USUAL_MODES, own])
+    ]
+    return {
+        with_aux: [(mode, swarm.forecast(mode, parameters, optim, steps)) for mode in modes]
+        for with_aux in ((False, True) if args.clients < args.peers else (True,))
+        if (swarm := Swarm(args, rules.bandwidth, with_aux, frozen_bytes))
+    }
+
+
+def _print_forecasts(args: PlanArguments, rules: CollaborativeArguments, forecasts: _Forecasts) -> None:
+    if not forecasts:
+        return print("\nFor time, traffic and memory, add --samples_per_second: one trainer's, as potluck status shows")
+    links = f"{rules.bandwidth:g} Mbit/s up and {args.downlink(rules.bandwidth):g} down"
+    print(f"\n{args.peers} trainers at {args.samples_per_second:g} samples/s each, on {links}")
+    for with_aux, found in forecasts.items():
+        print(
+            f"\nWith an auxiliary peer that assists, on {args.aux_bandwidth:g} Mbit/s:"
+            if with_aux
+            else "\nWithout an auxiliary peer:"
+        )
+        lines = [[_name(mode) + " *" * (mode == rules), *_cells(forecast)] for mode, forecast in found]
+        print("\n".join(table(_HEADINGS + _AUX_HEADINGS * with_aux, lines)))
+    print(_LEGEND)
+
+
+def _name(mode: CollaborativeArguments) -> str:
+    return f"{mode.sync}, {mode.compression}" + ", overlap" * bool(mode.overlap)
+
+
+def _rounded(value: float) -> str:
+    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
+
+
+def _size(count: float) -> str:
+    power = next((power for power in (4, 3, 2) if count >= 1000**power), 1)
+    return f"{_rounded(count / 1000**power)} {' kMGT'[power]}B"
+
+
+def _cells(forecast: Forecast) -> list[str]:
+    sizes = (forecast.sent_bytes, forecast.received_bytes, forecast.trainer_memory_bytes, forecast.disk_bytes)
+    of_aux = (forecast.aux_monthly_bytes, forecast.aux_memory_bytes)
+    return [
+        f"{_rounded(forecast.round_seconds)} s",
+        f"{forecast.samples:,.0f}",
+        f"{forecast.goodput:.0%}",
+        *map(_size, sizes),
+        _rounded(forecast.days),
+        *(_size(count) for count in of_aux if count is not None),
+    ]

@@ -1,0 +1,92 @@
+"""What `potluck plan` learns from a config's model and data, as a founder would read them, without loading weights."""
+
+import functools
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from potluck.peer.config.arguments import BasePeerArguments, CollaborativeArguments
+from potluck.peer.config.schedule import LENGTHS
+from potluck.peer.data.corpus import Corpus
+from potluck.peer.errors import UsageError
+from potluck.peer.models.sources import BYTES, Sources
+from potluck.peer.startup import slow_imports
+from potluck.peer.tasks.settings import trainer_arguments
+from potluck.peer.telemetry.events import printable
+
+if TYPE_CHECKING:
+    from potluck.peer.training.founding import Founding
+
+_BATCHES, _MOST_SHOWN = 2, 4
+
+
+class Preview:
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values, self._args = values, trainer_arguments(values | {"dataloader_num_workers": 0})
+        self._scratch = tempfile.TemporaryDirectory()
+        self._cache = Path(self._scratch.name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._scratch.cleanup()
+
+    def _sources(self, **more: str) -> Sources:
+        return Sources.of(self._args, BasePeerArguments.pick(self._values | more), founding=True)
+
+    @functools.cached_property
+    def _founding(self) -> "Founding":
+        if not (corpus := Corpus.named_by(self._args)):
+            raise UsageError("dataset is not set, and epochs and batches are made of it")
+        sources = self._sources()
+        with slow_imports():
+            from potluck.peer.training.founding import Founding
+
+        return Founding(self._args, sources, corpus, self._cache / "run-files", self._cache)
+
+    def count(self) -> int:
+        return self._founding.samples.count()
+
+    def derived(self, rules: CollaborativeArguments) -> dict[str, Any]:
+        """What a founder with pretrained weights would choose for its batch and length."""
+        lengths = self._values.keys() & set(LENGTHS)
+        if not (self._args.model_name_or_path and self._args.dataset) or (
+            lengths and "target_batch_size" in self._values
+        ):
+            return {}
+        return self._founding.derived(rules)
+
+    def model_size(self) -> tuple[int, int]:
+        """The trainable parameters, and the bytes of the frozen ones."""
+        source = str(self._sources(tokenizer_path=BYTES).config)  # the tokenizer need not be at hand
+        with slow_imports():
+            import torch
+
+            from potluck.peer.models import loading, task_modules
+            from potluck.peer.tasks.registry import find_task
+            from potluck.peer.training.precision import frozen_precision
+
+        loading.quiet_transformers()
+        task = find_task(self._args).kind(self._args, tokenizer=None)
+        config = loading.load_config(source)
+        with torch.device("meta"):
+            model = loading.new_model(task, config)
+            loading.check_length(model, task)
+            model = task_modules.extended(model, task)
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
+        return trained, frozen * frozen_precision(self._args).itemsize
+
+    def print_batches(self, size: int | str) -> None:
+        samples = self._founding.samples
+        task = samples.task
+        size = task.group_size or (size if isinstance(size, int) else _MOST_SHOWN)
+        print("", *(printable(finding.text) for finding in self._founding.findings), sep="\n")
+        first = samples.first(_BATCHES * size)
+        for number in range(_BATCHES):
+            batch = task.collate(first[number * size : (number + 1) * size])
+            shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in batch.items())
+            print(f"\nBatch {number + 1}: {shapes}; {task.weight(batch)} scored")
+            for row in range(min(size, _MOST_SHOWN)):
+                print("", *(f"  {name:<7}{text!r}" for name, text in task.show(batch, row).items()), sep="\n")
