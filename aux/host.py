@@ -74,7 +74,7 @@ class Host:
         monitor, engine = Monitor(session, self._args.refresh_period), session.engine
         try:
             while True:
-                with engine.turn:
+                with engine.lock:
                     step = session.replica.history.step
                     for duty in self._duties:
                         duty.tend()

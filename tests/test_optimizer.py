@@ -290,7 +290,7 @@ def test_weights_in_doubt_are_not_published_and_displace_no_checkpoint(tmp_path)
     with collaborate(model, tmp_path, peer=peer) as optimizer:
         Admin(TrainingPeerArguments(output_dir=tmp_path)).amend({"learning_rate": 0.1}, 32, [], force=True)
         train(model, optimizer, 2 * 32)
-        with optimizer.session.engine.turn, pytest.raises(saving.NonFiniteError, match="step 32 may be ruined"):
+        with optimizer.session.engine.lock, pytest.raises(saving.NonFiniteError, match="step 32 may be ruined"):
             optimizer.session.replica.save_copy(tmp_path / "upload.zip")
     kept = [tmp_path / name for name in ("journal/earlier.zip", "journal/snapshot.zip", "state.step-31.zip")]
     assert [Archive.open(path).history.step for path in kept] == [0, 32, 31]
@@ -302,7 +302,7 @@ def test_a_large_models_frequent_snapshots_leave_a_recent_one_to_roll_back_to(tm
     with collaborate(model := Toy(), tmp_path) as optimizer:
         for _ in range(13):
             train(model, optimizer, 2)
-            with optimizer.session.engine.turn:
+            with optimizer.session.engine.lock:
                 optimizer.session.replica.finish_saves()
     kept = [tmp_path / "journal" / name for name in ("earlier.zip", "snapshot.zip")]
     assert [Archive.open(path).history.step for path in kept] == [8, 12]

@@ -28,9 +28,9 @@ def _measure(device, scratch):
         for parameter in tensors.parameters:
             parameter.add_(torch.randn_like(parameter), alpha=1e-3)
         began = time.perf_counter()
-        encoded = mode.cut(1.0)
+        encoded = mode.prepare(1.0)
         encoded.pack(mode.lane.tick)
-        mode.settle(encoded)
+        mode.acknowledge(encoded)
         seconds.append(time.perf_counter() - began)
     return {"speed": size / sorted(seconds)[2] / 1e6, "bits": 8 * sum(map(len, encoded.parts)) / (size * 128 / 4096)}
 

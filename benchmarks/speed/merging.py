@@ -41,14 +41,14 @@ def _train(most_gathered):
                 mode.take_gradients(BATCH, 1 - done / ROUNDS, norm=0.0)  # this run does not clip
                 work.model.zero_grad()
         with torch.no_grad():
-            cuts = [mode.cut(1.0) for _, mode in peers]
-            for cut in cuts:
-                cut.pack(mode.lane.tick)
-            parts = enumerate(zip(*(cut.parts for cut in cuts), strict=True))
+            contributions = [mode.prepare(1.0) for _, mode in peers]
+            for contribution in contributions:
+                contribution.pack(mode.lane.tick)
+            parts = enumerate(zip(*(contribution.parts for contribution in contributions), strict=True))
             result = [scheme.reduce(index, sent, shares_of(record.members)).part for index, sent in parts]
-            for (_, mode), cut in zip(peers, cuts, strict=True):
+            for (_, mode), contribution in zip(peers, contributions, strict=True):
                 mode.apply(record, result)
-                mode.settle(cut)
+                mode.acknowledge(contribution)
                 mode.refresh_model()
     with torch.no_grad(), mode.showing_shared():
         return {"loss": work.held_out_loss(), "result_bytes": sum(map(len, result))}

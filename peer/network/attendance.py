@@ -98,7 +98,7 @@ class Attendance:
     def _collecting(self) -> bool:
         return self._round_state is None or self._round_state.phase == "collecting"
 
-    def _contribution(self) -> ipc.Contribution | None:
+    def _contribution(self) -> ipc.Offered | None:
         contribution = self._state.contribution
         return (
             contribution

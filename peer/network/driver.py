@@ -69,7 +69,7 @@ class Node:
                 self._state.progress = note
             case notes.Working():
                 self._state.ticks += 1
-            case ipc.Contribution():
+            case ipc.Offered():
                 self._take_contribution(note)
             case ipc.Loaded():
                 self._state.loaded = note
@@ -79,7 +79,7 @@ class Node:
                 self._state.needs_state, self._state.current = True, False
         self._state.changed.fire()
 
-    def _take_contribution(self, note: ipc.Contribution) -> None:
+    def _take_contribution(self, note: ipc.Offered) -> None:
         state, progress, offer = self._state, self._state.progress, note.offer
         try:
             state.parts = Spool(Path(note.path), note.places) if note.path else ()

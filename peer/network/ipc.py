@@ -37,7 +37,7 @@ class Begin(Note, frozen=True):
     collab_settings: dict[str, object]  # now with those inherited from the founder
 
 
-class Contribution(Note, frozen=True):
+class Offered(Note, frozen=True):
     attempt: str
     offer: Offer
     path: str | None = None  # of the spool that holds the offered work
@@ -81,7 +81,7 @@ ToNetwork = (
     | Begin
     | notes.Progress
     | notes.Working
-    | Contribution
+    | Offered
     | SnapshotSaved
     | Loaded
     | notes.NeedState

@@ -99,7 +99,7 @@ class State:
 
     progress: notes.Progress = field(default_factory=notes.Progress)
     ticks: int = 0
-    contribution: ipc.Contribution | None = None
+    contribution: ipc.Offered | None = None
     parts: Sequence[bytes] = ()  # of that contribution
     loaded: ipc.Loaded | None = None
     snapshots_saved: deque[int] = field(default_factory=lambda: deque(maxlen=8))  # the steps of the last few

@@ -103,7 +103,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     def shared_weights(self) -> contextlib.AbstractContextManager[int]:
         """For evaluation and export: inside this block the model holds the weights that all peers share."""
         engine, replica = self._engine, self._replica
-        with engine.turn:
+        with engine.lock:
             if replica.divergence and not self.session.closed:  # or the caller would save ruined weights
                 engine.park_until(lambda: not replica.divergence)
         return self.session.shared_weights()
@@ -144,7 +144,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     def _wait_for_samples(self, ready: Callable[[], bool]) -> None:
         engine, replica = self._engine, self._replica
         if threading.current_thread() is not self._loop_thread:  # a prefetcher cannot lend out the model
-            while not engine.turn.wait_for(ready, 1.0):
+            while not engine.lock.wait_for(ready, 1.0):
                 self._check_open()
             return
         began, head = time.perf_counter(), replica.history.head
@@ -218,7 +218,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         engine, replica = self._engine, self._replica
         mode, work = replica.mode, replica.work
         positions, stale, self._stale_batch = work.hand_back(batch_size), self._stale_batch, False
-        if stale or mode.spoilt or replica.divergence:
+        if stale or mode.non_finite or replica.divergence:
             return
         if weight and not self._gradients():
             raise UsageError("step() found no gradients: call it after backward(), and before any zero_grad()")
@@ -326,11 +326,11 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         if not engine.begun or self._replica.divergence:
             return False
         # With a whole step's samples of its own in hand, a peer has nothing to gain by running further ahead.
-        on_their_way = work.cuts[-1].tally.samples if engine.offered and work.cuts else 0
+        on_their_way = work.contributions[-1].tally.samples if engine.offered and work.contributions else 0
         return work.unsent.samples - on_their_way < self._replica.target
 
     def _take_stock(self) -> None:
-        with self._engine.turn, torch.no_grad():
+        with self._engine.lock, torch.no_grad():
             replica = self._replica
             if not self._engine.merging:
                 replica.mode.refresh_model()

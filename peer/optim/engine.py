@@ -22,7 +22,7 @@ from potluck.peer.network import ipc
 from potluck.peer.optim.device import device_name
 from potluck.peer.optim.replica import Replica
 from potluck.peer.optim.saving import NonFiniteError
-from potluck.peer.optim.timing import CutTiming, Occupancy
+from potluck.peer.optim.timing import Occupancy, PrepareTiming
 from potluck.peer.protocol import notes, spans
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Metrics, Offer
@@ -52,7 +52,7 @@ class Engine:
         self.bootstrap, self.replica, self._on_step = bootstrap, replica, on_step
         self._link, self._events, self._args = bootstrap.link, bootstrap.events, bootstrap.peer_args
         self._log = StepLog(self._events, bootstrap.key.peer_id, replica.run.manifest.optimizer.rate)
-        self.turn = threading.Condition()
+        self.lock = threading.Condition()
         self._thread, self._listener = (
             threading.Thread(target=self._reporting_failure, args=(job,), name=f"potluck-{name}", daemon=True)
             for name, job in (("engine", self._serve), ("listener", self._listen))
@@ -64,8 +64,8 @@ class Engine:
         self._failure: Exception | None = None
         self._failure_told = False
         self._parked, self._closing = True, False
-        self._cut_wanted: str | None = None
-        self._timing = CutTiming(bootstrap.collab_args.averaging_expiration)
+        self._prepare_wanted: str | None = None
+        self._timing = PrepareTiming(bootstrap.collab_args.averaging_expiration)
         self._occupancy, self._hints = Occupancy(time.monotonic()), Hints()
         self._backup_steps = backup_steps(self._args, replica.run.total_steps)
         self._beats = 0
@@ -105,10 +105,10 @@ class Engine:
         bootstrap.settle_in()
         self._begin_network()
         replica.mode.lane.tick, replica.saver.on_done = self._tick, partial(self._link.inbox.put, None)
-        replica.on_spoilt = self.want_restore  # also when a duty of the auxiliary peer finds it
+        replica.on_non_finite = self.want_restore  # also when a duty of the auxiliary peer finds it
         self._thread.start()
         self._listener.start()
-        with self.turn:
+        with self.lock:
             self.park_until(lambda: self._seated and not self._aside)
             self._report_state("ready", None, maddrs=bootstrap.maddrs, peer_id=bootstrap.key.peer_id, ended=self.ended)
             if replica.divergence:
@@ -136,9 +136,9 @@ class Engine:
         self._occupancy.park(time.monotonic())
         try:
             if self._next_job():
-                self.turn.notify_all()
+                self.lock.notify_all()
             waited = 0
-            while not self.turn.wait_for(may_go_on, _IDLE_SECONDS if timeout is None else timeout) and timeout is None:
+            while not self.lock.wait_for(may_go_on, _IDLE_SECONDS if timeout is None else timeout) and timeout is None:
                 waited += _IDLE_SECONDS
                 text = self.replica.divergence or f"This peer has been waiting for the swarm for {waited // 60} minutes"
                 self._events.emit("idle", str(text), warning=True)
@@ -158,13 +158,13 @@ class Engine:
             yield
         finally:
             self._parked = parked
-            self.turn.notify_all()
+            self.lock.notify_all()
 
     @contextmanager
     def between_merges(self) -> Iterator[None]:
         """The turn, for a caller that reads the shared weights."""
-        with self.turn:
-            self.turn.wait_for(lambda: not self.merging)
+        with self.lock:
+            self.lock.wait_for(lambda: not self.merging)
             yield
 
     def want_restore(self) -> None:
@@ -178,7 +178,7 @@ class Engine:
     def holding_up_loop(self) -> Iterator[None]:
         """Takes the turn for the training loop, whose time counts as waiting until it has it."""
         began = time.monotonic()
-        with self.turn:
+        with self.lock:
             self._occupancy.add_wait(time.monotonic() - began)
             yield
 
@@ -192,7 +192,7 @@ class Engine:
             if computing and self.replica.mode.changes_model:
                 samples += self._timing.promise
             work.gaps = spans.common(work.gaps, history.head.record.unread) if work.gaps else ()
-            prepared = work.cuts[-1].tally.samples if work.cuts else 0
+            prepared = work.contributions[-1].tally.samples if work.contributions else 0
             self._link.send(
                 notes.Progress(
                     history.step, history.head.id, samples, self.rate, need, self._beats, work.gaps, prepared
@@ -212,10 +212,10 @@ class Engine:
     def close(self) -> None:
         """Leaves the swarm and writes a backup."""
         replica = self.replica
-        with self.turn:
+        with self.lock:
             self._closing = self._parked = True
             ended = replica.known_history is not None and self.ended
-            self.turn.notify_all()
+            self.lock.notify_all()
         try:
             self._link.close(self.bootstrap.collab_args.averaging_timeout if ended else _LINGER_SECONDS)
         finally:
@@ -237,24 +237,24 @@ class Engine:
         try:
             work()
         except Exception as error:  # noqa: BLE001 - raised again in the training loop
-            with self.turn:
+            with self.lock:
                 self._failure = self._failure or error
-                self.turn.notify_all()
+                self.lock.notify_all()
 
     def _listen(self) -> None:
         while self._listening:
             note = self._link.inbox.get()
-            with self.turn:
+            with self.lock:
                 if self._failure or (isinstance(note, ipc.Failed | notes.Lost) and self._closing):
                     self._listening = False
                 elif isinstance(note, _IN_ORDER):
                     self._backlog.append(note)
                 elif note:
                     self._handle(note)
-                self.turn.notify_all()
+                self.lock.notify_all()
 
     def _serve(self) -> None:
-        with self.turn, torch.no_grad():
+        with self.lock, torch.no_grad():
             while not self._failure:
                 if job := self._next_job():
                     self._ticked = time.monotonic()
@@ -262,9 +262,9 @@ class Engine:
                         job()
                     except NonFiniteError:
                         self._restore_wanted = not self.replica.divergence
-                    self.turn.notify_all()
+                    self.lock.notify_all()
                 elif self._listening:
-                    self.turn.wait(self._timing.seconds_left(time.monotonic()) if self._cut_wanted else None)
+                    self.lock.wait(self._timing.seconds_left(time.monotonic()) if self._prepare_wanted else None)
                 else:
                     return
 
@@ -279,7 +279,7 @@ class Engine:
         if self._tidy_due:
             return self._save_what_is_due if device_is_free else None
         if not self._backlog:
-            return self._cut if device_is_free and self._may_cut() else None
+            return self._prepare if device_is_free and self._may_prepare() else None
         note = self._backlog[0]
         needs_model = isinstance(note, ipc.Load) or (isinstance(note, notes.Apply) and mode.changes_model)
         waits = not self._parked if needs_model else isinstance(note, ipc.SaveSnapshot) and not device_is_free
@@ -289,10 +289,10 @@ class Engine:
         replica = self.replica
         match note:
             case notes.Prepare():
-                self._cut_wanted, self.offered = note.attempt, False
+                self._prepare_wanted, self.offered = note.attempt, False
                 self._timing.begin(min(note.samples, replica.target), time.monotonic())
             case notes.Resume():
-                self._cut_wanted, self.offered = None, False
+                self._prepare_wanted, self.offered = None, False
                 self._beats += self._parked or not replica.mode.changes_model
                 self.report_progress()
             case notes.Apply() if replica.divergence:  # others have gone on, so the fault was this peer's own
@@ -306,12 +306,14 @@ class Engine:
                 replica.save_snapshot(partial(self._link.send, ipc.SnapshotSaved(replica.history.step)))
             case ipc.KeepSteps():
                 replica.pinned_step = note.after
-            case notes.Reject() if any(cut.number == note.number for cut in replica.work.cuts):
+            case notes.Reject() if any(
+                contribution.number == note.number for contribution in replica.work.contributions
+            ):
                 replica.work.shunned.append(replica.work.unsent.positions)
                 replica.drop_work("the leader left it out, as too far from the others'")
                 self.report_progress()
             case ipc.Connected():  # by a new network process
-                self._cut_wanted, self.offered = None, False
+                self._prepare_wanted, self.offered = None, False
                 self._begin_network()
             case notes.Amended():
                 run = Run.open(note.manifest)
@@ -339,26 +341,28 @@ class Engine:
             case _:
                 self.bootstrap.report(note)
 
-    def _may_cut(self) -> bool:
-        if not self._cut_wanted or self._closing or not self.replica.weights:
+    def _may_prepare(self) -> bool:
+        if not self._prepare_wanted or self._closing or not self.replica.weights:
             return False
         if not (self.bootstrap.profile.trains and self.begun and self.replica.mode.changes_model):
             return True
         return self._timing.is_due(self.replica.work.unsent.samples, time.monotonic(), between_batches=self._parked)
 
-    def _cut(self) -> None:
-        replica, attempt = self.replica, self._cut_wanted
+    def _prepare(self) -> None:
+        replica, attempt = self.replica, self._prepare_wanted
         assert attempt is not None and replica.weights is not None
-        weights, cut = replica.weights, replica.cut(self._timing.wanted)
-        self._cut_wanted, self.offered = None, True
-        if cut and not cut.encoded.packed:
+        weights, contribution = replica.weights, replica.prepare(self._timing.wanted)
+        self._prepare_wanted, self.offered = None, True
+        if contribution and not contribution.encoded.packed:
             with self._beside_loop():
-                cut.encoded.pack(self._tick)
-        if cut and cut in replica.work.cuts:  # the loop may have given its work up meanwhile
-            parts = cut.encoded.parts
-            self._link.send(ipc.Contribution(attempt, Offer(weights, cut.work), str(parts.path), tuple(parts.places)))
+                contribution.encoded.pack(self._tick)
+        if contribution and contribution in replica.work.contributions:  # the loop may have given its work up meanwhile
+            parts = contribution.encoded.parts
+            self._link.send(
+                ipc.Offered(attempt, Offer(weights, contribution.work), str(parts.path), tuple(parts.places))
+            )
         else:
-            self._link.send(ipc.Contribution(attempt, Offer(weights, None)))
+            self._link.send(ipc.Offered(attempt, Offer(weights, None)))
         self.report_progress()
 
     def _apply(self, note: notes.Apply) -> None:
@@ -370,7 +374,7 @@ class Engine:
             )
         beside_loop = replica.mode.trains and not replica.mode.changes_model
         ruined = replica.apply(*entry, self._beside_loop(merging=True) if beside_loop else None)
-        self._cut_wanted, self.offered = None, False
+        self._prepare_wanted, self.offered = None, False
         if ruined:
             self._restore()
         if not replica.weights:
@@ -396,12 +400,12 @@ class Engine:
     def _beside_loop(self, *, merging: bool = False) -> Iterator[None]:
         """For a large model packing and merging take seconds, in which an accelerator should not stand still."""
         self._aside, self.merging = True, merging
-        self.turn.notify_all()
-        self.turn.release()
+        self.lock.notify_all()
+        self.lock.release()
         try:
             yield
         finally:
-            self.turn.acquire()
+            self.lock.acquire()
             self._aside = self.merging = False
 
     def _report_step(self, report: StepReport, note: notes.Apply) -> None:
@@ -423,7 +427,7 @@ class Engine:
             if self.replica.known_history and not (self.replica.weights or self.replica.divergence):
                 self._link.send(notes.NeedState())
             return self._link.send(ipc.Loaded(failure=str(error)))
-        self._cut_wanted, self.offered = None, False
+        self._prepare_wanted, self.offered = None, False
         if note.abandons_branch:
             self._logged_through = 0
         self._report_state("downloaded", f"Fetched the model at step {self.replica.history.step}")

@@ -75,7 +75,7 @@ class GradientMode(Mode):
         if totals:
             torch._foreach_add_(totals, gradients, alpha=weight)
 
-    def cut(self, weight: float) -> Encoded:
+    def prepare(self, weight: float) -> Encoded:
         touched = np.packbits(self._last_touched > self._batches_settled).tobytes()
         extras = Extras(touched, self.tensors.changed_buffers(since=self.tensors.shared_buffers))
         encoded = Encoded(self.scheme, self._scratch, weight, extras)
@@ -90,7 +90,7 @@ class GradientMode(Mode):
             self.lane.tick()
         return encoded
 
-    def settle(self, sent: Encoded) -> None:
+    def acknowledge(self, sent: Encoded) -> None:
         self._batches_settled = sent.batches
         if not self._sum_is_void:
             sent.add_to(self._sum, -sent.weight)

@@ -59,7 +59,7 @@ class LocalMode(Mode):
         self._set_aside = False  # the model shows the shared weights, and the anchor is minus the progress
         self._held_back = 0.0  # its norm, after the last contribution
         self._decay_due = True  # once for each contribution, however often it is cut
-        self._behind = self.spoilt = False
+        self._behind = self.non_finite = False
 
     def move_books(self, device: torch.device) -> None:
         books = [book.to(device) for book in (self._shared, self._anchor, self._momentum)]
@@ -81,13 +81,13 @@ class LocalMode(Mode):
 
     def _progress(self, place: slice, anchor: Tensor) -> Tensor:
         """Where `anchor` lies, which is that place of it."""
-        if self.spoilt or self._set_aside:
-            return torch.zeros_like(anchor) if self.spoilt else -anchor
+        if self.non_finite or self._set_aside:
+            return torch.zeros_like(anchor) if self.non_finite else -anchor
         progress = torch.empty_like(anchor)
         weights = self._model.peek(slice(4 * place.start, 4 * place.stop), progress.view(torch.uint8))
         return torch.sub(weights.view(torch.float32), anchor, out=progress)
 
-    def cut(self, weight: float) -> Encoded:
+    def prepare(self, weight: float) -> Encoded:
         everything = np.packbits(np.ones(len(self.tensors.parameters), np.uint8)).tobytes()
         extras = Extras(everything, self.tensors.changed_buffers(since=self._anchor_buffers))
         encoded, unsent = Encoded(self.scheme, self._scratch, weight, extras), 0.0
@@ -116,12 +116,12 @@ class LocalMode(Mode):
         encoded.add(chunk, quantized, sent)
         return unsent
 
-    def settle(self, sent: Encoded) -> None:
+    def acknowledge(self, sent: Encoded) -> None:
         sent.add_to(self._anchor, 1.0)
         self._held_back, self._decay_due = sent.held_back, True
 
     def drop_unsent(self) -> None:
-        self._held_back, self._set_aside, self._behind, self.spoilt = 0.0, False, True, True
+        self._held_back, self._set_aside, self._behind, self.non_finite = 0.0, False, True, True
 
     def apply(self, record: Record, result: Sequence[bytes]) -> None:
         """A trainer may take batches meanwhile, but must not refresh or show the model."""
@@ -160,7 +160,7 @@ class LocalMode(Mode):
         if not self._behind or self._set_aside:
             return
         with self._whole_or_given_up():
-            if self.spoilt or not self.trains:
+            if self.non_finite or not self.trains:
                 for weights, shared in self._rows(self._shared):
                     weights.copy_(moved(shared, weights.device))
                 if self.trains:
@@ -174,7 +174,7 @@ class LocalMode(Mode):
                     anchor.copy_(shared)
             self.tensors.reset_buffers()
             self._anchor_buffers = self.tensors.shared_buffers
-            self._behind = self.spoilt = False
+            self._behind = self.non_finite = False
 
     @contextmanager
     def showing_shared(self) -> Iterator[None]:
@@ -211,7 +211,7 @@ class LocalMode(Mode):
         self._momentum = momentum
 
     def own_state(self) -> Any:
-        if not (self.trains and (self.spoilt or all_finite(self.tensors.parameters))):
+        if not (self.trains and (self.non_finite or all_finite(self.tensors.parameters))):
             return None
 
         def progress(place: slice) -> Tensor:

@@ -40,7 +40,7 @@ class Mode(ABC):
     changes_model: bool  # the shared state is the model's own, so it can only be touched between batches
     exact: bool  # the shared weights are equal to the bit at every peer
     steps_of_grace: int  # that may pass without this peer's work before the work is too stale to send
-    spoilt = False  # the model's progress has been given up, and with it the batch under way
+    non_finite = False  # the model's progress has been given up, and with it the batch under way
 
     def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool, scratch: Path) -> None:
         self.run, self.tensors, self.trains, self._scratch = run, tensors, trains, scratch
@@ -82,11 +82,11 @@ class Mode(ABC):
         """Turns the finite gradients on the model's parameters into unsent work, without waiting for the device."""
 
     @abstractmethod
-    def cut(self, weight: float) -> Encoded:
+    def prepare(self, weight: float) -> Encoded:
         """Encodes all the unsent work, which stays unsent. Raises DamagedError if it is not finite."""
 
     @abstractmethod
-    def settle(self, sent: Encoded) -> None:
+    def acknowledge(self, sent: Encoded) -> None:
         """A record names this contribution."""
 
     @abstractmethod

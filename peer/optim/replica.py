@@ -22,7 +22,7 @@ from potluck.peer.optim.memory import release_freed_memory
 from potluck.peer.optim.modes import Mode
 from potluck.peer.optim.saving import NonFiniteError, Save, Saver, Section
 from potluck.peer.optim.tensors import all_finite
-from potluck.peer.optim.work import Cut, Tally, Workbook
+from potluck.peer.optim.work import Contribution, Tally, Workbook
 from potluck.peer.protocol import spans
 from potluck.peer.protocol.divergence import Divergence, find_divergence, last_proven, rate_is_untried, spike_length
 from potluck.peer.protocol.history import History, Member, Record, Step
@@ -51,7 +51,7 @@ class Replica:
         self._snapshot_step = 0  # of the last that is whole on disk
         self.pinned_step: int | None = None  # of the oldest that other peers are fetching
         self._snapshot_began, self._lost_by_then = time.monotonic(), 0.0
-        self.on_spoilt: Callable[[], None] = lambda: None
+        self.on_non_finite: Callable[[], None] = lambda: None
         mode.give_up = lambda: self.drop_work("an update of the model was interrupted")
 
     @property
@@ -124,16 +124,16 @@ class Replica:
         if self.rules.detect_divergence and (noted := self._folder.journal.divergence_at(self.history.head)):
             self.halt(noted)
 
-    def cut(self, least: int) -> Cut | None:
+    def prepare(self, least: int) -> Contribution | None:
         """The last one again, if it holds `least` samples and the work since then can go into a later step."""
         work = self.work
         if not work.unsent.samples:
             return None
-        last = work.cuts[-1] if work.cuts else None
+        last = work.contributions[-1] if work.contributions else None
         if last and (last.tally == work.unsent or (self.run.rules.overlap and last.tally.samples >= least)):
             return last
         with contextlib.suppress(DamagedError), self.mode.lane.working():
-            return work.add_cut(self.mode.cut(work.unsent.weight))
+            return work.add_contribution(self.mode.prepare(work.unsent.weight))
         self.drop_work("it is not finite")
         return None
 
@@ -166,11 +166,13 @@ class Replica:
 
     def _account_for(self, record: Record) -> None:
         work, named = self.work, record.works.get(self._key.peer_id)
-        cut = next((cut for cut in work.cuts if named and cut.number == named.number), None)
-        work.cuts.clear()
-        if cut:
-            self.mode.settle(cut.encoded)
-            work.unsent, work.steps_missed = work.unsent.minus(cut.tally), 0
+        contribution = next(
+            (contribution for contribution in work.contributions if named and contribution.number == named.number), None
+        )
+        work.contributions.clear()
+        if contribution:
+            self.mode.acknowledge(contribution.encoded)
+            work.unsent, work.steps_missed = work.unsent.minus(contribution.tally), 0
             if work.unsent.samples and self.mode.changes_model and not self.run.rules.overlap:
                 self.drop_work(None)  # a long batch that was under way at the cut
         elif named:  # from before a restart: what is left of it cannot be told apart, and must not count twice
@@ -340,7 +342,7 @@ class Replica:
             # Looked at afresh, so that state that was spoilt since the last step never replaces a good file.
             if not (self.weights and _finite(sections["weights"]) and _finite(shared)):
                 self.weights = None
-                self.on_spoilt()
+                self.on_non_finite()
                 raise NonFiniteError
             if backup and (own_state := mode.own_state()) is not None:
                 described = packing.split(own_state, own, "own")

@@ -71,7 +71,7 @@ class Session:
             self.engine.close()
 
     def wait_for_step(self, step: int, timeout: float) -> None:
-        with self.engine.turn:
+        with self.engine.lock:
             self.engine.park_until(lambda: self.replica.history.step >= step or self.engine.ended, timeout)
 
     @contextlib.contextmanager

@@ -11,7 +11,7 @@ from potluck.peer.protocol import spans
 from potluck.peer.protocol.history import Work
 from potluck.peer.protocol.spans import Spans
 
-_CUTS_KEPT = 2  # the record of the attempt before the last can still turn up
+_CONTRIBUTIONS_KEPT = 2  # the record of the attempt before the last can still turn up
 _REJECTIONS_KEPT = 8
 
 
@@ -42,7 +42,7 @@ class Tally(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Cut:
+class Contribution:
     number: int
     tally: Tally
     encoded: Encoded
@@ -66,7 +66,9 @@ class Cut:
 class Workbook:
     def __init__(self) -> None:
         self.unsent = Tally()
-        self.cuts: deque[Cut] = deque(maxlen=_CUTS_KEPT)  # each covers all the work before it
+        self.contributions: deque[Contribution] = deque(
+            maxlen=_CONTRIBUTIONS_KEPT
+        )  # each covers all the work before it
         self.steps_missed = 0
         self.lease: Spans = ()
         self.gaps: Spans = ()  # unread positions that hold no sample
@@ -74,14 +76,14 @@ class Workbook:
         self._in_hand: deque[int] = deque()
         self._number = time.time_ns() // 1000  # rises across restarts too
 
-    def add_cut(self, encoded: Encoded) -> Cut:
+    def add_contribution(self, encoded: Encoded) -> Contribution:
         self._number += 1
-        self.cuts.append(Cut(self._number, self.unsent, encoded))
-        return self.cuts[-1]
+        self.contributions.append(Contribution(self._number, self.unsent, encoded))
+        return self.contributions[-1]
 
     def clear(self) -> None:
         self.unsent, self.steps_missed = Tally(), 0
-        self.cuts.clear()
+        self.contributions.clear()
 
     @property
     def positions_held(self) -> int:

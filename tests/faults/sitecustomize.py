@@ -131,7 +131,7 @@ def install():
     def _(handle, self, note):
         handle(self, note)
         kinds = ("scale", "noise", "claim", "nan", "shape", "oversized")
-        if isinstance(note, ipc.Contribution) and self._state.contribution.offer.work and (fault := armed(*kinds)):
+        if isinstance(note, ipc.Offered) and self._state.contribution.offer.work and (fault := armed(*kinds)):
             state = self._state
             offer, state.parts = spoil(state.contribution.offer, state.parts, state.scheme, fault)
             state.contribution = replace(state.contribution, offer=offer)
