@@ -266,6 +266,9 @@ class BasePeerArguments(Settings):
     identity_path: str | None = setting(
         None, "The libp2p key that fixes this peer's id, made if missing; unset means output_dir/identity.key"
     )
+    log_level: Literal["debug", "info", "warning", "error"] | None = setting(
+        None, "The least that is shown; debug adds every transition of the protocol. Unset means info for a command"
+    )
 
     client_mode: bool = setting(False, "Accept no incoming connections, as behind a firewall")
     host_maddrs: list[str] = setting(

@@ -80,7 +80,7 @@ DOCTOR_FLAGS = {
     *PRECISION_FLAGS,
     *("device", "task", "task_file", "model_name_or_path"),
 }
-RELAY_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"relay_only", "identity_path", "join_file"}
+RELAY_FLAGS = _TO_REACH_A_RUN | _TO_BE_REACHED | {"relay_only", "identity_path", "join_file", "log_level"}
 PLAN_FLAGS = _names(PlanArguments) | {
     *_MIXTURE,
     *_EVALUATION,

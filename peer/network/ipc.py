@@ -26,6 +26,7 @@ class Start(Note, frozen=True):
     manifest: Signed | None
     errand: Purpose = "join"
     relay: str | None = None  # the multiaddr of the relay to be dialled through
+    trace: bool = False  # whether to send a notes.Trace for every transition
 
 
 class Begin(Note, frozen=True):
@@ -182,6 +183,7 @@ ToMain = (
     | KeepSteps
     | notes.Amended
     | notes.Notice
+    | notes.Trace
     | Downloading
     | Gathered
     | Failed

@@ -76,6 +76,12 @@ class Notice(Note, frozen=True):
     details: dict[str, object]
 
 
+class Trace(Note, frozen=True):
+    """One transition of the protocol, for the log at the level debug."""
+
+    text: str
+
+
 class Lost(Note, frozen=True):
     """They have died or hung, and can be replaced."""
 

@@ -1,6 +1,7 @@
 """Which run this peer belongs to: the one in its folder, the one that its initial peers are in, or a new one."""
 
 import contextlib
+import logging
 import secrets
 import shutil
 import time
@@ -36,7 +37,7 @@ from potluck.peer.protocol.manifest import (
 from potluck.peer.protocol.messages import Profile
 from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL
 from potluck.peer.storage import files, hub
-from potluck.peer.telemetry.events import Events
+from potluck.peer.telemetry.events import Events, logger, printable
 
 _NONCE_BYTES = 8
 _MOST_RESTARTS, _RESTART_WINDOW = 5, 600
@@ -63,6 +64,9 @@ class Bootstrap:
         self._restarts: deque[float] = deque(maxlen=_MOST_RESTARTS)
         self.invite = stated_invite(peer_args) if self.joining or peer_args.invite else None
         with contextlib.ExitStack() as cleanup:
+            if peer_args.log_level:
+                cleanup.callback(logger.setLevel, logger.level)
+                logger.setLevel(peer_args.log_level.upper())
             cleanup.enter_context(self.folder.claim())
             self.folder.journal.clear_spools()
             cleanup.callback(self.folder.journal.clear_spools)
@@ -89,6 +93,7 @@ class Bootstrap:
                 manifest=self.run.signed if self.run else None,
                 errand="rejoin" if self._connected else "join",
                 relay=self._relay,
+                trace=logger.isEnabledFor(logging.DEBUG),
             )
         )
 
@@ -200,6 +205,8 @@ class Bootstrap:
         match note:
             case notes.Notice():
                 self.events.emit(note.event, note.text, warning=note.warning, **note.details)
+            case notes.Trace():
+                logger.debug("%s", printable(note.text))
             case ipc.Downloading():
                 self.events.show_download(note.what, note.done, note.total)
             case notes.Lost():
