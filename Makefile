@@ -45,7 +45,7 @@ slow-swarms: install
 test-xla:
 	$(PYTHON) -m venv build/xla
 	build/xla/bin/pip install --quiet --editable '.[tpu]' pytest hypothesis
-	build/xla/bin/pytest tests/test_swarm_tasks.py -k xla
+	build/xla/bin/pytest -m xla
 
 build/torchft/installed: benchmarks/speed/requirements-torchft.txt requirements.txt
 	$(PYTHON) -m venv --clear build/torchft
@@ -54,26 +54,26 @@ build/torchft/installed: benchmarks/speed/requirements-torchft.txt requirements.
 
 bench: install build/torchft/installed
 	$(BIN)/pip install --quiet --editable '.[bench]'
-	PYTHONPATH=$(CURDIR)/tests OMP_NUM_THREADS=1 $(BIN)/python benchmarks/speed/bench.py $(ONLY)
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/speed/bench.py $(ONLY)
 
 soak: install
-	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py $(MINUTES)
+	$(BIN)/python benchmarks/soak.py $(MINUTES)
 
 finetune: install
-	PYTHONPATH=tests POTLUCK_TEST_PATIENCE=3600 $(BIN)/python benchmarks/finetune.py $(if $(CORPUS),"$(CORPUS)")
+	POTLUCK_TEST_PATIENCE=3600 $(BIN)/python benchmarks/finetune.py $(if $(CORPUS),"$(CORPUS)")
 
 defaults: install
-	PYTHONPATH=tests POTLUCK_TEST_PATIENCE=3600 $(BIN)/python benchmarks/defaults.py $(ONLY)
+	POTLUCK_TEST_PATIENCE=3600 $(BIN)/python benchmarks/defaults.py $(ONLY)
 
-GPU_TESTS = $(BIN)/python -m pytest --quiet $$(grep -lE 'mark\.gpu|needs_gpu' tests/test_*.py)
+GPU_TESTS = $(BIN)/python -m pytest --quiet
 # With BIN=, in an environment that is ready, such as one with another torch.
 gpu: $(if $(filter command line,$(origin BIN)),,install)
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("this needs a GPU, and torch finds none")'
 	$(if $(ONLY),,$(GPU_TESTS) -m 'gpu and not whole_gpu' --numprocesses 6 && $(GPU_TESTS) -m whole_gpu)
-	PYTHONPATH=tests POTLUCK_TEST_PATIENCE=300 $(BIN)/python benchmarks/gpu.py $(ONLY)
+	POTLUCK_TEST_PATIENCE=300 $(BIN)/python benchmarks/gpu.py $(ONLY)
 
 offenders leaks corpus: install
-	PYTHONPATH=tests $(BIN)/python benchmarks/$@.py
+	$(BIN)/python benchmarks/$@.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -5,9 +5,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from swarm import Swarm
-
 from potluck.peer.data.builtin import stdlib_files
+from potluck.testing.swarm import Swarm
 
 TEXT = "".join(path.read_text("utf-8") for path in stdlib_files())
 

@@ -8,9 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from swarm import Swarm
-
 from potluck.peer.data import builtin
+from potluck.testing.swarm import Swarm
 
 CASES = {
     "notes": {"model_name_or_path": "distilbert/distilgpt2"},

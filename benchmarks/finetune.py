@@ -11,7 +11,6 @@ from pathlib import Path
 
 import peft
 import torch
-from swarm import Swarm, assert_one_history, positions
 from transformers import AutoModelForCausalLM
 
 from potluck import HFTrainerArguments
@@ -21,6 +20,7 @@ from potluck.peer.data.order import SLOTS
 from potluck.peer.models.factory import ModelFactory
 from potluck.peer.tasks.datasets import shelf_of
 from potluck.peer.training.samples import Samples
+from potluck.testing.swarm import Swarm, assert_one_history, positions
 
 
 def padded(samples, column):

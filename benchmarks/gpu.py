@@ -16,10 +16,10 @@ from pathlib import Path
 
 import psutil
 import torch
-from swarm import POTLUCK, Swarm
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from potluck.peer.models import loading
+from potluck.testing.swarm import POTLUCK, Swarm
 
 ONE_B = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 18, "num_attention_heads": 16}
 SEVEN_B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}

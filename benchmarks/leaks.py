@@ -3,7 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from swarm import FAULTY, Swarm, wait_until
+from potluck.testing.startup import FAULTY
+from potluck.testing.swarm import Swarm, wait_until
 
 
 def usage(peer):

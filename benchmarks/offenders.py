@@ -4,7 +4,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from swarm import FAULTY, Swarm
+from potluck.testing.startup import FAULTY
+from potluck.testing.swarm import Swarm
 
 MODES = {
     "gradients": {"target_batch_size": 96, "total_steps": 80},

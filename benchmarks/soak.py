@@ -12,10 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from hosts import Hosts
-from swarm import FAULTY, Swarm
-
 from potluck.peer.checkpoint.archive import Archive
+from potluck.testing.namespaces import Hosts
+from potluck.testing.startup import FAULTY
+from potluck.testing.swarm import Swarm
 
 TRAINERS = ["founder", "second", "third", "fourth"]
 PHASES = ["collecting", "preparing", "exchanging", "reducing", "exchanged"]
@@ -72,7 +72,7 @@ class Soak:
         self.peers["aux"].stop()
         histories = [Archive.open(peer.folder / "state.zip").history for peer in self.peers.values()]
         final = max(histories, key=lambda history: history.step)
-        events = [event for peer in self.peers.values() for event in peer._all_events()]
+        events = [event for peer in self.peers.values() for event in peer.all_events()]
         digests, samples = collections.defaultdict(set), {}
         for event in events:
             if event["event"] == "step":

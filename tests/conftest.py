@@ -2,9 +2,11 @@ import os
 import tempfile
 
 import pytest
-from hub_stand_in import Hub
 from hypothesis import HealthCheck, settings
-from swarm import Swarm
+
+from potluck.testing.swarm import Swarm
+
+from support.hub_stand_in import Hub
 
 # Libraries read these when they are imported. No test can reach the real Hub, or use the developer's token.
 _hub, _home = Hub(), tempfile.TemporaryDirectory()

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 from report import bars
-from runs import KEYS, make_run
 from workloads import Matrices
 
 from potluck.peer.optim.inner import Inner
 from potluck.peer.optim.local import LocalMode
 from potluck.peer.optim.tensors import ModelTensors
 from potluck.peer.protocol.manifest import Run
+from potluck.testing.runs import KEYS, make_run
 
 
 @torch.no_grad()

@@ -6,8 +6,9 @@ import time
 
 from report import bars
 from size import watch_memory
-from swarm import wait_until
 from trial import HOME, Trial
+
+from potluck.testing.swarm import wait_until
 
 WIDTH = 6000  # of the script peer's model, which has about its square in parameters
 MODEL_BYTES = 4 * WIDTH**2

@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from hosts import Hosts
+
+from potluck.testing.namespaces import Hosts
 
 
 class Links(Hosts):

@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 from report import bars
-from runs import KEYS, A, make_run, make_step, member
 from workloads import Language
 
 from potluck.peer.compression import merging as merges
@@ -20,6 +19,7 @@ from potluck.peer.optim.inner import Inner
 from potluck.peer.optim.local import LocalMode
 from potluck.peer.optim.tensors import ModelTensors
 from potluck.peer.protocol.manifest import Run
+from potluck.testing.runs import KEYS, A, make_run, make_step, member
 
 PEERS, ROUNDS, LOCAL_STEPS, BATCH = 16, 20, 15, 2
 

@@ -9,8 +9,9 @@ import threading
 from pathlib import Path
 
 from report import bars, forecast
-from swarm import wait_until
 from trial import HOME, Trial
+
+from potluck.testing.swarm import wait_until
 
 SHAPES = {"13M": (8192, 320, 864, 8), "135M": (49152, 576, 1536, 27), "300M": (49152, 1024, 2752, 20)}
 SETTINGS = {"optim": "adamw", "seq_length": 16, "per_device_train_batch_size": 1, "learning_rate": 1e-4}

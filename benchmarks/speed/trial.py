@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 
 from links import Links
-from swarm import Swarm, wait_until
+
+from potluck.testing.swarm import Swarm, wait_until
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]

@@ -1,0 +1,53 @@
+"""One peer in four sends rubbish, of one kind after another. The honest ones differ twentyfold in speed."""
+
+import time
+
+import pytest
+
+from potluck.testing.startup import FAULTY
+from potluck.testing.swarm import assert_one_history, wait_until
+
+pytestmark = [pytest.mark.swarm, pytest.mark.slow]
+
+FAULTS = [
+    ({"kind": "scale", "by": 1000}, "norm is"),
+    ({"kind": "scale", "by": -10}, "norm is"),
+    ({"kind": "noise", "by": 100}, "norm is"),
+    ({"kind": "claim", "field": "weight"}, "weight"),
+    ({"kind": "claim", "field": "samples"}, "samples"),
+    ({"kind": "scale", "by": 1000, "hidden": True}, "larger than"),
+    ({"kind": "nan"}, "refused"),
+    ({"kind": "shape"}, "refused"),
+    ({"kind": "oversized"}, ""),
+    ({"kind": "reducer"}, "result from"),
+    ({"kind": "fail"}, "keeps failing"),
+]
+
+
+@pytest.mark.parametrize("sync", ["gradients", "local"])
+def test_an_offender_is_left_out_and_named(swarm, sync):
+    options = {"batch_sizes": [16], "seconds": 0.02}
+    first = swarm.script("first", rounds={"target_batch_size": 192, "sync": sync}, **options)
+    fast = swarm.script("fast", peer=first.address, batch_sizes=[32], seconds=0.01)
+    slow = swarm.script("slow", peer=first.address, batch_sizes=[2, 5], seconds=0.05)
+    honest = [first, fast, slow]
+    offender = swarm.script("offender", peer=first.address, env=FAULTY, **options)
+    its_id = offender.wait_for("ready")["peer_id"]
+    for fault, reason in FAULTS:
+        since = time.time()
+        offender.wait_for("step", lambda event, since=since: event["time"] > since and event["own_samples"])
+        offender.arm(**fault)
+        struck = wait_until(offender.fired, "the fault")[0]
+        named = first.wait_for(
+            "offence", lambda e, struck=struck, reason=reason: e["time"] > struck and reason in e["reason"]
+        )
+        offender.arm()
+        assert (named["peer"], named["name"]) == (its_id, "founder")
+
+    offender.arm("forge")
+    wait_until(lambda: len(offender.fired()) > 20, "the others to look at its claim")
+    step = max(first.steps) + 3
+    assert all(peer.wait_for_step(step)["step"] == step for peer in honest)
+    assert_one_history(*honest)
+    assert {event["peer"] for event in first.events("offence")} == {its_id}
+    assert max(event["loss"] for event in first.events("step")[-10:]) < first.steps[1]["loss"]

@@ -1,0 +1,327 @@
+"""The leader's decisions, on a clock that the test turns."""
+
+import itertools
+
+import pytest
+
+from potluck.peer.network.allreduce import share_out
+from potluck.peer.protocol import spans
+from potluck.peer.protocol.history import History, Work
+from potluck.peer.protocol.messages import Fingerprint, Heartbeat, Offer, Outcome, Profile
+from potluck.peer.protocol.round import Round
+from potluck.testing.runs import HASH, A, B, C, D, make_run, make_step, member
+
+TRAINER, CLIENT = Profile(True, True, False, 100), Profile(True, False, False, 100)
+
+
+def weights(offset=0.0):
+    return Fingerprint(f"{int(offset * 1e9):064x}", (offset,) + (0.0,) * 15, 1.0)
+
+
+class Table:
+    """A round, and members that tell it things."""
+
+    def __init__(self, profiles=None, leader=A, worked=None, **rules):
+        self.profiles = profiles or dict.fromkeys((A, B, C), TRAINER)
+        self.now, self._serials = 0.0, itertools.count()
+        parent = make_step(*map(member, self.profiles), *filter(None, [worked]))
+        self.round = Round(
+            make_run(**rules),
+            History.starting_with(parent),
+            leader,
+            name="r",
+            averaging_expiration=15,
+            share_out=share_out,
+            now=0,
+        )
+
+    def say(self, peer, **fields):
+        known = {"attempt": self.round.attempt, "phase": self.round.phase, "ready": True} | fields
+        profile = self.profiles.get(peer, TRAINER)
+        self.round.hear(peer, Heartbeat(next(self._serials), 0, self.round.parent.id, profile, 1, **known), self.now)
+
+    def offer(self, peer, samples, offset=0.0, positions=(), norm=1.0):
+        work = Work(1, samples, samples, None, positions, 1, norm) if samples else None
+        self.say(peer, samples=samples, offer=Offer(weights(offset), work))
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.round.advance(self.now)
+
+    def start_exchange(self, samples=5):
+        for peer, profile in self.profiles.items():
+            self.say(peer, samples=samples * profile.trains)
+        for peer, profile in self.profiles.items():
+            self.offer(peer, samples * profile.trains)
+        return self
+
+    @property
+    def group(self):
+        self.say(A, phase="preparing")
+        return {member.peer: member for member in self.round.round_state_for(A, 0).group}
+
+
+def test_a_round_closes_when_all_are_in_and_commits_on_one_result():
+    table = Table()
+    table.say(A, samples=5)
+    table.say(B, samples=4)
+    assert table.round.phase == "collecting"
+    table.say(C, samples=1)
+    for peer in (A, B, C):
+        assert table.round.phase == "preparing"
+        table.offer(peer, 5)
+    for peer in (A, B, C):
+        assert table.round.record is None
+        table.say(peer, outcome=Outcome(result=HASH))
+    assert (table.round.record.step, table.round.record.samples, table.now) == (1, 15, 0)
+
+
+def test_a_straggler_is_waited_for_until_averaging_expiration():
+    table = Table()
+    table.say(A, samples=10)
+    table.offer(A, 10)
+    table.offer(B, 1)
+    table.say(C)
+    table.wait(14.9)
+    assert table.round.phase == "preparing"
+    table.wait(0.2)
+    assert table.group[C].late
+    assert table.group[C].work is None
+
+
+def test_a_straggler_counts_again_once_its_loop_shows_life():
+    table = Table({A: TRAINER})
+    table.say(A, samples=10)
+    table.wait(16)
+    table.say(A, samples=10)
+    assert table.round.phase == "collecting"
+    table.say(A, samples=10, beats=1)
+    assert table.round.phase == "preparing"
+
+
+def test_a_repaired_member_counts_again():
+    table = Table({A: TRAINER, B: TRAINER})
+    table.say(B, samples=10)
+    table.offer(A, 0)
+    table.offer(B, 10, offset=1)
+    assert (table.round.phase, table.round.round_state_for(B, 0).repair_from) == ("collecting", A)
+    table.say(B, samples=10, attempt="", phase=None)
+    assert (table.round.phase, table.round.round_state_for(B, 0).repair_from) == ("preparing", None)
+
+
+def test_a_new_leader_hears_every_claim_before_it_deals():
+    table = Table({B: TRAINER, C: TRAINER}, leader=B)
+    table.say(B, need=4)
+    table.say(C, need=4, lease=((0, 4),))
+    table.say(B, need=4)
+    assert [table.round.round_state_for(peer, 0).lease for peer in (B, C)] == [((4, 8),), ((0, 4),)]
+
+
+def test_a_member_that_leaves_is_not_waited_for():
+    table = Table()
+    table.say(A, samples=10)
+    table.offer(A, 10)
+    table.offer(B, 1)
+    table.say(C, leaving=True)
+    assert table.group.keys() == {A, B}
+
+
+def test_no_step_is_short_of_samples_or_trainers():
+    table = Table(min_trainers=2)
+    table.say(A, samples=50)
+    assert table.round.phase == "collecting"
+    table.say(B, samples=1)
+    table.offer(A, 50)
+    table.offer(C, 0)
+    table.round.lose(B, 0)
+    assert (table.round.phase, table.round.attempt) == ("collecting", "r-1")
+
+
+@pytest.mark.parametrize("fault", ["failure", "other result", "lost", "restarted"])
+def test_a_failed_exchange_commits_nothing(fault):
+    table = Table().start_exchange()
+    for peer in (A, B):
+        table.say(peer, outcome=Outcome(result=HASH))
+    {
+        "failure": lambda: table.say(C, outcome=Outcome(failure="no")),
+        "other result": lambda: table.say(C, outcome=Outcome(result="1" * 64)),
+        "lost": lambda: table.round.lose(C, 0),
+        "restarted": lambda: table.say(C, attempt="", phase=None),
+    }[fault]()
+    assert (table.round.record, table.round.attempt) == (None, "r-1")
+    assert table.round.round_state_for(A, 0).last_failure
+
+
+def test_a_reducer_that_cannot_be_dialled_gets_no_share_next_time():
+    table = Table().start_exchange()
+    assert table.group[C].share > 0
+    table.say(B, outcome=Outcome(failure="no", other=C, fault="dialling"))
+    assert table.start_exchange().group[C].share == 0
+
+
+@pytest.mark.parametrize(("trainer", "assists", "share"), [(TRAINER, False, 0), (TRAINER, True, 1), (CLIENT, False, 1)])
+def test_an_auxiliary_peers_share(trainer, assists, share):
+    table = Table({A: Profile(False, True, assists, 1000), B: trainer, C: trainer, D: trainer}).start_exchange()
+    assert table.group[A].share == pytest.approx(share, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("sync", "offset", "repaired"), [("gradients", 1e-5, False), ("gradients", 1e-2, True), ("local", 1e-8, True)]
+)
+def test_a_replica_that_has_drifted_is_left_out_even_if_it_leads(sync, offset, repaired):
+    table = Table(sync=sync)
+    table.say(A, samples=10)
+    for peer in (A, B, C):
+        table.offer(peer, 10, offset if peer == A else 0)
+    assert (table.group[A].work is None) == repaired
+    assert table.round.round_state_for(A, 0).repair_from == (B if repaired else None)
+
+
+def test_positions_without_a_sample_are_not_dealt_and_nobody_can_use_the_order_up():
+    table = Table()
+    table.say(C)
+    table.say(B)
+    table.say(A, need=10)
+    table.say(A, need=10, lease=((0, 10),), gaps=((6, 100),))
+    table.say(B, need=3, gaps=((1000, spans.END),))
+    assert [table.round.round_state_for(peer, 0).lease for peer in (A, B)] == [((0, 6), (100, 110)), ((110, 113),)]
+    table.start_exchange()
+    for peer, gaps in ((A, ((6, 100),)), (B, ((1000, spans.END),)), (C, ())):
+        table.say(peer, gaps=gaps, outcome=Outcome(result=HASH))
+    assert table.round.record.unread == ((0, 6), (100, 1000), (1000 + spans.MOST_SKIPPED, spans.END))
+
+
+def test_leases_are_disjoint_and_a_lost_members_samples_are_dealt_again():
+    table = Table()
+    table.say(A, need=10)
+    table.say(B, need=10, lease=((5, 12),))  # from a leader before this one, and partly dealt again since
+    table.say(C, need=4)
+    leases = [table.round.round_state_for(peer, 0).lease for peer in (A, B, C)]
+    assert leases == [((0, 10),), ((10, 22),), ((22, 26),)]
+    table.round.lose(B, 0)
+    table.say(D, need=3)
+    assert table.round.round_state_for(D, 0).lease == ((10, 13),)
+
+    table.say(A, samples=10)
+    for peer, positions in ((A, ((0, 8),)), (C, ((22, 24),)), (D, ())):
+        table.offer(peer, spans.size(positions), positions=positions)
+    for peer in (A, C, D):
+        table.say(peer, outcome=Outcome(result=HASH))
+    assert table.round.record.unread == ((8, 22), (24, spans.END))
+    assert table.round.record.member(A).lease == ((8, 10),)
+
+
+def test_target_group_size_caps_admission():
+    table = Table(target_group_size=3)
+    assert table.round.has_place_for(C)
+    assert not table.round.has_place_for(D)
+
+
+@pytest.mark.parametrize("outcome", [Outcome(failure="no"), Outcome(failure="no", other=A), Outcome(result="1" * 64)])
+def test_a_member_with_which_every_exchange_fails_is_left_out(outcome):
+    table = Table()
+    for _ in range(4):
+        assert C in table.start_exchange().group
+        for peer in (A, B, C):
+            table.say(peer, outcome=outcome if peer == C else Outcome(result=HASH))
+        table.wait(1)
+    assert table.start_exchange().group.keys() == {A, B}
+    for peer in (A, B):
+        table.say(peer, outcome=Outcome(result=HASH))
+    assert table.round.record.offences.keys() == table.round.record.barred.keys() == {C}
+
+
+def test_two_members_that_cannot_reach_each_other_both_stay():
+    table = Table()
+    for _ in range(2):
+        table.start_exchange().say(C, outcome=Outcome(failure="no", other=B))
+    assert {peer: member.share for peer, member in table.start_exchange().group.items()} == {A: 1, B: 0, C: 0}
+
+
+def test_a_leader_whose_results_are_the_odd_ones_finds_itself_unfit():
+    table = Table()
+    for _ in range(4):
+        assert not table.round.reputation.leader_is_unfit
+        table.start_exchange()
+        for peer in (A, B, C):
+            table.say(peer, outcome=Outcome(result="1" * 64 if peer == A else HASH))
+    assert table.round.reputation.leader_is_unfit
+
+
+def test_a_bar_does_not_stop_a_run_that_needs_the_barred():
+    table = Table(min_trainers=3).start_exchange()
+    table.say(B, outcome=Outcome(failure="no", other=C, fault="contribution"))
+    assert table.round.round_state_for(C, 0).rejected
+    assert table.start_exchange().group[C].work
+
+
+@pytest.mark.parametrize(("norm", "believed"), [(20, True), (1000, False)])
+def test_a_lone_trainer_is_believed_in_the_end_within_reason(norm, believed):
+    table = Table({A: TRAINER}, worked=member(B, 10))
+    table.round.lose(B, 0)
+    for _ in range(10):
+        if table.round.phase != "exchanging":
+            table.say(A, samples=10)
+            table.offer(A, 10, norm=norm)
+    assert table.round.reputation.rejections[A] > 1
+    assert (table.round.phase == "exchanging") == believed
+
+
+@pytest.mark.parametrize(
+    ("trainers", "lag", "release", "waits"),
+    [
+        ([A], 3, "arrives", True),
+        ([A], 3, "falls silent", True),
+        ([A], 3, "dawdles", True),
+        ([A], 2, "", False),
+        ([A, B], 9, "", False),
+    ],
+)
+def test_only_a_lone_trainer_waits_for_a_peer_that_falls_behind_and_not_for_ever(trainers, lag, release, waits):
+    table = Table(dict.fromkeys(trainers, TRAINER))
+    table.round.hear_catching_up(D, table.round.parent.record.step - lag, table.now)
+    table.say(A, samples=10)
+    table.say(D, ready=False)
+    assert (table.round.phase == "collecting") == waits
+    if release == "arrives":
+        table.say(D)
+    elif release == "falls silent":
+        table.wait(16)
+    elif release == "dawdles":
+        for _ in range(121):
+            table.round.hear_catching_up(D, table.round.parent.record.step, table.now)
+            table.wait(10)
+    assert table.round.phase == "preparing"
+
+
+def test_the_deadline_bounds_a_trainers_silence_and_not_its_encoding():
+    table = Table(dict.fromkeys((A, B), TRAINER))
+    for peer in (A, B):
+        table.say(peer, samples=5)
+    table.offer(A, 5)
+    for ticks in range(1, 10):
+        table.wait(10)
+        table.say(B, samples=5, ticks=ticks)
+    assert table.round.phase == "preparing"
+    table.wait(16)
+    round_state = table.round.round_state_for(A, table.now)
+    assert round_state.phase == "collecting"
+    assert f"5 of 10 samples, from 1 of at least 1 trainers: {B} made no offer in 15 s" in round_state.last_failure
+
+
+def test_ticking_without_end_does_not_hold_a_round_for_ever():
+    table = Table(dict.fromkeys((A, B), TRAINER))
+    table.say(B, samples=1)
+    table.say(A, samples=10)
+    table.offer(A, 10)
+    for ticks in range(1, 130):
+        table.wait(10)
+        table.say(B, samples=1, ticks=ticks)
+    assert table.round.phase == "exchanging"
+
+
+@pytest.mark.parametrize(("prepared", "counted"), [(10, 10), (6, 14)])
+def test_a_kept_contribution_is_counted_on_if_it_is_enough(prepared, counted):
+    table = Table({A: TRAINER})
+    table.say(A, samples=14, prepared=prepared)
+    assert table.round.round_state_for(A, 0).counted == counted

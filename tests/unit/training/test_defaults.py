@@ -1,0 +1,78 @@
+"""The rate, batch and length that a fine-tuning run takes where none is stated."""
+
+import pytest
+import torch
+
+from potluck import HFTrainerArguments
+from potluck.peer.models import lora
+from potluck.peer.training import defaults
+
+from support import tiny
+from support.alone import command
+
+
+def base_in(tmp_path, **more):
+    return tiny.pretrained(tmp_path / "base", tiny.model(tiny.task(), "llama", **more))
+
+
+def planned(tmp_path, capsys, rows, **settings):
+    path = tiny.write_rows(
+        tmp_path / "a.jsonl", ({"input_ids": [6, n % 40, n // 40 % 40, n // 1600]} for n in range(rows))
+    )
+    held_out = tiny.write_rows(tmp_path / "b.jsonl", [{"input_ids": [7, 7]}])
+    command("plan", dataset=path, eval_dataset=held_out, **settings)
+    words = capsys.readouterr().out.splitlines()[0].replace(",", "").split()
+    return int(words[2]), int(words[-2])
+
+
+@pytest.mark.parametrize(
+    ("rows", "stated", "steps", "batch"),
+    [
+        (100, {}, 75, 4),
+        (4000, {}, 375, 32),
+        (4000, {"sync": "local"}, 20, 600),
+        (100, {"min_trainers": 6}, 50, 6),
+        (100, {"target_batch_size": 30}, 10, 30),
+        (100, {"total_steps": 9}, 9, 4),
+        (100, {"num_train_epochs": 40}, 250, 16),
+    ],
+)
+def test_batch_and_length_follow_the_data(tmp_path, capsys, rows, stated, steps, batch):
+    assert planned(tmp_path, capsys, rows, model_name_or_path=base_in(tmp_path), **stated) == (steps, batch)
+
+
+def test_training_from_scratch_keeps_its_defaults(tmp_path, capsys):
+    assert planned(tmp_path, capsys, 100, **tiny.from_scratch(tmp_path / "base", "llama")) == (31250, 16384)
+    assert defaults.learning_rate(HFTrainerArguments(), torch.nn.Linear(2, 2)) == {}
+
+
+@pytest.mark.parametrize(
+    ("size", "stated", "rate"),
+    [
+        (0.02, {}, 2e-5),
+        (0.12, {}, 1.2e-4),
+        (0.02, {"lora_r": 2}, 2e-4),
+        (0.5, {"lora_r": 2}, 1e-3),
+        (0.02, {"optim": "lamb"}, 1e-3),
+    ],
+)
+def test_the_rate_follows_the_size_of_the_weights(size, stated, rate):
+    task = tiny.task(model_name_or_path="a/b", **stated)
+    model = tiny.model(task, "llama", initializer_range=size)
+    model = lora.adapted(model, task, []) if task.args.lora_r else model
+    assert defaults.learning_rate(task.args, model) == {"learning_rate": pytest.approx(rate, rel=0.06)}
+    assert defaults.learning_rate(task.args.changed(learning_rate=0.0025), model) == {}
+
+
+@pytest.mark.swarm
+@pytest.mark.slow
+def test_a_run_with_no_tuning_flags_ends_with_a_better_model_and_resumes(swarm):
+    settings = {"model_name_or_path": base_in(swarm.root, initializer_range=0.2), "seq_length": 16}
+    peer = swarm.command(
+        "peer", "peer", **settings, dataset=tiny.write_rows(swarm.root / "a.jsonl", tiny.rows(60))
+    ).finish()
+    chosen, steps = peer.wait_for("defaults"), peer.events("step")
+    assert (len(steps), {step["samples"] for step in steps}) == (chosen["total_steps"], {chosen["target_batch_size"]})
+    assert max(step["learning_rate"] for step in steps) == pytest.approx(chosen["learning_rate"])
+    assert peer.events("eval")[-1]["loss"] < peer.events("eval")[0]["loss"]
+    assert "The run is complete" in swarm.again(peer).finish().output
