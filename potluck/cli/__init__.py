@@ -41,55 +41,8 @@ _SHARED_GROUPS = (BasePeerArguments, HFTrainerArguments, CollaborativeArguments)
 _FOUNDER_GROUPS = (AdminArguments, *_SHARED_GROUPS)
 
 
-def _peer(values: dict[str, Any], stop: Stop) -> None:
-    from potluck.peer.runtime.bootstrap import Bootstrap
-    from potluck.peer.training.plan import Plan
-
-    place, args = Place.here(), HFTrainerArguments.pick(values)
-    if place.size > 1 and args.num_tpus:
-        raise UsageError("num_tpus drives its devices from one process: start it without a launcher")
-    if place.rank:
-        with slow_imports():
-            from potluck.peer.training.ranks import assist
-
-        return assist(args, place)
-    plan = Plan.of(values, TrainingPeerArguments)
-    with Bootstrap(plan.peer_args, plan.collab_args, trains=args.do_train) as bootstrap:
-        with slow_imports():
-            from potluck.peer.training.loop import train
-
-        train(plan, bootstrap, place, stop)
-
-
-def _aux(values: dict[str, Any], stop: Stop) -> None:
-    from potluck.peer.runtime.bootstrap import Bootstrap
-    from potluck.peer.training.plan import Plan
-
-    args = AuxiliaryPeerArguments.pick(values)
-    if args.relay_only:
-        from potluck.aux.relay import serve_relay
-
-        return serve_relay(values)
-    preflight = None
-    if args.repo_url:
-        from potluck.aux.hub.preflight import Preflight
-
-        preflight = Preflight(args)
-        preflight.restore_if_lost()
-    plan = Plan.of(values, AuxiliaryPeerArguments)
-    if preflight:
-        preflight.check_writable()
-    with Bootstrap(args, plan.collab_args, trains=False) as bootstrap:
-        with slow_imports():
-            from potluck.aux.main import serve
-
-        serve(plan, args, bootstrap, stop, preflight.check_same_run if preflight else None)
-
-
-def _local(values: dict[str, Any], stop: Stop) -> None:
-    from potluck.cli.local import run_swarm
-
-    run_swarm(values, stop)
+def _stoppable(module: str, function: str) -> Callable[[dict[str, Any], Stop], None]:
+    return lambda values, stop: getattr(importlib.import_module(f"potluck.cli.{module}"), function)(values, stop)
 
 
 def _lazy(module: str, function: str) -> Callable[[dict[str, Any], Stop], None]:
@@ -107,30 +60,33 @@ class Command:
 
 COMMANDS = {
     "peer": Command(
-        "Train: found a run, or join one", _peer, (*_SHARED_GROUPS, TrainingPeerArguments), roles.PEER_FLAGS
+        "Train: found a run, or join one",
+        _stoppable("peer", "peer"),
+        (*_SHARED_GROUPS, TrainingPeerArguments),
+        roles.PEER_FLAGS,
     ),
     "aux": Command(
         "Found or join a run as an auxiliary peer, which holds, averages and backs up, but does not train",
-        _aux,
+        _stoppable("aux", "aux"),
         (*_SHARED_GROUPS, AuxiliaryPeerArguments),
         roles.AUX_FLAGS,
     ),
     "local": Command(
         "Run one auxiliary peer and some trainers on this machine",
-        _local,
+        _stoppable("local", "run_swarm"),
         (LocalArguments, *_SHARED_GROUPS, TrainingPeerArguments, AuxiliaryPeerArguments),
         roles.LOCAL_FLAGS,
     ),
     "eval": Command(
         "Print a model's held-out loss, and its perplexity or accuracy",
-        _lazy("model_commands", "evaluate"),
+        _lazy("eval", "evaluate"),
         (HFTrainerArguments,),
         roles.EVAL_FLAGS,
         ("MODEL_DIR", "An exported model, such as outputs/model. Its run's settings replace the defaults below"),
     ),
     "merge": Command(
         "Merge LoRA adapters into their frozen weights, in a new folder beside them",
-        _lazy("model_commands", "merge"),
+        _lazy("merge", "merge"),
         (HFTrainerArguments,),
         roles.MERGE_FLAGS,
         ("MODEL_DIR", "Exported adapters, such as outputs/model. The result is then outputs/model-merged"),
@@ -214,7 +170,7 @@ def _stated(command: Command, parser: Parser, argv: Sequence[str]) -> dict[str, 
 
 def _settle_libraries(command: Command, values: dict[str, Any]) -> None:
     """They read these choices when they are imported."""
-    hub_kernels.settle(allowed=command.run is _peer and values.get("use_kernels", False))
+    hub_kernels.settle(allowed=command is COMMANDS["peer"] and values.get("use_kernels", False))
     if values.get("cache_dir") and PARENT_VARIABLE not in os.environ:  # `potluck local` always names one to its peers
         root = Path(values.get("output_dir", ALL_SETTINGS["output_dir"].default)).expanduser().resolve()
         os.environ["HF_HUB_CACHE"] = str(root / Path(values["cache_dir"]).expanduser())
