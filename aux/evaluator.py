@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from potluck.aux.jobs import Job
-from potluck.aux.workers.evaluate import Order
+from potluck.aux.workers.evaluate import EvaluationOrder
 from potluck.peer.checkpoint.archive import Archive
 from potluck.peer.config.schedule import usual_eval_steps
 from potluck.peer.data.corpus import Corpus
@@ -31,7 +31,7 @@ class Evaluator:
         self._measured = self._weights.with_name("evaluated.zip")
         self._lifecycle, self._began = lifecycle, time.monotonic()
         self._result: tuple[Step, float] | None = None  # of the weights in _measured
-        self._saving: tuple[Save, Order] | None = None  # the job begins once its weights are written
+        self._saving: tuple[Save, EvaluationOrder] | None = None  # the job begins once its weights are written
         self._job: Job | None = None
         self._step: Step | None = None
         self._events.listeners.append(self._hear)
@@ -57,14 +57,14 @@ class Evaluator:
     def _begin(self, corpus: Corpus) -> None:
         blueprint, self._step = msgspec.to_builtins(self._workload.blueprint.packed()), self._replica.history.head
         self._began = time.monotonic()
-        order = Order(str(self._weights), blueprint, corpus, self._step.record.step)
+        order = EvaluationOrder(str(self._weights), blueprint, corpus, self._step.record.step)
         self._saving = self._replica.save_copy(self._weights, weights_only=True), order
 
-    def _start_job(self, save: Save, order: Order) -> None:
+    def _start_job(self, save: Save, order: EvaluationOrder) -> None:
         self._saving = None
         try:
             save.check()
-            self._job = Job(Order.__module__, order, self._folder.jobs_log)
+            self._job = Job(EvaluationOrder.__module__, order, self._folder.jobs_log)
         except (PotluckError, OSError, NonFiniteError) as error:
             self._end_job()
             self._say_failed(order.step, one_line(error))

@@ -3,7 +3,7 @@
 import time
 
 from potluck.aux.jobs import Answer, Job
-from potluck.aux.workers.wandb_feed import FINISHING_SECONDS, Order
+from potluck.aux.workers.wandb_feed import FINISHING_SECONDS, WandbOrder
 from potluck.peer.optim.replica import Replica
 from potluck.peer.runtime.bootstrap import Bootstrap
 
@@ -22,8 +22,8 @@ class WandbLink:
         if self._job is None:
             if time.monotonic() >= self._start_at:
                 id = str(self._replica.history.id_at(0))[:16]
-                order = Order(self._project, id, str(folder.metrics_store), self._replica.run.manifest.settings)
-                self._job, self._told = Job(Order.__module__, order, folder.jobs_log), None
+                order = WandbOrder(self._project, id, str(folder.metrics_store), self._replica.run.manifest.settings)
+                self._job, self._told = Job(WandbOrder.__module__, order, folder.jobs_log), None
         elif not self._job.running:
             answer = self._job.answer()
             cause = (answer and answer.failure) or f"see {folder.jobs_log}"

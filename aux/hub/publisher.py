@@ -9,7 +9,7 @@ import msgspec
 
 from potluck.aux.hub.repository import STATE, repo_id_of
 from potluck.aux.jobs import Answer, Job
-from potluck.aux.workers.upload import ATTEMPTS, LONGEST_PAUSE, Order, Outcome
+from potluck.aux.workers.upload import ATTEMPTS, LONGEST_PAUSE, Outcome, UploadOrder
 from potluck.peer.checkpoint.folder import UPLOAD_FOLDER
 from potluck.peer.config.arguments import AuxiliaryPeerArguments, HFTrainerArguments
 from potluck.peer.config.schedule import in_steps
@@ -72,7 +72,7 @@ class Publisher:
         self._save = None
         try:
             save.check()
-            self._job = Job(Order.__module__, self._order(), self._folder.jobs_log)
+            self._job = Job(UploadOrder.__module__, self._order(), self._folder.jobs_log)
         except (PotluckError, OSError, NonFiniteError) as error:
             return self._failed(Answer(failure=one_line(error)))
         now, timeout = time.monotonic(), self._session.bootstrap.collab_args.averaging_timeout
@@ -81,10 +81,10 @@ class Publisher:
         self._not_before = now + self._interval
         self._deadline = now + ATTEMPTS * (timeout + _RETRY_SECONDS + LONGEST_PAUSE) + size / _SLOWEST_BYTES_PER_SECOND
 
-    def _order(self) -> Order:
+    def _order(self) -> UploadOrder:
         timeout = self._session.bootstrap.collab_args.averaging_timeout
         held_out = self._session.engine.status_tracker.held_out
-        return Order(
+        return UploadOrder(
             self._repo,
             self._args.public_repo,
             None if self._args.keep_all_uploads else self._args.save_total_limit,

@@ -10,14 +10,14 @@ from potluck.peer.data.corpus import Corpus
 from potluck.peer.startup import slow_imports
 
 
-class Order(msgspec.Struct):
+class EvaluationOrder(msgspec.Struct):
     weights: str
     blueprint: dict[str, Any]  # packed, by a module that is slow to import
     corpus: Corpus
     step: int
 
 
-def _evaluate(order: Order, _: Worker) -> object:
+def _evaluate(order: EvaluationOrder, _: Worker) -> object:
     with slow_imports():
         from potluck.peer.checkpoint.archive import Archive
         from potluck.peer.models.factory import Packed
@@ -36,4 +36,4 @@ def _evaluate(order: Order, _: Worker) -> object:
 
 
 if __name__ == "__main__":
-    work_on_order(Order, _evaluate)
+    work_on_order(EvaluationOrder, _evaluate)

@@ -28,7 +28,7 @@ ATTEMPTS = 5
 LONGEST_PAUSE = 301  # the Hub counts requests in windows of five minutes
 
 
-class Order(msgspec.Struct):
+class UploadOrder(msgspec.Struct):
     repo_url: str
     public: bool
     keep: int | None  # None keeps every checkpoint
@@ -45,7 +45,7 @@ class Outcome(msgspec.Struct):
     pruning: Answer = Answer()  # whose failure does not undo the upload
 
 
-def _write_model(archive: Archive, order: Order) -> None:
+def _write_model(archive: Archive, order: UploadOrder) -> None:
     with slow_imports():
         from safetensors.torch import save_file
 
@@ -69,7 +69,7 @@ def _write_model(archive: Archive, order: Order) -> None:
     )
 
 
-def _write_the_rest(archive: Archive, order: Order, repository: Repository, revision: Revision) -> None:
+def _write_the_rest(archive: Archive, order: UploadOrder, repository: Repository, revision: Revision) -> None:
     folder, run = Path(order.folder), archive.run
     files.write(folder / INDEX, msgspec.json.encode(Index(FORMAT_VERSION, run.signed, archive.index.history)))
     shutil.rmtree(folder / FILES, ignore_errors=True)
@@ -85,7 +85,7 @@ def _write_the_rest(archive: Archive, order: Order, repository: Repository, revi
     files.write(folder / "README.md", text.encode(), durable=False)
 
 
-def _attempt(archive: Archive, order: Order) -> Outcome:
+def _attempt(archive: Archive, order: UploadOrder) -> Outcome:
     folder, repository = Path(order.folder), Repository(order.repo_url, order.timeout, public=order.public)
     if (revision := repository.latest()) is None:
         repository.make_writable()
@@ -112,7 +112,7 @@ def _attempt(archive: Archive, order: Order) -> Outcome:
     return Outcome(True, pruner.prune(ledger))
 
 
-def upload(order: Order) -> Outcome:
+def upload(order: UploadOrder) -> Outcome:
     archive = Archive.open(Path(order.folder) / STATE).verified()
     _write_model(archive, order)
     for attempt in range(ATTEMPTS - 1):
@@ -129,4 +129,4 @@ def upload(order: Order) -> Outcome:
 
 
 if __name__ == "__main__":
-    work_on_order(Order, lambda order, _: upload(order))
+    work_on_order(UploadOrder, lambda order, _: upload(order))

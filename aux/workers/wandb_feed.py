@@ -21,7 +21,7 @@ _COLUMNS = {
 }
 
 
-class Order(msgspec.Struct):
+class WandbOrder(msgspec.Struct):
     project: str
     id: str
     metrics_store: str
@@ -33,7 +33,7 @@ def _cursor(destination: str, table: str) -> str:
     return f"wandb {destination} {table}"
 
 
-def _rewind(order: Order) -> None:
+def _rewind(order: WandbOrder) -> None:
     with opened(Path(order.metrics_store)) as database:
         cursors = [(_cursor(f"{order.project} online", table),) for table in _COLUMNS]
         database.executemany("DELETE FROM cursors WHERE name = ?", cursors)
@@ -53,7 +53,7 @@ def _copy_news(run: Any, path: Path, destination: str) -> None:
                 database.execute("REPLACE INTO cursors VALUES (?, ?)", (cursor, rows[-1]["serial"]))
 
 
-def _open(order: Order, id: str, *, keyless: bool, interrupted: threading.Event) -> Any:
+def _open(order: WandbOrder, id: str, *, keyless: bool, interrupted: threading.Event) -> Any:
     import wandb
 
     run = wandb.init(
@@ -95,7 +95,7 @@ def _watch(path: str, seconds: float, interrupted: threading.Event) -> None:
                 interrupted.set()
 
 
-def _follow(run: Any, order: Order, worker: Worker, interrupted: threading.Event) -> None:
+def _follow(run: Any, order: WandbOrder, worker: Worker, interrupted: threading.Event) -> None:
     path, destination = Path(order.metrics_store), f"{order.project} {run.settings.mode}"
     if run.settings.mode == "online":
         threading.Thread(target=_watch, args=(run.path, order.look_seconds, interrupted), daemon=True).start()
@@ -108,7 +108,7 @@ def _follow(run: Any, order: Order, worker: Worker, interrupted: threading.Event
     run.finish()
 
 
-def _feed(order: Order, worker: Worker) -> None:
+def _feed(order: WandbOrder, worker: Worker) -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     os.environ.setdefault("WANDB_FINISH_TIMEOUT", str(FINISHING_SECONDS))  # it would retry a deleted run for minutes
     import wandb
@@ -137,4 +137,4 @@ def _feed(order: Order, worker: Worker) -> None:
 
 
 if __name__ == "__main__":
-    work_on_order(Order, _feed, grace=FINISHING_SECONDS)
+    work_on_order(WandbOrder, _feed, grace=FINISHING_SECONDS)

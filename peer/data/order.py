@@ -50,7 +50,7 @@ class Part:
     next: int  # the number of the part after it
 
 
-class Order:
+class DataOrder:
     def __init__(self, shelf: DatasetCache, seed: object) -> None:
         self.shelf, self.seed = shelf, seed
 

@@ -16,7 +16,7 @@ from typing import TypeVar
 import numpy as np
 
 from potluck.peer.data.cache import DatasetCache
-from potluck.peer.data.order import SLOTS, Order
+from potluck.peer.data.order import SLOTS, DataOrder
 from potluck.peer.data.records import CONTINUES, Record
 from potluck.peer.errors import UsageError
 from potluck.peer.tasks.base import Random, Sample, Task
@@ -59,7 +59,7 @@ def study(task: Task, shelf: DatasetCache) -> Task:
 
 class Samples:
     def __init__(self, task: Task, shelf: DatasetCache, seed: object) -> None:
-        self.task, self.shelf, self.order = task, shelf, Order(shelf, seed)
+        self.task, self.shelf, self.order = task, shelf, DataOrder(shelf, seed)
         task.is_released = bool(shelf.corpus.released_length)
         self._parts: dict[int, Future[Tokenized]] = {}
         self._idle_tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()

@@ -71,7 +71,7 @@ class Uploader:
         index.tensors = {"weights": (TensorSpec("w", (SIZE,), "float32"),)}
         index.weights = fingerprint([shard], [], exact=True, tick=lambda: None)
         archive.write_archive(self.stage / STATE, index, [("weights/00000", shard.numpy().data)])
-        return worker.upload(worker.Order(REPO, public, keep, 10, str(self.stage), "", None, None, stated))
+        return worker.upload(worker.UploadOrder(REPO, public, keep, 10, str(self.stage), "", None, None, stated))
 
     def go(self, uploads, **settings):
         for _ in range(uploads):

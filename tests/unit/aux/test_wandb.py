@@ -6,7 +6,7 @@ import pytest
 
 from potluck.aux.jobs import Job
 from potluck.aux.metrics_store import MetricsStore, opened
-from potluck.aux.workers.wandb_feed import FINISHING_SECONDS, Order
+from potluck.aux.workers.wandb_feed import FINISHING_SECONDS, WandbOrder
 from potluck.peer.telemetry.events import Events
 from potluck.testing.swarm import wait_until
 
@@ -29,7 +29,9 @@ class Feed:
 
     @contextlib.contextmanager
     def running(self, **more):
-        job = Job(Order.__module__, Order("p", "run", str(self.metrics_store), {}, **more), self.folder / "jobs.log")
+        job = Job(
+            WandbOrder.__module__, WandbOrder("p", "run", str(self.metrics_store), {}, **more), self.folder / "jobs.log"
+        )
         try:
             yield job
         finally:

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from potluck import Task, UsageError
 from potluck.peer.data import cache, files
 from potluck.peer.data.corpus import Corpus
-from potluck.peer.data.order import Order, shuffled
+from potluck.peer.data.order import DataOrder, shuffled
 from potluck.peer.data.records import Cutting
 from potluck.peer.data.sharing import Described, describe
 from potluck.peer.models import loading
@@ -274,7 +274,7 @@ def test_memory_does_not_grow_with_the_data(tmp_path):
         cutting = records.Cutting(schema, 512, 0.05)
         for path in sys.argv[1:]:
             found = shelf.Shelf(corpus.Corpus("files", (path,)), cutting, pathlib.Path(path).parent)
-            assert order.Order(found, 0).part(1).records
+            assert order.DataOrder(found, 0).part(1).records
             print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     """
     paths = [tmp_path / "small.txt", tmp_path / "large.txt"]
@@ -305,7 +305,7 @@ def test_a_long_stream_is_fetched_a_segment_at_a_time_from_where_a_peer_joins(tm
     late = parts[5]
     corpus = Described.within(describe(samples.shelf, False, 0, tmp_path)[0]).corpus([], tmp_path, None)
     joiner = cache.DatasetCache(corpus, samples.shelf.cutting, tmp_path / "joiner")
-    texts = [int(record["text"]) for record in Order(joiner, 42).part(late).records]
+    texts = [int(record["text"]) for record in DataOrder(joiner, 42).part(late).records]
     assert sorted(texts) == sorted(numbers_in(samples.part(late).samples))
     assert len(list((tmp_path / "joiner").glob("*.records"))) == 1
 
