@@ -30,9 +30,7 @@ from potluck.peer.config.arguments import (
 from potluck.peer.config.fields import Settings
 from potluck.peer.config.parsing import ALL_SETTINGS, Parser, UnknownSettingError, find_config
 from potluck.peer.errors import PotluckError, UsageError, reading
-from potluck.peer.runtime.launcher import Place
 from potluck.peer.runtime.signals import PARENT_VARIABLE, Stop
-from potluck.peer.startup import slow_imports
 from potluck.peer.tasks.settings import arguments_class
 
 _HELP = {"-h", "--help"}
