@@ -55,9 +55,9 @@ class Evaluator:
             self._say_failed(event["step"], one_line(error))
 
     def _begin(self, corpus: Corpus) -> None:
-        blueprint, self._step = msgspec.to_builtins(self._workload.blueprint.packed()), self._replica.history.head
+        factory, self._step = msgspec.to_builtins(self._workload.factory.packed()), self._replica.history.head
         self._began = time.monotonic()
-        order = EvaluationOrder(str(self._weights), blueprint, corpus, self._step.record.step)
+        order = EvaluationOrder(str(self._weights), factory, corpus, self._step.record.step)
         self._saving = self._replica.save_copy(self._weights, weights_only=True), order
 
     def _start_job(self, save: Save, order: EvaluationOrder) -> None:
@@ -99,7 +99,7 @@ class Evaluator:
         self._result = None
 
     def _measured_model(self) -> Any:
-        model = self._workload.blueprint.holder()
+        model = self._workload.factory.holder()
         packing.read_weights(Archive.open(self._measured), shared_tensors(model))
         return model
 

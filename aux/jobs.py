@@ -97,7 +97,7 @@ class Worker:
 
 def work_on_order(kind: type[T], work: Callable[[T, Worker], Any], grace: float = 0) -> None:
     os.nice(_NICENESS)
-    hub_kernels.settle(allowed=False)
+    hub_kernels.configure(allowed=False)
     signal.signal(signal.SIGTERM, lambda *_: None)  # a service manager signals all at once, but the peer may need us
     worker, order = Worker(grace), msgspec.json.decode(sys.stdin.buffer.readline(), type=kind)
     threading.Thread(target=worker.end_when_dismissed, daemon=True).start()

@@ -18,7 +18,7 @@ from potluck.cli import read_command
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.data.order import SLOTS
 from potluck.peer.models.factory import ModelFactory
-from potluck.peer.tasks.datasets import shelf_of
+from potluck.peer.tasks.datasets import open_dataset
 from potluck.peer.training.samples import Samples
 from potluck.testing.swarm import Swarm, assert_one_history, positions
 
@@ -83,7 +83,7 @@ def compare(config, files, root):
     minutes, last = (time.monotonic() - began) / 60, first.steps[max(first.steps)]
     args = HFTrainerArguments.pick(read_command(["peer", config, "--dataset", files])[1])
     task = ModelFactory(args, first.folder / "run-files", root).task
-    samples = Samples(task, shelf_of(Corpus.named_by(args), args, root), args.seed)
+    samples = Samples(task, open_dataset(Corpus.named_by(args), args, root), args.seed)
     swarms = {event["step"]: event["loss"] for event in first.events("eval")}
     alone = in_one_process(args, samples, trainers, swarms)
     count = sum(event["samples"] for event in first.steps.values())

@@ -9,7 +9,7 @@ import os
 import sys
 
 
-def settle(*, allowed: bool) -> None:
+def configure(*, allowed: bool) -> None:
     """Call it before transformers is imported, which looks for the package only once."""
     os.environ["USE_HUB_KERNELS"] = str(int(allowed))
     if not allowed:

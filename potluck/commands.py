@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from potluck.cli.tables import table
 from potluck.peer.config.arguments import Steps
 from potluck.peer.config.fields import Scope, Settings, setting
 from potluck.peer.config.schedule import in_steps
@@ -19,6 +18,7 @@ from potluck.peer.startup import slow_imports
 from potluck.peer.storage.files import atomically, hash_of
 from potluck.peer.storage.hub import asking
 from potluck.peer.telemetry.events import printable
+from potluck.peer.telemetry.tables import table
 
 __all__ = [
     "CommandGroup",

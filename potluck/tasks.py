@@ -6,7 +6,7 @@ from potluck.peer.models.task_modules import load_addition
 from potluck.peer.tasks.base import IGNORED, Batch, Finding, Random, Sample, check_texts
 from potluck.peer.tasks.causal import CausalLM, encodings
 from potluck.peer.tasks.next_token import NextToken
-from potluck.peer.training.exported import Exported
+from potluck.peer.training.exported_model import Exported
 
 __all__ = [
     "IGNORED",

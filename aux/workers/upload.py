@@ -61,11 +61,11 @@ def _write_model(archive: Archive, order: UploadOrder) -> None:
         from potluck.peer.models import export_metadata
         from potluck.peer.models.factory import Packed
 
-    blueprint = Packed(order.settings, order.run_files, order.folder).unpacked()
-    packing.read_weights(archive, shared_tensors(model := blueprint.holder()))
-    blueprint.export(model, folder, stays_here=False)
+    factory = Packed(order.settings, order.run_files, order.folder).unpacked()
+    packing.read_weights(archive, shared_tensors(model := factory.holder()))
+    factory.export(model, folder, stays_here=False)
     (folder / export_metadata.NAME).write_bytes(
-        export_metadata.describe(archive.history.step, blueprint.args, corpus=None)
+        export_metadata.describe(archive.history.step, factory.args, corpus=None)
     )
 
 

@@ -9,12 +9,12 @@ import torch
 from potluck import HFTrainerArguments
 from potluck.peer.data.builtin import STDLIB
 from potluck.peer.data.corpus import Corpus
+from potluck.peer.devices.hardware import Hardware
 from potluck.peer.models import loading
 from potluck.peer.optim import algorithms
 from potluck.peer.tasks.causal import CausalLM
-from potluck.peer.tasks.datasets import shelf_of
+from potluck.peer.tasks.datasets import open_dataset
 from potluck.peer.training.evaluation import evaluate
-from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.samples import Samples
 
 ROOT = Path(__file__).parents[2]
@@ -63,7 +63,7 @@ class Language:
                 [*(m for name, m in body.layers[1].named_children() if name != "self_attn"), *body.layers[2:]]
             ),
         ]
-        self._samples = Samples(self._task, shelf_of(Corpus("builtin", (STDLIB,)), args, CACHE), args.seed)
+        self._samples = Samples(self._task, open_dataset(Corpus("builtin", (STDLIB,)), args, CACHE), args.seed)
         # All at hand, so that no system is timed while it tokenizes, and each can use positions of its own.
         self._pass = self._samples.first(self._samples.count())
 

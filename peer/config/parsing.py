@@ -182,11 +182,11 @@ class Parser(configargparse.ArgumentParser):  # type: ignore[misc]
     def _add_flag(self, group: Any, field: Setting) -> None:
         self.fields[field.name] = field
         aliases = [alias for alias, name in self._aliases.items() if name == field.name]
-        notes = [field.spec.help, *(f"(or --{alias})" for alias in aliases)]
+        remarks = [field.spec.help, *(f"(or --{alias})" for alias in aliases)]
         if field.default not in (None, []):
-            notes.append(f"(default: {'never' if field.default == NEVER else ' '.join(as_words(field.default))})")
+            remarks.append(f"(default: {'never' if field.default == NEVER else ' '.join(as_words(field.default))})")
         if field.spec.scope is Scope.RUN:
-            notes.append("[run]")
+            remarks.append("[run]")
         shapes = {bool: "[true|false]", int: "N", float: "X", str: "|".join(field.choices) or "TEXT"}
         group.add_argument(
             *dict.fromkeys(f"--{name.replace('_', dash)}" for name in (field.name, *aliases) for dash in "_-"),
@@ -194,7 +194,7 @@ class Parser(configargparse.ArgumentParser):  # type: ignore[misc]
             type=partial(_converted, field),
             default=argparse.SUPPRESS,
             metavar="TEXT ..." if field.many else "|".join([shapes[field.kind], *field.words]),
-            help=" ".join(notes),
+            help=" ".join(remarks),
             **({"nargs": "+", "action": "extend"} if field.many else {}),
             **({"nargs": "?", "const": True} if field.kind is bool else {}),
         )

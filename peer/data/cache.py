@@ -43,7 +43,7 @@ class DatasetCache:
         self._fetching = threading.Lock()
         self._cursor: tuple[int, int, Iterator[Row]] | None = None  # a shard, the rows read of it, and the rest
         if corpus.hub and not corpus.hub.revision:
-            self._settle(corpus.hub)
+            self._resolve(corpus.hub)
 
     @property
     def shards(self) -> int:
@@ -190,7 +190,7 @@ class DatasetCache:
         key = (self._recipe, self.corpus.sources, replace(hub, own_token=False), shard, number)
         return Store.cached(self._cache, key, self._state, build, self._suits, lambda: count)
 
-    def _settle(self, hub: HubPlace) -> None:
+    def _resolve(self, hub: HubPlace) -> None:
         """Pins the revision, and reads ahead to see how many rows fill a segment."""
         name, count, size, shards = str(self.corpus), 0, 0, 0
         hub = replace(hub, revision=streams.repo_info(name).sha)

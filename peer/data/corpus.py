@@ -22,7 +22,7 @@ from potluck.peer.errors import UsageError
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 REVISION = re.compile(r"[0-9a-f]{40}")  # a branch could move between two looks at it
 _MOST_MIXED = 100
-_ARROW_NOTES = ("dataset_info.json", "state.json", "dataset_dict.json")  # that `save_to_disk` writes
+_ARROW_METADATA = ("dataset_info.json", "state.json", "dataset_dict.json")  # that `save_to_disk` writes
 
 
 class HubPlace(Struct, frozen=True):
@@ -176,7 +176,7 @@ def _files_in(source: str, setting: str = "dataset") -> list[Path]:
     if not is_a_peers_file(path.absolute()):  # unless the user names them
         files = [file for file in files if not is_a_peers_file(file.absolute())]
     if any(file.suffix == ".arrow" for file in files):
-        files = [file for file in files if file.name not in _ARROW_NOTES and not file.match("cache-*.arrow")]
+        files = [file for file in files if file.name not in _ARROW_METADATA and not file.match("cache-*.arrow")]
     if not files:
         raise UsageError(f"{setting}: {source} holds no files")
     return files

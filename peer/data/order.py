@@ -51,22 +51,22 @@ class Part:
 
 
 class DataOrder:
-    def __init__(self, shelf: DatasetCache, seed: object) -> None:
-        self.shelf, self.seed = shelf, seed
+    def __init__(self, dataset: DatasetCache, seed: object) -> None:
+        self.dataset, self.seed = dataset, seed
 
     def parts_in(self, store: Store, *, held_out: bool = False) -> int:
         count, size = store.contents.counts[held_out], store.contents.sizes[held_out]
-        part_bytes = min(2**14 * self.shelf.cutting.seq_length, _PART_BYTES)
+        part_bytes = min(2**14 * self.dataset.cutting.seq_length, _PART_BYTES)
         parts = min(math.ceil(max(size / part_bytes, count / _PART_RECORDS)), count)
-        return min(parts, _PARTS_IN_A_SEGMENT) if self.shelf.shards else parts
+        return min(parts, _PARTS_IN_A_SEGMENT) if self.dataset.shards else parts
 
     def part(self, number: int) -> Part:
-        shelf = self.shelf
-        if shelf.corpus.weights:
+        dataset = self.dataset
+        if dataset.corpus.weights:
             return self._mixed(number)
-        if not shelf.shards:
-            passes, index = divmod(number, self.parts_in(shelf.first))
-            return self._drawn(shelf.first, index, (self.seed, passes), number + 1)
+        if not dataset.shards:
+            passes, index = divmod(number, self.parts_in(dataset.first))
+            return self._drawn(dataset.first, index, (self.seed, passes), number + 1)
         store, index = self._store_of(number), number % _PARTS_IN_A_SEGMENT
         parts, following = self.parts_in(store), self._next_segment(number)
         if index >= parts:
@@ -79,25 +79,25 @@ class DataOrder:
 
     def _store_of(self, number: int) -> Store:
         turn, within = divmod(number, _PARTS_IN_A_SHARD)
-        passes, place = divmod(turn, self.shelf.shards)
+        passes, place = divmod(turn, self.dataset.shards)
         # The first shard has been fetched already, for its held-out records.
-        later = shuffled([place - 1], self.shelf.shards - 1, (self.seed, passes))[0] + 1 if place else 0
-        return self.shelf.segment(later, within // _PARTS_IN_A_SEGMENT)
+        later = shuffled([place - 1], self.dataset.shards - 1, (self.seed, passes))[0] + 1 if place else 0
+        return self.dataset.segment(later, within // _PARTS_IN_A_SEGMENT)
 
     def _next_segment(self, number: int) -> int:
-        is_last = self.shelf.is_last(self._store_of(number))
+        is_last = self.dataset.is_last(self._store_of(number))
         stride = _PARTS_IN_A_SHARD if is_last else _PARTS_IN_A_SEGMENT
         following = (number // stride + 1) * stride
         if not (is_last or following % _PARTS_IN_A_SHARD):
-            raise UsageError(f"dataset: {self.shelf.corpus} has a file of over {_SEGMENTS_IN_A_SHARD} segments")
+            raise UsageError(f"dataset: {self.dataset.corpus} has a file of over {_SEGMENTS_IN_A_SHARD} segments")
         return following
 
     def _mixed(self, number: int) -> Part:
         """Each data set goes through passes of its own, at the pace that gives it its share of every part."""
-        store, weights, records, start = self.shelf.first, self.shelf.corpus.weights, [], 0
+        store, weights, records, start = self.dataset.first, self.dataset.corpus.weights, [], 0
         parts, contents = self.parts_in(store), store.contents
         # Running text gives samples by its length, and other data by its rows.
-        amounts = [size if self.shelf.cutting.schema.running_text else count for count, size in contents.sources]
+        amounts = [size if self.dataset.cutting.schema.running_text else count for count, size in contents.sources]
         for source, ((count, _), weight, amount) in enumerate(zip(contents.sources, weights, amounts, strict=True)):
             pace = weight / sum(weights) * sum(amounts) / amount * count / parts
             places = range(math.floor(number * pace), math.floor((number + 1) * pace))
@@ -113,9 +113,9 @@ class DataOrder:
 
         Those of a long stream's first segment, unless all of it is held out.
         """
-        shelf, stores = self.shelf, iter([self.shelf.first])
-        if shelf.shards and shelf.cutting.eval_fraction == 1:
-            stores = (store for shard in range(shelf.shards) for store in shelf.segments_of(shard))
+        dataset, stores = self.dataset, iter([self.dataset.first])
+        if dataset.shards and dataset.cutting.eval_fraction == 1:
+            stores = (store for shard in range(dataset.shards) for store in dataset.segments_of(shard))
         for store in stores:
             for index in range(self.parts_in(store, held_out=True)):
                 yield self._drawn(store, index, "held out", 0, held_out=True).records

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from potluck.peer.data import builtin, files, texts
+from potluck.peer.data import builtin, chunking, files
 from potluck.peer.data.columns import Columns, cell
 from potluck.peer.data.corpus import Corpus, DataFile
 from potluck.peer.data.schema import CONTINUES as CONTINUES
@@ -164,7 +164,7 @@ class Reader:
                 lot = lot_of(self._subject(record, data) if held_out is None else held_out.encode())
                 held_out, lot = lot < share, None if self._released else lot
             if is_text and len(data) > size:
-                yield from (Entry(held_out, piece, lot) for piece in texts.pieces([record["text"]], record, size))
+                yield from (Entry(held_out, piece, lot) for piece in chunking.pieces([record["text"]], record, size))
             else:
                 yield Entry(held_out, data, lot)
 
@@ -203,18 +203,18 @@ class Reader:
             length, number = length + len(text), zlib.crc32(text.encode(), number)
         whole: Record = {DOCUMENT: number} if self._schema.numbers_documents else {}
         if not share:
-            yield from (Entry(False, piece) for piece in texts.pieces(files.text_of(path, encoding), whole, size))
+            yield from (Entry(False, piece) for piece in chunking.pieces(files.text_of(path, encoding), whole, size))
         elif length <= (size if self._released else _SHORT_TEXT[bool(self._grain)]) and not is_alone:
             text = "".join(files.text_of(path, encoding))
             lot = lot_of(msgspec.json.encode(whole | {"text": text}))
-            yield from (Entry(lot < share, piece, lot) for piece in texts.pieces([text], whole, size))
+            yield from (Entry(lot < share, piece, lot) for piece in chunking.pieces([text], whole, size))
         else:
             yield from self._with_end_held_out(files.text_of(path, encoding), length, whole, share)
 
     def _with_end_held_out(self, text: Iterable[str], length: int, whole: Record, share: float) -> Iterator[Entry]:
-        halves = texts.halves(text, round(length * (1 - share)))
+        halves = chunking.halves(text, round(length * (1 - share)))
         for held_out, half in itertools.groupby(halves, key=lambda item: item[0]):
-            pieces = texts.pieces((text for _, text in half), whole, self._cutting.piece_characters, ends=held_out)
+            pieces = chunking.pieces((text for _, text in half), whole, self._cutting.piece_characters, ends=held_out)
             yield from (Entry(held_out, piece) for piece in pieces)
 
 

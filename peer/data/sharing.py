@@ -93,17 +93,17 @@ def is_evaluation(corpus: Corpus) -> bool:
     return corpus.kind == "shared" and all(Path(source).name.startswith(_EVALUATION) for source in corpus.sources)
 
 
-def write_evaluation(shelf: DatasetCache, folder: Path) -> Corpus | None:
-    store = shelf.first
+def write_evaluation(dataset: DatasetCache, folder: Path) -> Corpus | None:
+    store = dataset.first
     written = _write(
         store.lines(held_out=True), store.contents.counts[True], store.contents.sizes[True], folder / _EVALUATION
     )
     return evaluation_in([path.name for path in written], folder)
 
 
-def describe(shelf: DatasetCache, share: bool, revision: int, folder: Path) -> tuple[Values, list[Path]]:
+def describe(dataset: DatasetCache, share: bool, revision: int, folder: Path) -> tuple[Values, list[Path]]:
     """The settings for the manifest, and the files that go with them, which are written to `folder`."""
-    corpus, digest, written = shelf.corpus, shelf.digest, []
+    corpus, digest, written = dataset.corpus, dataset.digest, []
     if hub := corpus.hub:
         if share:
             raise UsageError(f"share_data is for local files: every peer streams {corpus} from the Hub")
@@ -111,7 +111,7 @@ def describe(shelf: DatasetCache, share: bool, revision: int, folder: Path) -> t
         described = Described(str(corpus), digest, revision, list(corpus.columns), *place)
     elif share:
         described = Described(SHARED_DATA, digest, revision, data_weights=corpus.typed_weights)
-        written = list(_write_all(shelf, folder / f"{DATA_PREFIX}{revision}"))
+        written = list(_write_all(dataset, folder / f"{DATA_PREFIX}{revision}"))
     elif corpus.kind == "builtin":
         described = Described(str(corpus), digest, revision, list(corpus.columns))
     else:
@@ -119,9 +119,9 @@ def describe(shelf: DatasetCache, share: bool, revision: int, folder: Path) -> t
     return msgspec.structs.asdict(described) | {"data_format": _FORMAT}, written
 
 
-def _write_all(shelf: DatasetCache, start: Path) -> Iterator[Path]:
+def _write_all(dataset: DatasetCache, start: Path) -> Iterator[Path]:
     """Records, so that the columns that the task does not read stay at home."""
-    store, training = shelf.first, shelf.first.lines(held_out=False)
+    store, training = dataset.first, dataset.first.lines(held_out=False)
     for source, (count, size) in enumerate(store.contents.sources):
         yield from _write(training, count, size, Path(f"{start}-training-{source:03d}"))
     count, size = store.contents.counts[True], store.contents.sizes[True]

@@ -34,8 +34,8 @@ def _names(kind: type[HFTrainerArguments]) -> list[str]:
 
 
 def describe(step: int, args: HFTrainerArguments, corpus: Corpus | None) -> bytes:
-    notes = ExportMetadata(_FORMAT, step, {name: getattr(args, name) for name in _names(type(args))}, corpus)
-    return msgspec.json.format(msgspec.json.encode(notes))
+    metadata = ExportMetadata(_FORMAT, step, {name: getattr(args, name) for name in _names(type(args))}, corpus)
+    return msgspec.json.format(msgspec.json.encode(metadata))
 
 
 def holds_adapters(folder: Path) -> bool:
@@ -72,18 +72,18 @@ def _was_measured_apart(corpus: Corpus | None) -> bool:
 
 def corpus_of(folder: Path, args: HFTrainerArguments) -> Corpus:
     """Unless all of it is measured, it is split as the model's run split its data."""
-    notes = read(folder)
-    if not (corpus := Corpus.named_by(args) or notes.corpus):
+    metadata = read(folder)
+    if not (corpus := Corpus.named_by(args) or metadata.corpus):
         raise UsageError(f"{folder} does not say which data to evaluate on: name it with --dataset")
     if (
         args.dataset
         and args.eval_fraction < 1
-        and _was_measured_apart(notes.corpus)
+        and _was_measured_apart(metadata.corpus)
         and not _was_measured_apart(corpus)
     ):
         raise UsageError(f"eval_fraction: the run of {folder} held out no share of its data, so leave it out")
-    length = notes.corpus.released_length if notes.corpus else 0
-    if notes.format_version == 1:
-        length = notes.evaluation.get("seq_length", args.seq_length)
+    length = metadata.corpus.released_length if metadata.corpus else 0
+    if metadata.format_version == 1:
+        length = metadata.evaluation.get("seq_length", args.seq_length)
     stated = {name: value for name, value in args.stated().items() if name in ("encoding", "quoting")}
     return msgspec.structs.replace(corpus, released_length=length if args.eval_fraction < 1 else 0, **stated)

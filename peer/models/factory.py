@@ -14,7 +14,7 @@ from potluck.peer.config.arguments import HFTrainerArguments
 from potluck.peer.data.cache import DatasetCache
 from potluck.peer.models import loading, lora, quantised, task_modules
 from potluck.peer.models.downloads import Files
-from potluck.peer.models.frozen import BASE_CONFIG, Frozen, give_room_to_shared
+from potluck.peer.models.frozen import BASE_CONFIG, Frozen, allocate_shared
 from potluck.peer.models.sources import Sources
 from potluck.peer.protocol.manifest import FROZEN_FILE
 from potluck.peer.tasks.base import Task
@@ -31,13 +31,13 @@ class ModelFactory:
 
     @classmethod
     def begun(
-        cls, stated: HFTrainerArguments, sources: Sources, shelf: DatasetCache, run_files: Path, cache: Path
+        cls, stated: HFTrainerArguments, sources: Sources, dataset: DatasetCache, run_files: Path, cache: Path
     ) -> Self:
         """A new run's settings and tokenizer, which are all that its samples need."""
         assert sources.tokenizer
         loading.quiet_transformers()
         refuse_idle_settings(stated)
-        args = surveyed(stated, shelf)
+        args = surveyed(stated, dataset)
         if sources.weights:
             quantised.declared(Files.at(sources.weights))  # so that a plan is refused too
             args = find_task(args).kind.follow_pretrained(args, stated, loading.load_config(sources.weights))
@@ -106,7 +106,7 @@ class ModelFactory:
         task = self.task
         with torch.device("meta"):
             model = task_modules.extended(loading.new_model(task, self.config()), task, frozen)
-        give_room_to_shared(model)
+        allocate_shared(model)
         return model
 
     def export(self, model: Any, target: Path, *, stays_here: bool) -> None:
@@ -127,7 +127,7 @@ class ModelFactory:
 
 
 class Packed(msgspec.Struct):
-    """A blueprint on its way to another process."""
+    """A model factory on its way to another process."""
 
     settings: dict[str, Any]
     run_files: str

@@ -10,8 +10,8 @@ from torch import nn
 
 from potluck.peer.data.corpus import REVISION
 from potluck.peer.errors import DamagedError, UsageError, reading
-from potluck.peer.models.checkpoints import WEIGHT_FILE, Checkpoint, weight_files
 from potluck.peer.models.downloads import HUB_ID, Files, cached_folder
+from potluck.peer.models.pretrained import WEIGHT_FILE, Checkpoint, weight_files
 from potluck.peer.protocol.manifest import FROZEN_FILE
 from potluck.peer.storage import files
 
@@ -78,7 +78,7 @@ class Frozen(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, new=sorted(heads))
 
 
-def give_room_to_shared(model: nn.Module) -> None:
+def allocate_shared(model: nn.Module) -> None:
     """In a model on the meta device, which leaves the frozen weights with none."""
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):

@@ -15,13 +15,13 @@ import transformers
 import transformers.modeling_layers  # here, not at the first model, to be among the slow imports
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
+from potluck.peer.devices.precision import frozen_precision
 from potluck.peer.errors import UsageError, reading
 from potluck.peer.models import quantised
-from potluck.peer.models.checkpoints import Checkpoint, account_for_rest, new_weights
 from potluck.peer.models.downloads import Files
+from potluck.peer.models.pretrained import Checkpoint, account_for_rest, new_weights
 from potluck.peer.models.sources import BYTES
 from potluck.peer.tasks.base import Task
-from potluck.peer.training.precision import frozen_precision
 
 _END_OF_TEXT = "<|endoftext|>"
 GENERATION_CONFIG = "generation_config.json"

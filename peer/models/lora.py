@@ -14,8 +14,8 @@ from transformers.pytorch_utils import Conv1D
 
 from potluck.peer.errors import UsageError, reading
 from potluck.peer.models import loading
-from potluck.peer.models.checkpoints import TOWER
 from potluck.peer.models.frozen import Frozen
+from potluck.peer.models.pretrained import TOWER
 from potluck.peer.optim.experts import routers_in, stacks_in
 from potluck.peer.tasks.base import Task
 

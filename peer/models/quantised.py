@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from potluck.peer.errors import UsageError, reading
-from potluck.peer.models.checkpoints import Checkpoint
 from potluck.peer.models.downloads import Files
+from potluck.peer.models.pretrained import Checkpoint
 
 _FP8, _MXFP4 = "fp8", "mxfp4"
 _CONFIG_KEYS = ("quantization_config", "quantization", "compression_config")

@@ -88,8 +88,8 @@ class CausalLM(NextToken):
         begin = np.array(
             [id for id in self.tokenizer("a").input_ids[:1] if id == self.tokenizer.bos_token_id], np.int32
         )
-        room = self.args.seq_length - len(begin)
-        for start in range(0, len(tokens), room):
-            inputs, scored = (np.concatenate([begin, each[start : start + room]]) for each in (tokens, labels))
+        space = self.args.seq_length - len(begin)
+        for start in range(0, len(tokens), space):
+            inputs, scored = (np.concatenate([begin, each[start : start + space]]) for each in (tokens, labels))
             if (scored[1:] != IGNORED).any():
                 yield {"input_ids": inputs, "labels": scored}

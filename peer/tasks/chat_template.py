@@ -174,13 +174,13 @@ class ChatTemplate:
 
     def _texts(self, chat: Chat, style: Style, *, is_marked: bool = False, checks: bool = True) -> list[Text]:
         render, answers, texts = self._renderer(chat, style), chat.answers, list[Text]()
-        standing = [index for index, turn in enumerate(chat.turns[: answers[0]]) if turn.role in INSTRUCTING]
-        for number, (index, before) in enumerate(zip(answers, _contexts(chat, standing), strict=True)):
+        instructions = [index for index, turn in enumerate(chat.turns[: answers[0]]) if turn.role in INSTRUCTING]
+        for number, (index, before) in enumerate(zip(answers, _contexts(chat, instructions), strict=True)):
             text, [(start, _)], unmet = new = self._answered(chat, render, before, index)
             since = range(answers[number - 1] + 1 if number else 0, index)
             if checks:
                 _check_answer(chat.turns[index].pieces(), text, start, is_marked=is_marked)
-                _check(_prompt_pieces(chat, {*standing, *since}), text[:start])
+                _check(_prompt_pieces(chat, {*instructions, *since}), text[:start])
             if texts and text.startswith(texts[-1].text) and start >= len(texts[-1].text):
                 texts[-1] = Text(text, texts[-1].answers + new.answers, texts[-1].unmet or unmet)
             else:
@@ -216,14 +216,14 @@ def _whole_marks(start: str, asked: str) -> str:
     return start[: max(start.rfind(end) for end in " \n>]:") + 1]
 
 
-def _contexts(chat: Chat, standing: list[int]) -> Iterator[list[int]]:
+def _contexts(chat: Chat, instructions: list[int]) -> Iterator[list[int]]:
     """For each answer, the turns to render before it."""
     answers, opening, first = chat.answers, list[int](), 0
     for number, index in enumerate(answers):
         if number > _BLOCK and not number % _BLOCK:
             passed, first = range(first, answers[number - _BLOCK]), answers[number - _BLOCK]
             questions = [each for each in (*opening, *passed) if chat.turns[each].role == "user"]
-            opening = standing + questions[-1:]
+            opening = instructions + questions[-1:]
         yield [*opening, *range(first, index)]
 
 

@@ -128,13 +128,13 @@ class Instruction(NextToken):
                     self.complaints.add(one_line(error) + remedy)
 
     def _made(self, record: Record) -> _Made:
-        chat, room = Chat.of(record), self.args.seq_length
+        chat, space = Chat.of(record), self.args.seq_length
         answers = chat.answers
         for index, turn in enumerate(chat.turns):
-            if room < 0 and index > answers[0]:  # the rest starts past seq_length
+            if space < 0 and index > answers[0]:  # the rest starts past seq_length
                 chat = chat._replace(turns=chat.turns[:index])
                 break
-            room -= 1 + len(clipped(turn.text, self.args.seq_length).split()) // 2  # fewer than its tokens
+            space -= 1 + len(clipped(turn.text, self.args.seq_length).split()) // 2  # fewer than its tokens
         texts = self._template.texts(chat, lenient=self.is_released)
         encoded, unmet = list(self._encoded(texts)), max(text.unmet for text in texts)
         return _Made([sample for sample, _ in encoded], len(answers), sum(whole for _, whole in encoded), unmet)

@@ -34,15 +34,15 @@ class MaskedLM(Task):
 
     def samples(self, records: list[Record], random: Random) -> Iterable[Sample]:
         before, after = self._frame()
-        if (room := self.args.seq_length - len(before) - len(after)) < 1:
+        if (space := self.args.seq_length - len(before) - len(after)) < 1:
             raise UsageError(f"seq_length is {self.args.seq_length}, which the tokenizer's special tokens fill")
         tokens, words = self._joined(records)
         ordinary = np.setdiff1d(np.arange(len(self.tokenizer), dtype=np.int32), self.tokenizer.all_special_ids)
         start = 0
         while start < len(tokens):
-            stop = start + room
+            stop = start + space
             if stop < len(tokens) and words[stop] == words[stop - 1] != _NO_WORD:  # the word goes to the next sample
-                stop = start + int(np.argmax(words[start:stop] == words[stop]) or room)
+                stop = start + int(np.argmax(words[start:stop] == words[stop]) or space)
             inputs, labels = self._masked(tokens[start:stop], words[start:stop], ordinary, random)
             if (labels != IGNORED).any():
                 yield {

@@ -35,7 +35,7 @@ def batch_and_length(args: HFTrainerArguments, rules: CollaborativeArguments, sa
     if args.total_samples or args.num_train_epochs:
         total = args.total_samples or (args.num_train_epochs or 0) * samples.count()
     else:
-        count = samples.count() if samples.shelf.knows_its_size else _MOST_SAMPLES
+        count = samples.count() if samples.dataset.knows_its_size else _MOST_SAMPLES
         total = min(max(min(_PASSES * count, _MANY_SAMPLES), count), _MOST_SAMPLES)
     if open_batch:
         batch = max(2 ** round(math.log2(math.sqrt(total) / 4)), _SMALLEST_BATCH, rules.min_trainers)

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from potluck.peer.devices.hardware import Hardware
 from potluck.peer.errors import is_out_of_memory
 from potluck.peer.tasks.base import Sample, Task
 from potluck.peer.telemetry.events import Events
 from potluck.peer.training.compiling import eagerly
-from potluck.peer.training.hardware import Hardware
 
 
 @dataclass(frozen=True)

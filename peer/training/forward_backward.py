@@ -10,16 +10,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from potluck.peer.devices.hardware import Hardware
+from potluck.peer.devices.memory_budget import MemoryBudget
+from potluck.peer.devices.precision import LossScale
 from potluck.peer.errors import UsageError, is_out_of_memory
 from potluck.peer.models import loading
 from potluck.peer.optim.modes import OPTIMIZER_COPIES
 from potluck.peer.optim.tensors import total_norm
 from potluck.peer.tasks.base import Sample, Task
 from potluck.peer.training import compiling
-from potluck.peer.training.balancing import training_loss
-from potluck.peer.training.hardware import Hardware
-from potluck.peer.training.memory_budget import MemoryBudget
-from potluck.peer.training.precision import LossScale
+from potluck.peer.training.router_loss import training_loss
 
 _PAUSE_SECONDS = 2
 _GROWTH = 1.25  # of the allowance, after which larger passes are tried again
@@ -30,7 +30,7 @@ SAVINGS = "try --bf16, --gradient_checkpointing or a higher --gpu_memory_thresho
 
 
 @dataclass(frozen=True)
-class Learnt:
+class BatchResult:
     loss: float  # this and the gradients are means over the weight
     weight: int
     grad_norm: float | None = None  # of all the gradients together, if it has been measured
@@ -45,7 +45,7 @@ class DeviceGroup(Protocol):
 
     devices: int
 
-    def learn(self, samples: Sequence[Sample], step: int, version: object) -> Learnt:
+    def compute(self, samples: Sequence[Sample], step: int, version: object) -> BatchResult:
         """Leaves the gradients on the peer's model, whose weights have changed if `version` has."""
 
 
@@ -75,7 +75,7 @@ class ForwardBackward:
     def __init__(self, task: Task, model: Any, hardware: Hardware, tell: Callable[..., None]) -> None:
         self._task, self._model, self._hardware, self._tell = task, model, hardware, tell
         self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._room = MemoryBudget.of(hardware.device, task.args.gpu_memory_threshold)
+        self._budget = MemoryBudget.of(hardware.device, task.args.gpu_memory_threshold)
         self.scale = LossScale(hardware.device, self._trained) if hardware.precision == torch.float16 else None
         size = task.group_size or task.args.per_device_train_batch_size
         self.size = self._pass_size = 1 if size == "auto" else size
@@ -95,13 +95,13 @@ class ForwardBackward:
             while size <= most:
                 self._pass_size = size
                 try:  # on top of the last one's gradients, as all but the first pass of a batch are
-                    used = self._room.used_by(lambda: self._passes([longest] * self._pass_size))
+                    used = self._budget.used_by(lambda: self._passes([longest] * self._pass_size))
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):
                         raise
                     break
-                spare = self._room.spare() - OPTIMIZER_COPIES * weights
-                if size == 1 and self._room.is_own_memory and used > spare - copies * weights:
+                spare = self._budget.spare() - OPTIMIZER_COPIES * weights
+                if size == 1 and self._budget.is_own_memory and used > spare - copies * weights:
                     copies = 0  # they will be kept on the host
                 self.size, size = size, 2 * size
                 if 2 * used > spare - copies * weights:
@@ -111,7 +111,7 @@ class ForwardBackward:
     def warm_up(self, samples: Sequence[Sample]) -> None:
         """Computes one pass and forgets it, so that compiling is over before there is a swarm to keep waiting."""
         with self._rehearsing():
-            self.learn([samples[number % len(samples)] for number in range(self.size)])
+            self.compute([samples[number % len(samples)] for number in range(self.size)])
 
     @contextlib.contextmanager
     def _rehearsing(self) -> Iterator[None]:
@@ -120,14 +120,14 @@ class ForwardBackward:
         self._clear_gradients()
         for buffer, before in zip(self._model.buffers(), buffers, strict=True):
             buffer.copy_(before)
-        self._room.release()
-        self._room.forget_peak()
+        self._budget.release()
+        self._budget.forget_peak()
 
-    def learn(self, samples: Sequence[Sample], step: int = 0, version: object = None) -> Learnt:
+    def compute(self, samples: Sequence[Sample], step: int = 0, version: object = None) -> BatchResult:
         self._task.step, self._batches = step, self._batches + 1
         if self._batches % self._task.args.gpu_check_interval == 0:
-            self._room.look()
-            if self._room.allowance > _GROWTH * self._shrunk_under:
+            self._budget.look()
+            if self._budget.allowance > _GROWTH * self._shrunk_under:
                 self._resize(self.size, "has room again")
         waiting, offloads = False, 0
         while True:
@@ -138,29 +138,29 @@ class ForwardBackward:
                     raise
             failed_size = min(self._pass_size, len(samples))
             self._clear_gradients()  # here, once the error has let go of the pass
-            self._room.release()
-            self._room.look()
+            self._budget.release()
+            self._budget.look()
             if failed_size > 1 and not self._task.group_size:
                 self._resize((failed_size + 1) // 2, "is out of memory")
             elif offloads < _MOST_OFFLOADS and self.offload():
                 offloads += 1
-                self._room.release()
+                self._budget.release()
                 if self._pass_size < self.size:
                     self._resize(self.size, "has room again")
             else:
                 self._check_worth_waiting(failed_size, told=waiting)
                 waiting = True
                 if not self.pause(_PAUSE_SECONDS):
-                    return Learnt(0.0, 0, 0.0)
-                self._room.look()
+                    return BatchResult(0.0, 0, 0.0)
+                self._budget.look()
 
-    def _unscaled(self, samples: Sequence[Sample], precision: torch.dtype | None = None) -> Learnt:
+    def _unscaled(self, samples: Sequence[Sample], precision: torch.dtype | None = None) -> BatchResult:
         self._clear_gradients()
         mean, weight = self._passes(samples, precision)
         loss, norm = torch.stack([mean, self._norm()]).tolist()
-        return Learnt(loss, weight, norm)
+        return BatchResult(loss, weight, norm)
 
-    def _scaled(self, samples: Sequence[Sample], scale: LossScale) -> Learnt:
+    def _scaled(self, samples: Sequence[Sample], scale: LossScale) -> BatchResult:
         """In float16, at the highest scale that holds the gradients."""
         values = []
         for _ in range(_MOST_SCALES):
@@ -168,15 +168,15 @@ class ForwardBackward:
             mean, weight = self._passes(samples, scale=scale)
             loss, norm, value = torch.stack([mean, self._norm(), scale.value]).tolist()
             values.append(value)
-            if not scale.settle(loss, norm, value):
+            if not scale.unscale(loss, norm, value):
                 break
-        if (learnt := Learnt(loss, weight, norm / value)).finite:
+        if (result := BatchResult(loss, weight, norm / value)).finite:
             self._overflows = 0
-        elif (learnt := self._unscaled(samples, torch.float32)).finite:
+        elif (result := self._unscaled(samples, torch.float32)).finite:
             self._count_overflow()
         else:  # float16 was not at fault, and a scale takes thousands of batches to climb back
             scale.scaler.update(values[0])
-        return learnt
+        return result
 
     def _count_overflow(self) -> None:
         """Models that were trained in bfloat16 can have activations beyond float16's range, which no scale mends."""
@@ -198,7 +198,7 @@ class ForwardBackward:
         batches = [task.collate(samples[start : start + size]) for start in range(0, len(samples), size)]
         weights = [task.weight(batch) for batch in batches]
         total = sum(weights)
-        with self._room.limited(), compiling.explaining_failures():
+        with self._budget.limited(), compiling.explaining_failures():
             mean = torch.zeros((), device=hardware.device)
             for batch, weight in zip(batches, weights, strict=True):
                 if weight:
@@ -217,15 +217,15 @@ class ForwardBackward:
             parameter.grad = None
 
     def _check_worth_waiting(self, failed_size: int, *, told: bool) -> None:
-        if not self._room.crowded:
+        if not self._budget.crowded:
             least = f"a pass of {failed_size} samples, which cannot be split" if failed_size > 1 else "one sample"
             raise UsageError(f"{self._hardware.device} has too little memory for {least}: {SAVINGS}")
         if not told:
             text = f"Waiting for other programs to leave room on {self._hardware.device}; or {SAVINGS}"
             self._tell("paused", text, warning=True)
-        self._shrunk_under = min(self._shrunk_under, self._room.allowance)
+        self._shrunk_under = min(self._shrunk_under, self._budget.allowance)
 
     def _resize(self, size: int, cause: str) -> None:
-        self._pass_size, self._shrunk_under = size, self._room.allowance if size < self.size else math.inf
+        self._pass_size, self._shrunk_under = size, self._budget.allowance if size < self.size else math.inf
         text = f"{self._hardware.device} {cause}, so a pass now takes {size} of a batch's samples"
         self._tell("batch_resized", text, warning=size < self.size, size=size)

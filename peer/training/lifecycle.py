@@ -7,14 +7,14 @@ from typing import Any
 
 from potluck.peer.config.arguments import AuxiliaryPeerArguments
 from potluck.peer.config.schedule import crosses, usual_eval_steps
+from potluck.peer.devices.hardware import Hardware
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.optim.replica import Replica
 from potluck.peer.optim.session import Session
 from potluck.peer.protocol.divergence import Divergence, is_ruined, is_ruinous, last_proven
 from potluck.peer.protocol.history import History
 from potluck.peer.training.evaluation import evaluate, report
-from potluck.peer.training.exports import Best, Exports
-from potluck.peer.training.hardware import Hardware
+from potluck.peer.training.exporter import Best, Exporter
 from potluck.peer.training.workload import LATEST, Workload
 
 # What measurements that nobody has asked for may cost: so many seconds, and this share of the time.
@@ -27,7 +27,7 @@ class Lifecycle:
         self._workload, self._model, self._hardware, self._runnable = workload, model, hardware, runnable
         self._bootstrap, self._schedule = workload.bootstrap, workload.schedule
         self._events, self._exported, self._evaluated = workload.bootstrap.events, 0, 0
-        self._exports, self._is_founder = Exports(workload), False
+        self._exporter, self._is_founder = Exporter(workload), False
         self._began, self._unasked_seconds = time.monotonic(), 0.0
         self._eval_seconds: float | None = None  # that the last one took
 
@@ -130,12 +130,12 @@ class Lifecycle:
             yield f"The last model is worse than before training: {loss:.4f} against {best.first_loss:.4f}"
 
     def _best(self, step: int, history: History) -> Best | None:
-        return self._exports.best(step, history) if self._runnable and self._workload.measured_on(step) else None
+        return self._exporter.best(step, history) if self._runnable and self._workload.measured_on(step) else None
 
     def _measure(self, step: int) -> float | None:
         if not (self._runnable and self._workload.measured_on(step)):
             return None
-        samples, task, began = self._workload.held_out(step), self._workload.blueprint.task, time.monotonic()
+        samples, task, began = self._workload.held_out(step), self._workload.factory.task, time.monotonic()
         score = evaluate(task, self._runnable(), samples, self._hardware, step)
         self._eval_seconds = time.monotonic() - began
         report(self._events, step, score)
@@ -149,7 +149,7 @@ class Lifecycle:
         """A founder has no `replica` yet at step 0."""
         if math.isfinite(loss) and not (replica and self._is_ruined(replica, step, loss)):
             try:
-                self._exports.offer(model, step, loss, replica.history if replica else None)
+                self._exporter.offer(model, step, loss, replica.history if replica else None)
             except PotluckError as error:
                 self._events.say(f"Step {step} is the best so far, but is not kept: {error}", warning=True)
 
@@ -171,5 +171,5 @@ class Lifecycle:
             replica.trusted = replica.history.id_at(step)
         elif replica.in_doubt and self._bootstrap.folder.model.exists():
             return False
-        self._exports.write_last(self._model, step)
+        self._exporter.write_last(self._model, step)
         return True

@@ -10,7 +10,7 @@ from potluck.peer.training.samples import Samples
 from potluck.peer.training.workload import Workload
 
 
-class Feed:
+class Loader:
     def __init__(self, workload: Workload, optimizer: CollaborativeOptimizer) -> None:
         self._workload, self._optimizer = workload, optimizer
         self._own: tuple[Samples, Iterator[Sample]] | None = None

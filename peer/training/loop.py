@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from potluck.peer.config.arguments import NEVER
+from potluck.peer.devices.hardware import Hardware
 from potluck.peer.errors import UsageError
 from potluck.peer.optim import algorithms
 from potluck.peer.optim.collaborative import CollaborativeOptimizer
@@ -21,10 +22,9 @@ from potluck.peer.telemetry.step_log import StepReport
 from potluck.peer.training import ranks
 from potluck.peer.training.accumulation import passes_for_muon
 from potluck.peer.training.forward_backward import SAVINGS, DeviceGroup, ForwardBackward, prepare
-from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.lifecycle import Lifecycle
-from potluck.peer.training.loader import Feed
-from potluck.peer.training.plan import Plan
+from potluck.peer.training.loader import Loader
+from potluck.peer.training.peer_config import PeerConfig
 from potluck.peer.training.workload import LATEST, Workload
 from potluck.peer.training.xla import XlaDevices
 
@@ -33,74 +33,78 @@ _FEWEST_BATCHES = {"gradients": 4, "local": 60}
 _PROBED_SAMPLES = 256
 
 
-def train(plan: Plan, bootstrap: Bootstrap, place: Place, stop: Stop) -> None:
-    hardware = ranks.hardware_of(plan.trainer_args, place) if place.size > 1 else Hardware(plan.trainer_args)
+def train(peer_config: PeerConfig, bootstrap: Bootstrap, place: Place, stop: Stop) -> None:
+    hardware = (
+        ranks.hardware_of(peer_config.trainer_args, place) if place.size > 1 else Hardware(peer_config.trainer_args)
+    )
     hardware.announce(bootstrap.events)
     try:
-        _train(Workload.prepare(plan, bootstrap), hardware, place, stop)
+        _train(Workload.prepare(peer_config, bootstrap), hardware, place, stop)
     except torch.OutOfMemoryError:
         raise UsageError(f"{hardware.device} has too little memory for this model: {SAVINGS}") from None
 
 
 def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> None:
     args, bootstrap = workload.args, workload.bootstrap
-    model = prepare(workload.take_model(), workload.blueprint.task, hardware)
-    learner = ForwardBackward(workload.blueprint.task, model, hardware, bootstrap.events.emit)
-    crew, batch_size = _crew(workload, model, learner, hardware, place)
+    model = prepare(workload.take_model(), workload.factory.task, hardware)
+    forward_backward = ForwardBackward(workload.factory.task, model, hardware, bootstrap.events.emit)
+    device_group, batch_size = _device_group(workload, model, forward_backward, hardware, place)
     lifecycle = Lifecycle(workload, model, hardware, runnable=lambda: model)
     lifecycle.before_founding()
     optimizer = CollaborativeOptimizer(
         model,
-        algorithms.from_settings(args, model, workload.blueprint.task.learning_rate, bootstrap.run),
+        algorithms.from_settings(args, model, workload.factory.task.learning_rate, bootstrap.run),
         update_args=workload.update_args,
         on_step=Summary(bootstrap.events, workload.schedule.logging_steps).add,
-        frozen=workload.blueprint.frozen_name,
+        frozen=workload.factory.frozen_name,
         bootstrap=bootstrap,
     )
     torch.manual_seed(zlib.crc32(f"{bootstrap.key.peer_id} {optimizer.global_step}".encode()))  # its own dropout
-    feed, session = Feed(workload, optimizer), optimizer.session
-    if crew is learner:
-        learner.pause = functools.partial(_follow_run, session)
-    learner.offload = optimizer.offload
+    loader, session = Loader(workload, optimizer), optimizer.session
+    if device_group is forward_backward:
+        forward_backward.pause = functools.partial(_follow_run, session)
+    forward_backward.offload = optimizer.offload
     session.replica.mode.lane.memory_share = args.gpu_memory_threshold
     try:
         lifecycle.arrive(session)
         while args.do_train and not (optimizer.finished or optimizer.global_step >= args.max_steps or stop.requested):
-            samples = feed.take(batch_size)
-            learnt = crew.learn(samples, optimizer.global_step, _version_of_weights(optimizer))
-            optimizer.step(batch_size=len(samples), weight=learnt.weight, loss=learnt.loss, grad_norm=learnt.grad_norm)
+            samples = loader.take(batch_size)
+            result = device_group.compute(samples, optimizer.global_step, _version_of_weights(optimizer))
+            optimizer.step(batch_size=len(samples), weight=result.weight, loss=result.loss, grad_norm=result.grad_norm)
             lifecycle.after_step(session)
     finally:
         stop.hold_off()
         lifecycle.leave(session)
 
 
-def _crew(
-    workload: Workload, model: Any, learner: ForwardBackward, hardware: Hardware, place: Place
+def _device_group(
+    workload: Workload, model: Any, forward_backward: ForwardBackward, hardware: Hardware, place: Place
 ) -> tuple[DeviceGroup, int]:
     """With the samples in one batch of all its devices."""
     args, events, rules = workload.args, workload.bootstrap.events, workload.bootstrap.collab_args
-    task, asked = workload.blueprint.task, args.gradient_accumulation_steps
+    task, asked = workload.factory.task, args.gradient_accumulation_steps
     passes = 1 if asked == "auto" else asked
-    crew: DeviceGroup = learner
+    device_group: DeviceGroup = forward_backward
     if args.do_train:
         first = workload.samples(LATEST).first(_PROBED_SAMPLES)  # tokenized before there is a swarm to keep waiting
         devices = args.num_tpus or place.size
         most = rules.target_batch_size // (_FEWEST_BATCHES[rules.sync] * rules.min_trainers * devices)
         if args.num_tpus:
-            crew = XlaDevices(task, model)
+            device_group = XlaDevices(task, model)
         elif args.per_device_train_batch_size == "auto" and not task.group_size:
-            learner.find_size(first, max(most // passes, 1), book_count(rules))
-            events.emit("batch_size", f"per_device_train_batch_size is {learner.size} here", size=learner.size)
+            forward_backward.find_size(first, max(most // passes, 1), book_count(rules))
+            events.emit(
+                "batch_size", f"per_device_train_batch_size is {forward_backward.size} here", size=forward_backward.size
+            )
         if asked == "auto" and rules.sync == "local" and args.optim == "muon":
-            wanted = passes_for_muon(task, model, first, learner.size * devices)
-            passes = _accumulation(wanted, max(most // learner.size, 1), events)
+            wanted = passes_for_muon(task, model, first, forward_backward.size * devices)
+            passes = _accumulation(wanted, max(most // forward_backward.size, 1), events)
         if args.torch_compile:
             events.say("Compiling the model")
-            learner.warm_up(first)
+            forward_backward.warm_up(first)
     if place.size > 1:
-        crew = ranks.Ranks(workload.blueprint, workload.corpus(LATEST), model, hardware, learner)
-    return crew, learner.size * passes * crew.devices
+        device_group = ranks.Ranks(workload.factory, workload.corpus(LATEST), model, hardware, forward_backward)
+    return device_group, forward_backward.size * passes * device_group.devices
 
 
 def _accumulation(wanted: int, most: int, events: Events) -> int:

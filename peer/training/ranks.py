@@ -12,19 +12,19 @@ import torch.distributed as dist
 
 from potluck.peer.config.arguments import HFTrainerArguments
 from potluck.peer.data.corpus import Corpus
+from potluck.peer.devices.hardware import Hardware
+from potluck.peer.devices.selection import pick_device
 from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.models.factory import ModelFactory
 from potluck.peer.optim.tensors import shared_tensors, trainable_in
 from potluck.peer.runtime.launcher import Place
 from potluck.peer.tasks.base import Sample
-from potluck.peer.tasks.datasets import shelf_of
+from potluck.peer.tasks.datasets import open_dataset
 from potluck.peer.telemetry.events import logger
-from potluck.peer.training.devices import pick_device
-from potluck.peer.training.forward_backward import ForwardBackward, Learnt, prepare
-from potluck.peer.training.hardware import Hardware
+from potluck.peer.training.forward_backward import BatchResult, ForwardBackward, prepare
 from potluck.peer.training.samples import study
 
-_PATIENCE = datetime.timedelta(days=365)  # the peer may wait for its swarm for any time
+_TIMEOUT = datetime.timedelta(days=365)  # the peer may wait for its swarm for any time
 
 
 def hardware_of(args: HFTrainerArguments, place: Place) -> Hardware:
@@ -40,7 +40,7 @@ class _Group:
     """Objects go by gloo. So do tensors, unless each process has a GPU of its own."""
 
     def __init__(self, args: HFTrainerArguments, hardware: Hardware) -> None:
-        dist.init_process_group("gloo", timeout=_PATIENCE)
+        dist.init_process_group("gloo", timeout=_TIMEOUT)
         own_gpus = hardware.device.type == "cuda" and ":" not in args.device
         self._tensors = dist.new_group(backend="nccl") if own_gpus else None
 
@@ -56,8 +56,8 @@ class _Group:
         return everyone
 
     def compute(
-        self, learner: ForwardBackward, model: Any, samples: Sequence[Sample], step: int, refresh: bool
-    ) -> Learnt:
+        self, forward_backward: ForwardBackward, model: Any, samples: Sequence[Sample], step: int, refresh: bool
+    ) -> BatchResult:
         """Every process calls this at once."""
         trained = trainable_in(model).values()
         if refresh:
@@ -65,13 +65,13 @@ class _Group:
             for work in [dist.broadcast(tensor, 0, self._tensors, async_op=True) for tensor in shared]:
                 work.wait()
         try:
-            own = learner.learn(samples[dist.get_rank() :: dist.get_world_size()], step)
+            own = forward_backward.compute(samples[dist.get_rank() :: dist.get_world_size()], step)
             reports = self.hear_all((own, [parameter.grad is not None for parameter in trained]))
         except PotluckError as error:
             reports = self.hear_all(error)
         if failure := next((report for report in reports if isinstance(report, PotluckError)), None):
             raise failure
-        weight, works = sum(learnt.weight for learnt, _ in reports), []
+        weight, works = sum(result.weight for result, _ in reports), []
         for parameter, *touched in zip(trained, *(touched for _, touched in reports), strict=True):
             if any(touched):
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
@@ -79,25 +79,30 @@ class _Group:
                 works.append(dist.all_reduce(parameter.grad, group=self._tensors, async_op=True))
         for work in works:
             work.wait()
-        return Learnt(sum(learnt.loss * learnt.weight for learnt, _ in reports) / max(weight, 1), weight)
+        return BatchResult(sum(result.loss * result.weight for result, _ in reports) / max(weight, 1), weight)
 
 
 class Ranks:
     def __init__(
-        self, blueprint: ModelFactory, corpus: Corpus | None, model: Any, hardware: Hardware, learner: ForwardBackward
+        self,
+        factory: ModelFactory,
+        corpus: Corpus | None,
+        model: Any,
+        hardware: Hardware,
+        forward_backward: ForwardBackward,
     ) -> None:
-        self._model, self._learner, self._version = model, learner, object()
+        self._model, self._forward_backward, self._version = model, forward_backward, object()
         with _noticing_loss():
-            self._group = _Group(blueprint.args, hardware)
+            self._group = _Group(factory.args, hardware)
             self.devices = dist.get_world_size()
-            self._group.tell((blueprint.packed(per_device_train_batch_size=learner.size), corpus))
+            self._group.tell((factory.packed(per_device_train_batch_size=forward_backward.size), corpus))
             self._group.hear_all(None)  # they have their models
 
-    def learn(self, samples: Sequence[Sample], step: int, version: object) -> Learnt:
+    def compute(self, samples: Sequence[Sample], step: int, version: object) -> BatchResult:
         refresh, self._version = version != self._version, version
         with _noticing_loss():
             self._group.tell((samples, step, refresh))
-            return self._group.compute(self._learner, self._model, samples, step, refresh)
+            return self._group.compute(self._forward_backward, self._model, samples, step, refresh)
 
 
 def _is_loss(error: RuntimeError) -> bool:
@@ -126,17 +131,17 @@ def assist(args: HFTrainerArguments, place: Place) -> None:
 
     try:
         packed, corpus = group.tell()
-        blueprint: ModelFactory = packed.unpacked()
-        if corpus and blueprint.task.reads_whole_corpus:
-            study(blueprint.task, shelf_of(corpus, blueprint.args, blueprint.cache))
-        model = prepare(blueprint.model(), blueprint.task, hardware)
-        learner = ForwardBackward(blueprint.task, model, hardware, tell)
+        factory: ModelFactory = packed.unpacked()
+        if corpus and factory.task.reads_whole_corpus:
+            study(factory.task, open_dataset(corpus, factory.args, factory.cache))
+        model = prepare(factory.model(), factory.task, hardware)
+        forward_backward = ForwardBackward(factory.task, model, hardware, tell)
         torch.manual_seed(int.from_bytes(os.urandom(4)))  # its own dropout
         group.hear_all(None)
         while True:
             samples, step, refresh = group.tell()
             with contextlib.suppress(PotluckError):  # the peer reports it
-                group.compute(learner, model, samples, step, refresh)
+                group.compute(forward_backward, model, samples, step, refresh)
     except RuntimeError as error:
         if not _is_loss(error):
             raise

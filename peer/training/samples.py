@@ -51,16 +51,16 @@ def _in_background(work: Callable[[], T]) -> Future[T]:
     return future
 
 
-def study(task: Task, shelf: DatasetCache) -> Task:
+def study(task: Task, dataset: DatasetCache) -> Task:
     if task.reads_whole_corpus:
-        task.study(shelf.records(held_out=False), shelf.records(held_out=True))
+        task.study(dataset.records(held_out=False), dataset.records(held_out=True))
     return task
 
 
 class Samples:
-    def __init__(self, task: Task, shelf: DatasetCache, seed: object) -> None:
-        self.task, self.shelf, self.order = task, shelf, DataOrder(shelf, seed)
-        task.is_released = bool(shelf.corpus.released_length)
+    def __init__(self, task: Task, dataset: DatasetCache, seed: object) -> None:
+        self.task, self.dataset, self.order = task, dataset, DataOrder(dataset, seed)
+        task.is_released = bool(dataset.corpus.released_length)
         self._parts: dict[int, Future[Tokenized]] = {}
         self._idle_tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
         self._held_out: list[Sample] = []
@@ -68,7 +68,7 @@ class Samples:
 
     @functools.cached_property
     def _studied(self) -> Task:
-        return study(self.task, self.shelf)
+        return study(self.task, self.dataset)
 
     @contextlib.contextmanager
     def _own_task(self) -> Iterator[Task]:
@@ -89,7 +89,7 @@ class Samples:
 
     def _tokenize(self, number: int) -> Tokenized:
         part, seed = self.order.part(number), self.order.seed
-        is_all = part.share == 1 and not self.shelf.shards
+        is_all = part.share == 1 and not self.dataset.shards
         samples = self.made_from(part.records, seed, number)
         self._fruitful, self._tried = self._fruitful or bool(samples), self._tried + len(part.records)
         if not samples and (is_all or (not self._fruitful and self._tried >= self._enough_tries)):
@@ -102,7 +102,7 @@ class Samples:
 
     @property
     def _enough_tries(self) -> int:
-        return min(_FEWEST_IN_A_PART, 2 * self.shelf.first.contents.counts[False])
+        return min(_FEWEST_IN_A_PART, 2 * self.dataset.first.contents.counts[False])
 
     @property
     def why_barren(self) -> str:
@@ -110,7 +110,7 @@ class Samples:
 
     def nothing_in(self, count: int, which: str = "") -> UsageError:
         return UsageError(
-            f"dataset: none of {count} {which}records in {self.shelf.corpus} gives a sample with anything to score: "
+            f"dataset: none of {count} {which}records in {self.dataset.corpus} gives a sample with anything to score: "
             f"{self.why_barren}"
         )
 
@@ -120,10 +120,10 @@ class Samples:
             future = Future()
             future.set_result(self._tokenize(number))
         self._parts[number], part = future, future.result()  # the latest used come last
-        for ahead in range(part.next, part.next + (min(workers, 1) if self.shelf.shards else workers)):
+        for ahead in range(part.next, part.next + (min(workers, 1) if self.dataset.shards else workers)):
             if ahead not in self._parts:
                 self._parts[ahead] = _in_background(lambda ahead=ahead: self._tokenize(ahead))  # type: ignore[misc]
-                if self.shelf.shards:
+                if self.dataset.shards:
                     _in_background(lambda: self.order.fetch_ahead(number))
         for old in list(self._parts)[: -_PARTS_KEPT - 2 * workers]:
             del self._parts[old]
@@ -146,11 +146,11 @@ class Samples:
 
     @functools.cached_property
     def _count(self) -> int:
-        parts = [self.order.part(n) for n in range(min(self.order.parts_in(self.shelf.first), _PARTS_COUNTED))]
+        parts = [self.order.part(n) for n in range(min(self.order.parts_in(self.dataset.first), _PARTS_COUNTED))]
         counted = sum(len(self.made_from(part.records, self.order.seed, n)) for n, part in enumerate(parts))
         if not counted:
             raise self.nothing_in(sum(len(part.records) for part in parts))
-        return round(counted / sum(part.share for part in parts) * self.shelf.segments_in_all())
+        return round(counted / sum(part.share for part in parts) * self.dataset.segments_in_all())
 
     def drawn(self, *, held_out: bool = False) -> list[Record]:
         """A few records, at random."""

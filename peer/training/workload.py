@@ -18,75 +18,75 @@ from potluck.peer.models.factory import ModelFactory
 from potluck.peer.protocol.manifest import OWN_DATA, Run
 from potluck.peer.runtime.bootstrap import Bootstrap
 from potluck.peer.tasks.base import Finding, Sample
-from potluck.peer.tasks.datasets import evaluation_shelf, shelf_of, surveyed
+from potluck.peer.tasks.datasets import evaluation_dataset, open_dataset, surveyed
 from potluck.peer.tasks.registry import find_task
 from potluck.peer.telemetry.events import Events
 from potluck.peer.training import defaults
-from potluck.peer.training.founding import Founding
-from potluck.peer.training.plan import Plan
-from potluck.peer.training.review import losses, review
+from potluck.peer.training.data_checks import review, unused_data
+from potluck.peer.training.new_run import NewRun
+from potluck.peer.training.peer_config import PeerConfig
 from potluck.peer.training.samples import Samples
 
 LATEST = MAX_COUNT  # the step whose data is got ready before joining: what an amendment has replaced may be gone
 
 
 class Workload:
-    def __init__(self, blueprint: ModelFactory, own: Corpus | None, bootstrap: Bootstrap) -> None:
-        self.blueprint, self.own_corpus, self.bootstrap = blueprint, own, bootstrap
+    def __init__(self, factory: ModelFactory, own: Corpus | None, bootstrap: Bootstrap) -> None:
+        self.factory, self.own_corpus, self.bootstrap = factory, own, bootstrap
         self.founding_model: Any = None
-        self._own_shelf: DatasetCache | None = None
+        self._own_dataset: DatasetCache | None = None
         self._evaluation: Samples | None = None
         self._current: tuple[sharing.Described, Samples, bool] | None = None
 
     @classmethod
-    def prepare(cls, plan: Plan, bootstrap: Bootstrap) -> Self:
+    def prepare(cls, peer_config: PeerConfig, bootstrap: Bootstrap) -> Self:
         loading.quiet_transformers()
-        run = bootstrap.connect(plan.trainer_args.stated().get("total_steps"))
-        return cls._of_run(run, plan, bootstrap) if run else cls._for_founding(plan, bootstrap)
+        run = bootstrap.connect(peer_config.trainer_args.stated().get("total_steps"))
+        return cls._of_run(run, peer_config, bootstrap) if run else cls._for_founding(peer_config, bootstrap)
 
     @classmethod
-    def _for_founding(cls, plan: Plan, bootstrap: Bootstrap) -> Self:
-        args, folder = plan.trainer_args, bootstrap.folder
-        assert plan.corpus is not None
+    def _for_founding(cls, peer_config: PeerConfig, bootstrap: Bootstrap) -> Self:
+        args, folder = peer_config.trainer_args, bootstrap.folder
+        assert peer_config.corpus is not None
         found = find_task(args)
-        founding = Founding(args, plan.sources, plan.corpus, folder.run_files, folder.cache)
-        _tell(founding.findings, bootstrap.events)
-        described, _ = sharing.describe(founding.shelf, args.share_data, 0, folder.run_files)
-        derived = founding.derived(plan.collab_args)
-        rules = bootstrap.collab_args = plan.collab_args.pick(plan.collab_args.stated() | derived)
-        args = founding.blueprint.args.changed(**derived)
-        schedule = Schedule.of(args, run_length(args, rules.target_batch_size, founding.samples.count))
+        new_run = NewRun(args, peer_config.sources, peer_config.corpus, folder.run_files, folder.cache)
+        _tell(new_run.findings, bootstrap.events)
+        described, _ = sharing.describe(new_run.dataset, args.share_data, 0, folder.run_files)
+        derived = new_run.derived(peer_config.collab_args)
+        rules = bootstrap.collab_args = peer_config.collab_args.pick(peer_config.collab_args.stated() | derived)
+        args = new_run.factory.args.changed(**derived)
+        schedule = Schedule.of(args, run_length(args, rules.target_batch_size, new_run.samples.count))
         args = args.changed(total_steps=schedule.total_steps, warmup_steps=schedule.warmup_steps)
-        model = ModelFactory(args, folder.run_files, folder.cache).found(plan.sources)
+        model = ModelFactory(args, folder.run_files, folder.cache).found(peer_config.sources)
         derived |= defaults.learning_rate(args, model)
         args = args.changed(**derived)
         if derived:
             text = ", ".join(f"{name} {value}" for name, value in derived.items())
             bootstrap.events.emit("defaults", f"Chosen for this model and data: {text}", **derived)
 
-        self = cls(ModelFactory(args, folder.run_files, folder.cache), plan.corpus, bootstrap)
-        self.founding_model, self._own_shelf = model, founding.shelf
-        samples = Samples(self.blueprint.task, founding.shelf, args.seed)
+        self = cls(ModelFactory(args, folder.run_files, folder.cache), peer_config.corpus, bootstrap)
+        self.founding_model, self._own_dataset = model, new_run.dataset
+        samples = Samples(self.factory.task, new_run.dataset, args.seed)
         self._current = (sharing.Described.within(described), samples, True)
         bootstrap.extra_files = sorted(path.name for path in folder.run_files.iterdir() if path.is_file())
         bootstrap.extra_settings = {
             **args.shared(),
             **described,
-            "model_name_or_path": Path(plan.sources.weights).name if plan.sources.weights else None,
-            "base_repo": self.blueprint.frozen.repo if self.blueprint.frozen else None,
-            "eval_digest": founding.evaluation.digest if founding.evaluation else None,
-            "default_warmup": "warmup_steps" not in plan.trainer_args.stated(),
-            "warmup_ratio": ratio if isinstance(ratio := plan.trainer_args.warmup_steps, float) else None,
+            "model_name_or_path": Path(peer_config.sources.weights).name if peer_config.sources.weights else None,
+            "base_repo": self.factory.frozen.repo if self.factory.frozen else None,
+            "eval_digest": new_run.evaluation.digest if new_run.evaluation else None,
+            "default_warmup": "warmup_steps" not in peer_config.trainer_args.stated(),
+            "warmup_ratio": ratio if isinstance(ratio := peer_config.trainer_args.warmup_steps, float) else None,
             "task_digest": found.digest,
             "task_installed": found.installed,
         }
         return self
 
     @classmethod
-    def _of_run(cls, run: Run, plan: Plan, bootstrap: Bootstrap) -> Self:
+    def _of_run(cls, run: Run, peer_config: PeerConfig, bootstrap: Bootstrap) -> Self:
         if "task" not in run.manifest.settings:
             raise UsageError("this run was founded by a script with its own model and loop: join it with that script")
-        args, folder = plan.trainer_args, bootstrap.folder
+        args, folder = peer_config.trainer_args, bootstrap.folder
         if isinstance(args.warmup_steps, float):
             args = args.changed(warmup_steps=in_steps(args.warmup_steps, _founding_length(run)))
         for name in LENGTHS[1:]:
@@ -99,14 +99,16 @@ class Workload:
         if found.digest != run.manifest.settings.get("task_digest"):
             raise UsageError(f"the code of the task {found.kind.name} differs from its founder's: get the same version")
         args = run.complete(found.kind.arguments.pick(args.stated()))
-        self = cls(ModelFactory(args, folder.run_files, folder.cache), plan.corpus, bootstrap)
-        _check_sources(plan, run, self.blueprint)
-        if plan.corpus and not any(self._has_had(stage, plan.corpus) for stage in run.stages if "dataset" in stage):
+        self = cls(ModelFactory(args, folder.run_files, folder.cache), peer_config.corpus, bootstrap)
+        _check_sources(peer_config, run, self.factory)
+        if peer_config.corpus and not any(
+            self._has_had(stage, peer_config.corpus) for stage in run.stages if "dataset" in stage
+        ):
             raise UsageError(
                 f"dataset: this is not the run's data, which is {run.manifest.settings['dataset']} and stays as it "
                 "was then. Leave dataset out; the founder can change it with potluck amend"
             )
-        named = evaluation_shelf(plan.trainer_args, args, folder.cache)
+        named = evaluation_dataset(peer_config.trainer_args, args, folder.cache)
         if named and named.digest != run.manifest.settings.get("eval_digest"):
             raise UsageError(
                 "eval_dataset: this is not what the run is measured on, which its founder chose and which stays as "
@@ -116,7 +118,7 @@ class Workload:
 
     @property
     def args(self) -> HFTrainerArguments:
-        return self.blueprint.args
+        return self.factory.args
 
     @property
     def update_args(self) -> UpdateArguments:
@@ -129,14 +131,14 @@ class Workload:
 
     def take_model(self) -> Any:
         model, self.founding_model = self.founding_model, None
-        return self.blueprint.model() if model is None else model
+        return self.factory.model() if model is None else model
 
-    def _shelf_of_own(self, described: sharing.Described) -> DatasetCache:
+    def _dataset_of_own(self, described: sharing.Described) -> DatasetCache:
         assert self.own_corpus is not None
         corpus = self._as_read(self.own_corpus, described)
-        if not self._own_shelf or self._own_shelf.corpus.released_length != corpus.released_length:
-            self._own_shelf = shelf_of(corpus, self.args, self.blueprint.cache)
-        return self._own_shelf
+        if not self._own_dataset or self._own_dataset.corpus.released_length != corpus.released_length:
+            self._own_dataset = open_dataset(corpus, self.args, self.factory.cache)
+        return self._own_dataset
 
     @property
     def _file_names(self) -> list[str]:
@@ -144,14 +146,14 @@ class Workload:
         return list(run.manifest.files) if run else self.bootstrap.extra_files
 
     def _as_read(self, corpus: Corpus, described: sharing.Described) -> Corpus:
-        return described.as_read(corpus, self._file_names, self.blueprint.run_files, self.args.seq_length)
+        return described.as_read(corpus, self._file_names, self.factory.run_files, self.args.seq_length)
 
     def _has_had(self, stage: dict[str, Any], own: Corpus) -> bool:
         described = sharing.Described.within(stage)
         if described.dataset == OWN_DATA:
             return True
         if own.kind == "files" or not (described.hub_revision or described.dataset in own.sources):
-            return own.kind != "hub" and self._shelf_of_own(described).digest == described.data_digest
+            return own.kind != "hub" and self._dataset_of_own(described).digest == described.data_digest
         theirs = {"columns": described.data_columns}
         if own.hub:
             theirs |= {"dataset_config_name": described.hub_config, "dataset_split": described.hub_split}  # type: ignore[dict-item]
@@ -168,7 +170,7 @@ class Workload:
     def corpus(self, step: int) -> Corpus | None:
         """None if each member brings its own data, and this one has not."""
         described = self._described(step)
-        corpus = described.corpus(self._file_names, self.blueprint.run_files, self.own_corpus)
+        corpus = described.corpus(self._file_names, self.factory.run_files, self.own_corpus)
         return corpus and self._as_read(corpus, described)
 
     def samples(self, step: int) -> Samples:
@@ -177,13 +179,13 @@ class Workload:
 
     def measured_on(self, step: int) -> Corpus | None:
         """The corpus whose held-out records measure `step`, if this peer has it."""
-        return sharing.evaluation_in(self._file_names, self.blueprint.run_files) or self.corpus(step)
+        return sharing.evaluation_in(self._file_names, self.factory.run_files) or self.corpus(step)
 
     def held_out(self, step: int) -> list[Sample]:
-        if not (corpus := sharing.evaluation_in(self._file_names, self.blueprint.run_files)):
+        if not (corpus := sharing.evaluation_in(self._file_names, self.factory.run_files)):
             return self.samples(step).held_out()
         if not self._evaluation:
-            self._evaluation = Samples(self.blueprint.task, shelf_of(corpus, self.args, self.blueprint.cache), 0)
+            self._evaluation = Samples(self.factory.task, open_dataset(corpus, self.args, self.factory.cache), 0)
         return self._evaluation.held_out()
 
     def shares_order(self, step: int) -> bool:
@@ -196,21 +198,21 @@ class Workload:
             return self._current
         if (corpus := self.corpus(step)) is None:
             raise UsageError("each member of this run brings its own data: name yours with --dataset")
-        shelf = self._shelf_of_own(described) if described.dataset == OWN_DATA else self._own_shelf
-        if not shelf or (described.dataset != OWN_DATA and shelf.digest != described.data_digest):
-            shelf = shelf_of(corpus, self.args, self.blueprint.cache)
-        surveyed(self.args, shelf)
-        same = shelf.digest == described.data_digest
-        if not same and self.blueprint.task.reads_whole_corpus:
+        dataset = self._dataset_of_own(described) if described.dataset == OWN_DATA else self._own_dataset
+        if not dataset or (described.dataset != OWN_DATA and dataset.digest != described.data_digest):
+            dataset = open_dataset(corpus, self.args, self.factory.cache)
+        surveyed(self.args, dataset)
+        same = dataset.digest == described.data_digest
+        if not same and self.factory.task.reads_whole_corpus:
             raise UsageError(
                 f"dataset: {self.args.task} needs the same data at every peer, and {corpus} is not the run's"
             )
-        samples = Samples(self.blueprint.task, shelf, self.args.seed if same else secrets.randbits(64))
+        samples = Samples(self.factory.task, dataset, self.args.seed if same else secrets.randbits(64))
         if not same and corpus.kind in ("hub", "shared"):
             text = f"This peer reads {corpus} otherwise than the founder, so it may repeat others' samples"
             self.bootstrap.events.say(f"{text}: install the versions that the founder has", warning=True)
         # The run's own data has been reviewed by its founder.
-        _tell(losses(samples) if same else review(samples), self.bootstrap.events)
+        _tell(unused_data(samples) if same else review(samples), self.bootstrap.events)
         self._current = (described, samples, same)
         return self._current
 
@@ -231,14 +233,14 @@ def _founding_length(run: Run) -> int | None:
     return UpdateArguments().within(run.manifest.settings).total_steps
 
 
-def _check_sources(plan: Plan, run: Run, blueprint: ModelFactory) -> None:
+def _check_sources(peer_config: PeerConfig, run: Run, factory: ModelFactory) -> None:
     """Paths differ between machines, so what they hold is compared instead."""
-    sources, pretrained, task = plan.sources, run.manifest.settings.get("model_name_or_path"), blueprint.task
-    if sources.weights and Path(sources.weights).name != pretrained and not blueprint.frozen:
+    sources, pretrained, task = peer_config.sources, run.manifest.settings.get("model_name_or_path"), factory.task
+    if sources.weights and Path(sources.weights).name != pretrained and not factory.frozen:
         raise contradiction("model_name_or_path", sources.weights, pretrained or "not set")
     if sources.config and not sources.weights:
         mine = loading.config_settings(loading.config_for(task, sources.config))
-        runs = loading.config_settings(blueprint.config())
+        runs = loading.config_settings(factory.config())
         for key in sorted(mine.keys() & runs.keys(), key=lambda key: key != "model_type"):
             if mine[key] != runs[key]:
                 raise contradiction(f"model_config_path: {key}", mine[key], runs[key])

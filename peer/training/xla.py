@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from potluck.peer.devices.hardware import Hardware
 from potluck.peer.errors import UsageError
 from potluck.peer.optim.tensors import trainable_in
 from potluck.peer.tasks.base import Sample, Task
-from potluck.peer.training.balancing import training_loss
-from potluck.peer.training.forward_backward import Learnt
-from potluck.peer.training.hardware import Hardware
+from potluck.peer.training.forward_backward import BatchResult
+from potluck.peer.training.router_loss import training_loss
 
 
 def _copy_on(device: torch.device, model: nn.Module) -> nn.Module:
@@ -38,7 +38,7 @@ class XlaDevices:
         self._task.args = args.changed(pad_to_multiple_of=args.seq_length)  # XLA compiles anew for each shape
         self._copies = [(Hardware(args, device), _copy_on(device, model)) for device in devices[: args.num_tpus]]
 
-    def learn(self, samples: Sequence[Sample], step: int, version: object) -> Learnt:
+    def compute(self, samples: Sequence[Sample], step: int, version: object) -> BatchResult:
         task, size, self._task.step = self._task, self._size, step
         if version != self._version:
             self._version = version
@@ -57,7 +57,7 @@ class XlaDevices:
                 with self._xla.device(hardware.device.index):
                     self._xla.sync()  # starts the work, and returns
         self._collect()
-        return Learnt(sum(float(loss) for loss in losses), sum(weights))
+        return BatchResult(sum(float(loss) for loss in losses), sum(weights))
 
     @torch.no_grad()
     def _refresh(self) -> None:

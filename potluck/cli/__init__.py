@@ -140,7 +140,7 @@ COMMANDS = {
 
 def _installed_groups() -> dict[str, CommandGroup]:
     groups = {}
-    hub_kernels.settle(allowed=False)  # another package's may import transformers
+    hub_kernels.configure(allowed=False)  # another package's may import transformers
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         with reading(f"the command {entry.name}"):
             groups[entry.name] = entry.load()
@@ -166,9 +166,9 @@ def _stated(command: Command, parser: Parser, argv: Sequence[str]) -> dict[str, 
     return values
 
 
-def _settle_libraries(command: Command, values: dict[str, Any]) -> None:
+def _configure_libraries(command: Command, values: dict[str, Any]) -> None:
     """They read these choices when they are imported."""
-    hub_kernels.settle(allowed=command is COMMANDS["peer"] and values.get("use_kernels", False))
+    hub_kernels.configure(allowed=command is COMMANDS["peer"] and values.get("use_kernels", False))
     if values.get("cache_dir") and PARENT_VARIABLE not in os.environ:  # `potluck local` always names one to its peers
         root = Path(values.get("output_dir", ALL_SETTINGS["output_dir"].default)).expanduser().resolve()
         os.environ["HF_HUB_CACHE"] = str(root / Path(values["cache_dir"]).expanduser())
@@ -184,7 +184,7 @@ def _parser_for_task(name: str, argv: Sequence[str]) -> Parser:
         with contextlib.suppress(UsageError):  # it may be the second value of a flag that is not known yet
             config = find_config(operand)
     skimmed = skimmer.stated(argv, config)
-    _settle_libraries(command, skimmed)  # loading the task imports transformers
+    _configure_libraries(command, skimmed)  # loading the task imports transformers
     task = arguments_class(skimmed, must_exist=True)
     own = {field.name for field in task.own() if command.flags >= roles.TASK_FLAGS} - ALL_SETTINGS.keys()
     return Parser(name, command.summary, command.operand, command.groups, command.flags | own, task)
@@ -236,7 +236,7 @@ def _run(argv: Sequence[str]) -> int:
     stop = Stop()
     try:
         command, values = read_command(argv)
-        _settle_libraries(command, values)
+        _configure_libraries(command, values)
         _log_to_console()
         command.run(values, stop)
     except KeyboardInterrupt:

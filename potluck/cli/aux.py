@@ -6,7 +6,7 @@ from potluck.peer.config.arguments import AuxiliaryPeerArguments
 from potluck.peer.runtime.bootstrap import Bootstrap
 from potluck.peer.runtime.signals import Stop
 from potluck.peer.startup import slow_imports
-from potluck.peer.training.plan import Plan
+from potluck.peer.training.peer_config import PeerConfig
 
 
 def aux(values: dict[str, Any], stop: Stop) -> None:
@@ -21,11 +21,11 @@ def aux(values: dict[str, Any], stop: Stop) -> None:
 
         preflight = Preflight(args)
         preflight.restore_if_lost()
-    plan = Plan.of(values, AuxiliaryPeerArguments)
+    peer_config = PeerConfig.of(values, AuxiliaryPeerArguments)
     if preflight:
         preflight.check_writable()
-    with Bootstrap(args, plan.collab_args, trains=False) as bootstrap:
+    with Bootstrap(args, peer_config.collab_args, trains=False) as bootstrap:
         with slow_imports():
             from potluck.aux.main import serve
 
-        serve(plan, args, bootstrap, stop, preflight.check_same_run if preflight else None)
+        serve(peer_config, args, bootstrap, stop, preflight.check_same_run if preflight else None)

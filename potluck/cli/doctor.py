@@ -85,7 +85,7 @@ def _device(args: HFTrainerArguments) -> Iterator[Finding]:
     with slow_imports():
         import torch
 
-        from potluck.peer.training.hardware import Hardware
+        from potluck.peer.devices.hardware import Hardware
 
     try:
         hardware = Hardware(args)
@@ -113,7 +113,7 @@ def _own_files(args: HFTrainerArguments) -> Iterator[Finding]:
 def _data(corpus: Corpus, args: HFTrainerArguments) -> Finding:
     """A run's line does not name its task, so without --task any built-in one will do."""
     with slow_imports():
-        from potluck.peer.tasks.datasets import shelf_of
+        from potluck.peer.tasks.datasets import open_dataset
         from potluck.peer.tasks.registry import BUILT_IN
 
     stated, failures = "task" in args.stated(), []
@@ -122,7 +122,7 @@ def _data(corpus: Corpus, args: HFTrainerArguments) -> Finding:
     for task in [args.task] if stated else reversed(BUILT_IN):  # the default last
         try:
             with tempfile.TemporaryDirectory() as cache:
-                contents = shelf_of(corpus, args.changed(task=task), Path(cache)).first.contents
+                contents = open_dataset(corpus, args.changed(task=task), Path(cache)).first.contents
         except UsageError as error:
             failures.append(error)
             continue

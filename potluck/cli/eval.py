@@ -18,8 +18,8 @@ def evaluate(values: dict[str, Any]) -> None:
     # A mistake is told before the slow imports.
     export_metadata.corpus_of(folder, export_metadata.settings_of(folder, values))
     with slow_imports():
-        from potluck.peer.training.exported import Exported
-        from potluck.peer.training.review import review_held_out
+        from potluck.peer.training.data_checks import review_held_out
+        from potluck.peer.training.exported_model import Exported
         from potluck.peer.training.samples import HeldOut
 
     with Exported(folder, values) as exported:
@@ -30,4 +30,4 @@ def evaluate(values: dict[str, Any]) -> None:
             return print(score)
         some = f"{exported.task.args.max_eval_samples:,} samples" if samples.records is None else ""
         measured = some or ("the one record" if samples.records == 1 else f"all {samples.records:,} records")
-        print(printable(f"{str(score).removeprefix('held-out ')} of {measured} in {exported.shelf.corpus}"))
+        print(printable(f"{str(score).removeprefix('held-out ')} of {measured} in {exported.dataset.corpus}"))

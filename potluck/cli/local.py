@@ -22,7 +22,7 @@ from potluck.peer.runtime.signals import PARENT_VARIABLE, Stop
 from potluck.peer.startup import slow_imports
 from potluck.peer.tasks.settings import arguments_class
 from potluck.peer.telemetry.events import printable
-from potluck.peer.training.plan import Plan
+from potluck.peer.training.peer_config import PeerConfig
 
 _LEAVING_SECONDS = 60  # for a peer to end in, or to write more of its backup and its model
 _MOST_EXTENSIONS, _LEAST_WRITTEN = 60, 2**20
@@ -100,10 +100,10 @@ def run_swarm(values: dict[str, Any], stop: Stop) -> None:
     own = {field.name for field in arguments_class(values).own()}
     aux_values = {key: value for key, value in values.items() if key in (AUX_FLAGS | own) - {"client_mode"}}
     aux_values["output_dir"] = str(root / "aux")
-    plan = Plan.of(aux_values, AuxiliaryPeerArguments)
-    if not plan.collab_args.min_trainers <= count < plan.collab_args.target_group_size:
+    peer_config = PeerConfig.of(aux_values, AuxiliaryPeerArguments)
+    if not peer_config.collab_args.min_trainers <= count < peer_config.collab_args.target_group_size:
         raise UsageError(f"peers is {count}, but must be at least min_trainers and below target_group_size")
-    folder = Folder(plan.peer_args)
+    folder = Folder(peer_config.peer_args)
     threads = max(1, (os.cpu_count() or 1) // count)
     env = {"OMP_NUM_THREADS": str(threads), **os.environ, PARENT_VARIABLE: str(os.getpid())}
     ended: queue.Queue[_Child] = queue.Queue()
@@ -195,7 +195,7 @@ def _stop_after_upload(aux: _Child, stop: Stop) -> None:
 
 def _print_results(folder: Folder, values: dict[str, Any]) -> None:
     with slow_imports():
-        from potluck.peer.training.exported import Exported
+        from potluck.peer.training.exported_model import Exported
 
     own = {name: values[name] for name in values.keys() & {"task_file", "device", *PRECISION_FLAGS}}
     with Exported(folder.model, own, folder.cache) as exported:

@@ -16,7 +16,7 @@ def merge(values: dict[str, Any]) -> None:
     if target.exists():
         raise UsageError(f"{target} exists, and would be overwritten: move it away")
     with slow_imports():
-        from potluck.peer.models import reopening
+        from potluck.peer.models import from_export
 
-    reopening.merge(folder, args, target)
+    from_export.merge(folder, args, target)
     print(f"The merged model is in {target}")

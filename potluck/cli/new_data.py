@@ -25,9 +25,9 @@ def new_data(corpus: Corpus, args: HFTrainerArguments, admin: Admin, folder: Pat
         raise UsageError(f"dataset: {corpus} is private or gated, and running peers would not use their tokens for it")
     with slow_imports():
         from potluck.peer.models.factory import ModelFactory
-        from potluck.peer.tasks.datasets import shelf_of, surveyed
+        from potluck.peer.tasks.datasets import open_dataset, surveyed
         from potluck.peer.tasks.registry import find_task
-        from potluck.peer.training.review import review
+        from potluck.peer.training.data_checks import review
         from potluck.peer.training.samples import Samples
 
     own = {"task": manifest.settings["task"], "task_file": args.task_file, "dataloader_num_workers": 0}
@@ -36,11 +36,11 @@ def new_data(corpus: Corpus, args: HFTrainerArguments, admin: Admin, folder: Pat
         raise UsageError(f"dataset: what {runs.task} teaches rests on all its data, so new data needs a new run")
     if evaluation := sharing.evaluation_in(manifest.files, admin.folder.run_files):
         corpus = replace(corpus, evaluation=evaluation.sources)
-    shelf = shelf_of(corpus, runs, folder)
-    samples = Samples(ModelFactory(surveyed(runs, shelf), admin.folder.run_files, folder).task, shelf, runs.seed)
+    dataset = open_dataset(corpus, runs, folder)
+    samples = Samples(ModelFactory(surveyed(runs, dataset), admin.folder.run_files, folder).task, dataset, runs.seed)
     for finding in review(samples):
         print(printable(finding.text))
     samples.first(1)  # a fault in this, or in the held-out samples, would end every peer
     if not evaluation:
         samples.held_out()
-    return sharing.describe(shelf, args.share_data, manifest.revision + 1, folder)
+    return sharing.describe(dataset, args.share_data, manifest.revision + 1, folder)

@@ -8,7 +8,7 @@ from potluck.peer.runtime.bootstrap import Bootstrap
 from potluck.peer.runtime.launcher import Place
 from potluck.peer.runtime.signals import Stop
 from potluck.peer.startup import slow_imports
-from potluck.peer.training.plan import Plan
+from potluck.peer.training.peer_config import PeerConfig
 
 
 def peer(values: dict[str, Any], stop: Stop) -> None:
@@ -20,9 +20,9 @@ def peer(values: dict[str, Any], stop: Stop) -> None:
             from potluck.peer.training.ranks import assist
 
         return assist(args, place)
-    plan = Plan.of(values, TrainingPeerArguments)
-    with Bootstrap(plan.peer_args, plan.collab_args, trains=args.do_train) as bootstrap:
+    peer_config = PeerConfig.of(values, TrainingPeerArguments)
+    with Bootstrap(peer_config.peer_args, peer_config.collab_args, trains=args.do_train) as bootstrap:
         with slow_imports():
             from potluck.peer.training.loop import train
 
-        train(plan, bootstrap, place, stop)
+        train(peer_config, bootstrap, place, stop)

@@ -6,7 +6,6 @@ from typing import Any
 
 from potluck.cli.forecast import Forecast, Swarm
 from potluck.cli.preview import Preview
-from potluck.cli.tables import table
 from potluck.peer.config.arguments import (
     AuxiliaryPeerArguments,
     CollaborativeArguments,
@@ -16,6 +15,7 @@ from potluck.peer.config.arguments import (
 )
 from potluck.peer.config.schedule import Schedule, backup_steps, run_length
 from potluck.peer.errors import UsageError
+from potluck.peer.telemetry.tables import table
 
 _Forecasts = dict[bool, list[tuple[CollaborativeArguments, Forecast]]]  # by whether an auxiliary peer assists
 _USUAL_MODES = (("gradients", "fp16", False), ("gradients", "int8", True), ("local", "sparse", True))

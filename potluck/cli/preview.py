@@ -15,7 +15,7 @@ from potluck.peer.tasks.settings import trainer_arguments
 from potluck.peer.telemetry.events import printable
 
 if TYPE_CHECKING:
-    from potluck.peer.training.founding import Founding
+    from potluck.peer.training.new_run import NewRun
 
 _BATCHES, _MOST_SHOWN = 2, 4
 
@@ -36,17 +36,17 @@ class Preview:
         return Sources.of(self._args, BasePeerArguments.pick(self._values | more), founding=True)
 
     @functools.cached_property
-    def _founding(self) -> "Founding":
+    def _new_run(self) -> "NewRun":
         if not (corpus := Corpus.named_by(self._args)):
             raise UsageError("dataset is not set, and epochs and batches are made of it")
         sources = self._sources()
         with slow_imports():
-            from potluck.peer.training.founding import Founding
+            from potluck.peer.training.new_run import NewRun
 
-        return Founding(self._args, sources, corpus, self._cache / "run-files", self._cache)
+        return NewRun(self._args, sources, corpus, self._cache / "run-files", self._cache)
 
     def count(self) -> int:
-        return self._founding.samples.count()
+        return self._new_run.samples.count()
 
     def derived(self, rules: CollaborativeArguments) -> dict[str, Any]:
         """What a founder with pretrained weights would choose for its batch and length."""
@@ -55,7 +55,7 @@ class Preview:
             lengths and "target_batch_size" in self._values
         ):
             return {}
-        return self._founding.derived(rules)
+        return self._new_run.derived(rules)
 
     def model_size(self) -> tuple[int, int]:
         """The trainable parameters, and the bytes of the frozen ones."""
@@ -63,9 +63,9 @@ class Preview:
         with slow_imports():
             import torch
 
+            from potluck.peer.devices.precision import frozen_precision
             from potluck.peer.models import loading, task_modules
             from potluck.peer.tasks.registry import find_task
-            from potluck.peer.training.precision import frozen_precision
 
         loading.quiet_transformers()
         task = find_task(self._args).kind(self._args, tokenizer=None)
@@ -79,10 +79,10 @@ class Preview:
         return trained, frozen * frozen_precision(self._args).itemsize
 
     def print_batches(self, size: int | str) -> None:
-        samples = self._founding.samples
+        samples = self._new_run.samples
         task = samples.task
         size = task.group_size or (size if isinstance(size, int) else _MOST_SHOWN)
-        print("", *(printable(finding.text) for finding in self._founding.findings), sep="\n")
+        print("", *(printable(finding.text) for finding in self._new_run.findings), sep="\n")
         first = samples.first(_BATCHES * size)
         for number in range(_BATCHES):
             batch = task.collate(first[number * size : (number + 1) * size])

@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 
 from potluck.aux import metrics_store
-from potluck.cli.tables import table
 from potluck.peer.admin.client import answer, errand, known_peers
 from potluck.peer.auth.keyring import Keyring, stated_invite
 from potluck.peer.checkpoint.folder import Folder
@@ -18,6 +17,7 @@ from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.summary import PeerSummary, Summary, leaderboard
 from potluck.peer.telemetry.events import printable
 from potluck.peer.telemetry.step_log import duration
+from potluck.peer.telemetry.tables import table
 
 
 def status(values: dict[str, Any]) -> None:

@@ -55,7 +55,7 @@ def index(args: IndexArguments) -> None:
     path = unused_path("docid_file_name", args.docid_file_name)
     exported, task = _opened(args)
     with exported:
-        task.study(exported.shelf.records(held_out=False), exported.shelf.records(held_out=True))
+        task.study(exported.dataset.records(held_out=False), exported.dataset.records(held_out=True))
         built = task.index(exported.model)
     entries = [
         _Entry(docid, task.spelt(built.identifiers[n]), [] if built.weights is None else built.weights[n].tolist())
@@ -94,7 +94,7 @@ def evaluate(args: EvaluateArguments) -> None:
     with exported:
         exported.held_out  # noqa: B018 - reads the collection, and refuses one with nothing held out
         collection, built = task.collection, task.index(exported.model)
-        texts = {row["docid"]: row["text"] for row in exported.shelf.records(held_out=False) if "text" in row}
+        texts = {row["docid"]: row["text"] for row in exported.dataset.records(held_out=False) if "text" in row}
         queries = [query for query in collection.queries if query.held_out]
         asked = [query.text for query in queries]
         methods = {

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.swarm
 TASK = """
 import sys
 from potluck.peer.checkpoint import backups
-from potluck.peer.training import exports
+from potluck.peer.training import exporter
 from potluck.tasks import CausalLM
 
 def crash(*_):
@@ -26,7 +26,7 @@ if sys.argv[1] == "{role}":
 class Crashing(CausalLM):
     name = "crashing"
 """
-VICTIMS = {"backup": "backups.rotating", "export": "exports.Exports.write_last"}
+VICTIMS = {"backup": "backups.rotating", "export": "exporter.Exporter.write_last"}
 
 
 def crashing(tmp_path, role, during, error="ZeroDivisionError"):

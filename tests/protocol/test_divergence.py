@@ -17,7 +17,7 @@ from potluck.peer.protocol.manifest import ModelSpec, TensorSpec
 from potluck.peer.telemetry.events import Events
 from potluck.peer.training import lifecycle
 from potluck.peer.training.evaluation import Score
-from potluck.peer.training.exports import Exports
+from potluck.peer.training.exporter import Exporter
 from potluck.testing.runs import KEYS, A, B, make_run, make_step, member
 
 from support.amending import amended, founded
@@ -109,7 +109,7 @@ def workload(tmp_path):
     folder, held_out = Folder(TrainingPeerArguments(output_dir=tmp_path)), [{"input_ids": torch.arange(3).numpy()}]
     return SimpleNamespace(
         bootstrap=SimpleNamespace(folder=folder, events=Events(folder.events)),
-        blueprint=SimpleNamespace(export=export, task=None),
+        factory=SimpleNamespace(export=export, task=None),
         args=HFTrainerArguments(),
         schedule=None,
         held_out=lambda _: held_out,
@@ -157,7 +157,7 @@ def test_a_best_model_that_cannot_be_written_costs_only_a_warning(workload, leav
 
 
 def test_step_0_is_called_the_best_only_against_a_measured_step(workload, leave):
-    Exports(workload).offer(lambda: 0, 0, 5.0, None)
+    Exporter(workload).offer(lambda: 0, 0, 5.0, None)
     assert "lowest" not in leave([3] * 3, 2.0, ended=False)
     assert "at step 0: that model" in leave([3] * 3, 6.0)
 
@@ -166,18 +166,18 @@ def test_the_best_model_follows_rollbacks_and_data_and_shares_its_weights_with_t
     folder, held_out = workload.bootstrap.folder, workload.held_out(0)
 
     def offer(step, loss, history):
-        Exports(workload).offer(lambda: f"weights of {loss}", step, loss, history)
+        Exporter(workload).offer(lambda: f"weights of {loss}", step, loss, history)
         return step_in(folder.best)
 
     history, rolled_back = history_of([3] * 9), history_of([3] * 2 + [4] * 7)
     assert [offer(0, 5.0, None), offer(3, 2.0, history), offer(4, 2.5, history)] == [0, 3, 3]
     assert offer(5, 2.8, rolled_back) == 5
-    assert Exports(workload).best(5, rolled_back).first_loss == 5.0
+    assert Exporter(workload).best(5, rolled_back).first_loss == 5.0
     held_out.append({"input_ids": [7]})
     assert offer(6, 4.0, rolled_back) == 6
     assert [(path / "model.safetensors").read_text() for path in folder.forks.iterdir()] == ["weights of 2.8"]
-    assert Exports(workload).best(6, rolled_back).first_loss is None
-    Exports(workload).write_last("weights of 4.0", 6)
+    assert Exporter(workload).best(6, rolled_back).first_loss is None
+    Exporter(workload).write_last("weights of 4.0", 6)
     assert (folder.model / "model.safetensors").samefile(folder.best / "model.safetensors")
     assert offer(7, 3.0, rolled_back) == 7
     assert (folder.model / "model.safetensors").read_text() == "weights of 4.0"

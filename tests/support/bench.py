@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from potluck.peer.devices.hardware import Hardware
 from potluck.peer.training.forward_backward import ForwardBackward, prepare
-from potluck.peer.training.hardware import Hardware
 
 from support import tiny
 
@@ -24,7 +24,7 @@ class Bench:
         self.model = prepare(model, self.task, self.hardware)
         records = [self.task.clean({"prompt": "red " * n, "completion": "cat " * (9 - n)}) for n in range(1, 9)]
         self.samples = list(self.task.samples(records, np.random.RandomState(0)))
-        self.learner = ForwardBackward(
+        self.forward_backward = ForwardBackward(
             self.task, self.model, self.hardware, lambda event, *_, **more: self.told.append((event, more.get("size")))
         )
         self.model.lm_head.register_forward_pre_hook(lambda _, inputs: self._weigh_down(len(inputs[0]) * ballast))
@@ -33,9 +33,9 @@ class Bench:
         torch.empty(count, dtype=torch.uint8, device=self.hardware.device)
 
     def gradient(self):
-        learnt = self.learner.learn(self.samples)
+        result = self.forward_backward.compute(self.samples)
         gradient = torch.cat([parameter.grad.flatten().cpu() for parameter in self.model.parameters()])
-        assert (learnt.weight, learnt.grad_norm) == (36 + 8, pytest.approx(float(gradient.norm()), rel=1e-4))
+        assert (result.weight, result.grad_norm) == (36 + 8, pytest.approx(float(gradient.norm()), rel=1e-4))
         return gradient
 
     def outgrow_fp16(self):

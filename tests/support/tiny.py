@@ -10,10 +10,10 @@ from potluck import HFTrainerArguments, TrainingPeerArguments
 from potluck.cli import read_command
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.models import loading
-from potluck.peer.tasks.datasets import shelf_of, surveyed
+from potluck.peer.tasks.datasets import open_dataset, surveyed
 from potluck.peer.tasks.registry import find_task
-from potluck.peer.training.founding import Founding
-from potluck.peer.training.plan import Plan
+from potluck.peer.training.new_run import NewRun
+from potluck.peer.training.peer_config import PeerConfig
 from potluck.peer.training.samples import Samples
 from potluck.testing.swarm import flags
 
@@ -81,21 +81,21 @@ def task(with_tokenizer=None, **settings):
     return find_task(args).kind(args, chosen)
 
 
-def shelf(cache, **settings):
+def dataset(cache, **settings):
     args = HFTrainerArguments(**settings)
-    return shelf_of(Corpus.named_by(args), args, cache)
+    return open_dataset(Corpus.named_by(args), args, cache)
 
 
 def samples(cache, with_tokenizer=None, **settings):
-    found = shelf(cache, **settings)
+    found = dataset(cache, **settings)
     return Samples(task(with_tokenizer, **surveyed(HFTrainerArguments(**settings), found).stated()), found, 42)
 
 
 def founding(folder, *config, **settings):
     """What `potluck peer` would found."""
     values = read_command(["peer", *config, *flags({"device": "cpu", "output_dir": folder} | settings)])[1]
-    plan = Plan.of(values, TrainingPeerArguments)
-    return Founding(plan.trainer_args, plan.sources, plan.corpus, folder / "files", folder / "cache")
+    peer_config = PeerConfig.of(values, TrainingPeerArguments)
+    return NewRun(peer_config.trainer_args, peer_config.sources, peer_config.corpus, folder / "files", folder / "cache")
 
 
 def told(folder, *config, **settings):

@@ -11,7 +11,7 @@ from support import ROOT
 
 PEER = ROOT / "peer"
 LAYERS = ["errors", "startup", "hub_kernels", "config", "protocol", "compression", "storage", "telemetry", "checkpoint"]
-LAYERS += ["auth", "network", "admin", "runtime", "optim", "data", "tasks", "models", "training"]
+LAYERS += ["auth", "network", "admin", "runtime", "optim", "data", "tasks", "devices", "models", "training"]
 CORE = ["peer/**/*.py", "aux/**/*.py", "potluck/*.py", "potluck/cli/*.py"]
 
 

@@ -8,7 +8,7 @@ from potluck import CollaborativeArguments, TrainingPeerArguments, UsageError
 from potluck.cli import COMMANDS, read_command
 from potluck.peer.config.parsing import ALL_SETTINGS
 from potluck.peer.data.corpus import Corpus
-from potluck.peer.training.plan import Plan
+from potluck.peer.training.peer_config import PeerConfig
 
 from support import ROOT
 
@@ -106,7 +106,7 @@ def test_mistakes_are_named(tmp_path, config, flags, message):
 def test_missing_things_are_named(tmp_path, monkeypatch, flags, message):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageError, match=message):
-        Plan.of(read_command(["peer", *flags])[1], TrainingPeerArguments)
+        PeerConfig.of(read_command(["peer", *flags])[1], TrainingPeerArguments)
 
 
 def test_a_users_files_are_neither_overwritten_nor_mixed_with_a_peers(tmp_path, monkeypatch):
@@ -122,7 +122,7 @@ def test_a_users_files_are_neither_overwritten_nor_mixed_with_a_peers(tmp_path, 
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     with pytest.raises(UsageError, match="would be overwritten"):
-        Plan.of(read_command(["peer", "tiny-lm", "--output_dir", "."])[1], TrainingPeerArguments)
+        PeerConfig.of(read_command(["peer", "tiny-lm", "--output_dir", "."])[1], TrainingPeerArguments)
     for source in (".", "**/*"):
         assert {path.name for path in Corpus("files", (source,)).files()} == {"book.txt", "net.py"}
 

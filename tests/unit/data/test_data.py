@@ -42,7 +42,7 @@ def stored(found, held_out):
 
 def read(tmp_path, name, data, **settings):
     (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return tiny.shelf(tmp_path / "cache", **{"dataset": [str(tmp_path / name)], "task": "classification"} | settings)
+    return tiny.dataset(tmp_path / "cache", **{"dataset": [str(tmp_path / name)], "task": "classification"} | settings)
 
 
 def zstd(data):
@@ -187,7 +187,7 @@ def test_short_documents_stay_whole_and_are_found_through_links(tmp_path):
         (tmp_path / ("notes", "elsewhere")[number % 2] / f"{number}.md").write_text(f"Note {number}.")
     (tmp_path / "notes" / "more").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere" / "back").symlink_to(tmp_path / "notes")
-    found = tiny.shelf(tmp_path / "cache", dataset=[str(tmp_path / "notes")])
+    found = tiny.dataset(tmp_path / "cache", dataset=[str(tmp_path / "notes")])
     expected = [{"text": f"Note {number}."} for number in range(60)]
     assert sorted(stored(found, False) + stored(found, True), key=str) == sorted(expected, key=str)
 
@@ -253,7 +253,7 @@ def test_running_text_is_packed_whole_and_a_late_part_needs_no_earlier_one(tmp_p
     samples, late = (tiny.samples(tmp_path, BYTES, **settings) for _ in range(2))
     read = Counter(int(token) for sample in samples.first(samples.count()) for token in sample["labels"])
     del read[-100]  # the separators between pieces
-    expected = Counter(BYTES("".join(record["text"] for record in stored(samples.shelf, False))).input_ids)
+    expected = Counter(BYTES("".join(record["text"] for record in stored(samples.dataset, False))).input_ids)
     assert (expected - read).total() <= 3  # a last block of one token, in each part
     assert not read - expected
     assert str(late.part(2).samples[:99]) == str(samples.part(2).samples[:99])
@@ -273,7 +273,7 @@ def test_memory_does_not_grow_with_the_data(tmp_path):
         schema.optional_columns = ()
         cutting = records.Cutting(schema, 512, 0.05)
         for path in sys.argv[1:]:
-            found = shelf.Shelf(corpus.Corpus("files", (path,)), cutting, pathlib.Path(path).parent)
+            found = dataset.Shelf(corpus.Corpus("files", (path,)), cutting, pathlib.Path(path).parent)
             assert order.DataOrder(found, 0).part(1).records
             print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     """
@@ -303,8 +303,8 @@ def test_a_long_stream_is_fetched_a_segment_at_a_time_from_where_a_peer_joins(tm
     assert len(list((tmp_path / "founder").glob("*.records"))) <= 5
 
     late = parts[5]
-    corpus = Described.within(describe(samples.shelf, False, 0, tmp_path)[0]).corpus([], tmp_path, None)
-    joiner = cache.DatasetCache(corpus, samples.shelf.cutting, tmp_path / "joiner")
+    corpus = Described.within(describe(samples.dataset, False, 0, tmp_path)[0]).corpus([], tmp_path, None)
+    joiner = cache.DatasetCache(corpus, samples.dataset.cutting, tmp_path / "joiner")
     texts = [int(record["text"]) for record in DataOrder(joiner, 42).part(late).records]
     assert sorted(texts) == sorted(numbers_in(samples.part(late).samples))
     assert len(list((tmp_path / "joiner").glob("*.records"))) == 1
@@ -312,7 +312,7 @@ def test_a_long_stream_is_fetched_a_segment_at_a_time_from_where_a_peer_joins(tm
 
 def test_a_run_cannot_use_a_volunteers_hub_token_or_files(tmp_path, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "member")
-    founders = tiny.shelf(tmp_path, **publish(hub))
+    founders = tiny.dataset(tmp_path, **publish(hub))
     described = Described.within(describe(founders, False, 0, tmp_path)[0])
     for own, token in ((None, ""), (founders.corpus, "member")):
         hub.requests.clear()
@@ -322,7 +322,7 @@ def test_a_run_cannot_use_a_volunteers_hub_token_or_files(tmp_path, hub, monkeyp
     (secret := tmp_path / "secret.csv").write_text(CSV)
     settings = publish(hub, f"---\nconfigs:\n- config_name: default\n  data_files: {secret}\n---\n")
     with pytest.raises(UsageError, match="names files outside its repository"):
-        tiny.shelf(tmp_path, **settings)
+        tiny.dataset(tmp_path, **settings)
     with pytest.raises(UsageError, match="neither built in, shared nor a Hub data set"):
         Described(str(secret), "", 0, hub_revision="a" * 40, hub_segment_rows=1).corpus([], tmp_path, None)
 
@@ -337,8 +337,8 @@ def test_a_hub_data_set_can_be_part_of_a_mixture(tmp_path, hub):
 def test_a_card_of_nested_aliases_is_refused(tmp_path, hub):
     levels = "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
     with pytest.raises(UsageError, match="over 1,000,000 values in its YAML"):
-        tiny.shelf(tmp_path, **publish(hub, f"---\na0: &a0 x\n{levels}configs: *a11\n---\n"))
-    assert tiny.shelf(tmp_path, **publish(hub, "---\ntags: &a [x]\nlanguage: *a\n---\n")).first
+        tiny.dataset(tmp_path, **publish(hub, f"---\na0: &a0 x\n{levels}configs: *a11\n---\n"))
+    assert tiny.dataset(tmp_path, **publish(hub, "---\ntags: &a [x]\nlanguage: *a\n---\n")).first
 
 
 def test_a_mistyped_path_is_not_taken_for_a_hub_data_set(tmp_path, monkeypatch):

@@ -56,7 +56,7 @@ def test_a_deeply_nested_cell_is_refused_with_its_place(tmp_path, depth, name):
     }
     (tmp_path / name).write_text(texts[name])
     with pytest.raises(UsageError, match=rf"{name}, (line|item) \d: .*nested"):
-        tiny.shelf(tmp_path, task="instruction", dataset=[str(tmp_path / name)]).first  # noqa: B018
+        tiny.dataset(tmp_path, task="instruction", dataset=[str(tmp_path / name)]).first  # noqa: B018
 
 
 @pytest.mark.parametrize(

@@ -121,10 +121,10 @@ def test_a_mixture_gives_each_data_set_its_share_also_to_those_it_is_sent_to(tmp
     largest = [str(sample["input_ids"]) for sample in first if sample["labels"] == 0]
     assert len(set(largest)) == len(largest)
 
-    described, paths = describe(samples.shelf, True, 0, tmp_path / "run")
+    described, paths = describe(samples.dataset, True, 0, tmp_path / "run")
     corpus = Described.within(described).corpus([path.name for path in paths], tmp_path / "run", None)
-    received = DatasetCache(corpus, samples.shelf.cutting, tmp_path / "other")
-    assert received.digest == described["data_digest"] != samples.shelf.first.contents.digest
+    received = DatasetCache(corpus, samples.dataset.cutting, tmp_path / "other")
+    assert received.digest == described["data_digest"] != samples.dataset.first.contents.digest
     assert Samples(samples.task, received, 42).first(100) == first[:100]
 
 
@@ -147,7 +147,7 @@ def test_running_text_is_mixed_by_its_length(tmp_path):
 def test_weights_that_make_no_mixture_are_refused(tmp_path, names, weights, cause):
     dataset = [tiny.write_rows(tmp_path / f"{name}.jsonl", tiny.rows(50)) for name in names]
     with pytest.raises(UsageError, match=cause):
-        tiny.shelf(tmp_path, dataset=dataset, dataset_weights=weights).first  # noqa: B018
+        tiny.dataset(tmp_path, dataset=dataset, dataset_weights=weights).first  # noqa: B018
 
 
 def test_unknown_tokens_and_cut_completions_are_told_before_the_run(tmp_path):

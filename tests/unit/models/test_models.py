@@ -15,10 +15,10 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from potluck import UsageError
 from potluck.peer.errors import PotluckError
-from potluck.peer.models import export_metadata, loading, reopening
+from potluck.peer.models import export_metadata, from_export, loading
 from potluck.peer.models.factory import ModelFactory, loaded
 from potluck.peer.optim.tensors import ModelTensors, shared_tensors, trainable_in
-from potluck.peer.training.balancing import training_loss
+from potluck.peer.training.router_loss import training_loss
 
 from support import architectures, tiny
 from support.alone import Alone
@@ -38,8 +38,8 @@ def run_on(folder, base, **settings):
 
 
 def joiner(run, **settings):
-    blueprint = ModelFactory(run.blueprint.args.changed(**settings), run.blueprint.run_files, run.blueprint.cache)
-    return loaded(blueprint.model(), shared_tensors(run.model))
+    factory = ModelFactory(run.factory.args.changed(**settings), run.factory.run_files, run.factory.cache)
+    return loaded(factory.model(), shared_tensors(run.model))
 
 
 def edited(folder, model, change, **config):
@@ -62,15 +62,15 @@ def assert_exports_agree(run, **for_peft):
         if "lora_" in name:
             tensor.data.normal_(std=0.1)
     batch, opener = run.task.collate(run.samples.first(4)), run.task.model_class
-    expected, holder = joiner(run, precision="float32").eval()(**batch).logits, run.blueprint.holder()
-    assert len({ModelTensors.of(each, run.blueprint.frozen_name).spec for each in (run.model, holder)}) == 1
+    expected, holder = joiner(run, precision="float32").eval()(**batch).logits, run.factory.holder()
+    assert len({ModelTensors.of(each, run.factory.frozen_name).spec for each in (run.model, holder)}) == 1
     run.model = loaded(holder, shared_tensors(run.model))
     args = export_metadata.settings_of(folder := run.export(), {"precision": "float32"})
-    opened = [reopening.reopen(folder, args)[1]]
+    opened = [from_export.load_exported(folder, args)[1]]
     if run.task.args.lora_r:
         with_peft = getattr(peft, f"AutoPeft{opener.__name__[4:]}", peft.AutoPeftModel)
         opened.append(with_peft.from_pretrained(folder, dtype=torch.float32, **for_peft))
-        reopening.merge(folder, args, folder := run.folder / "merged")
+        from_export.merge(folder, args, folder := run.folder / "merged")
     for each in (*opened, opener.from_pretrained(folder)):
         torch.testing.assert_close(each.eval()(**batch).logits, expected, atol=1e-4, rtol=1e-4)
     return folder
@@ -321,7 +321,7 @@ def test_the_balancing_loss_counts_in_training_alone(tmp_path, kind, task):
         base = built(kind, saved_as, router_aux_loss_coef=coefficient, **quiet)
         run = run_on(tmp_path, base, task=task, pad_to_multiple_of=multiple)
         scores.append(run.score().loss)
-        run.learner.learn(run.samples.first(4))
+        run.forward_backward.compute(run.samples.first(4))
         found = [p.grad for name, p in run.model.named_parameters() if ".gate." in name or ".router." in name]
         routers.append(torch.cat(found))
     assert scores == pytest.approx([scores[0]] * 3)
@@ -363,10 +363,10 @@ def test_adapters_that_experts_cannot_have_are_refused(tmp_path, settings, cause
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "gemma3"])
 def test_a_run_of_0_1_0_keeps_the_adapters_that_peft_picked(tmp_path, kind):
     run = run_on(tmp_path, built(kind), lora_r=2)
-    frozen = json.loads((path := run.blueprint.run_files / "frozen.json").read_text())
+    frozen = json.loads((path := run.factory.run_files / "frozen.json").read_text())
     path.write_text(json.dumps({key: frozen[key] for key in ("name", "repo", "revision", "hashes", "new", "folder")}))
     then = peft.get_peft_model(built(kind), peft.LoraConfig("CAUSAL_LM", r=2, target_modules="all-linear"))
-    specs = [ModelTensors.of(each, "base").spec for each in (then, run.blueprint.model(), run.model)]
+    specs = [ModelTensors.of(each, "base").spec for each in (then, run.factory.model(), run.model)]
     assert specs[0] == specs[1] != specs[2]
 
 
@@ -385,16 +385,16 @@ def test_a_cached_model_needs_no_hub(tmp_path, hub, cut_off, lora_r):
     tiny.pretrained(tmp_path / "base", original := built("llama"))
     name, hub.is_mirror = publish(hub, tmp_path / "base"), True
     shutil.rmtree(tmp_path / "base")
-    online = run_on(tmp_path, name, lora_r=lora_r).blueprint.frozen
+    online = run_on(tmp_path, name, lora_r=lora_r).factory.frozen
     cut_off()
     hub.requests.clear()
     run = run_on(tmp_path, name, lora_r=lora_r)
-    assert run.blueprint.frozen == online
+    assert run.factory.frozen == online
     args = export_metadata.settings_of(folder := run.export(), {})
-    for model in (run.model, joiner(run, model_name_or_path=None), reopening.reopen(folder, args)[1]):
+    for model in (run.model, joiner(run, model_name_or_path=None), from_export.load_exported(folder, args)[1]):
         assert torch.equal(model(IDS).logits, original(IDS).logits)
     if lora_r:
-        reopening.merge(folder, args, tmp_path / "merged")
+        from_export.merge(folder, args, tmp_path / "merged")
     assert not hub.requests
 
 

@@ -23,7 +23,7 @@ def test_each_optimizer_learns_and_goes_on_exactly_from_its_stored_state(optim):
     batch = task.collate(list(task.samples(list(tiny.rows(20)), np.random.RandomState(0))))
     args = HFTrainerArguments(optim=optim, learning_rate=0.03)
 
-    def learner(model):
+    def forward_backward(model):
         return model, Inner(algorithms.from_settings(args, model), list(model.parameters()))
 
     def learn(model, inner):
@@ -33,10 +33,10 @@ def test_each_optimizer_learns_and_goes_on_exactly_from_its_stored_state(optim):
             inner.step(1.0)
         return loss.item()
 
-    model, inner = learner(tiny.model(task, "llama"))
+    model, inner = forward_backward(tiny.model(task, "llama"))
     before, after = task.loss(model, batch).item(), learn(model, inner)
     assert after < before - 0.3
-    twin, twins_inner = learner(copy.deepcopy(model))
+    twin, twins_inner = forward_backward(copy.deepcopy(model))
     tensors = {}
     described = packing.split(inner.state(), tensors, "state")
     twins_inner.load(packing.join(described, copy.deepcopy(tensors)))

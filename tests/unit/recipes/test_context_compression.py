@@ -63,8 +63,8 @@ def test_the_loss_is_that_of_its_formula_and_reaches_only_the_compressor(tmp_pat
             cases += [(ids[:at], ratio, ids[at : at + 4], len(ids[at : at + 4])) for at in range(4, len(ids), 4)]
     assert {case[2][-1] == 5 for case in cases} == {True, False}
     run.model.addition.train(kind == "llama")  # GPT-2's copy has dropout, and the frozen decoder must have none
-    learnt, decoder = run.learner.learn(samples), AutoModelForCausalLM.from_pretrained(tmp_path / "base")
-    assert (learnt.loss, learnt.weight) == pytest.approx(plain_loss(decoder, cases), rel=1e-5)
+    result, decoder = run.forward_backward.compute(samples), AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    assert (result.loss, result.weight) == pytest.approx(plain_loss(decoder, cases), rel=1e-5)
     touched = {name for name, parameter in run.model.named_parameters() if parameter.grad is not None}
     assert touched == shared_tensors(run.model).keys() == {f"addition.{n}" for n in trainable_in(run.model.addition)}
 
@@ -82,7 +82,7 @@ def test_it_learns_to_carry_the_context_and_the_commands_use_it(tmp_path, capsys
     assert after.figures["perplexity"] < 0.8 * min(before.figures["perplexity"], *controls)
     assert all(torch.equal(p, run.model.get_parameter(name)) for name, p in decoder.model.named_parameters())
 
-    run.model = loaded(run.blueprint.holder(), shared_tensors(run.model))  # as an auxiliary peer exports it
+    run.model = loaded(run.factory.holder(), shared_tensors(run.model))  # as an auxiliary peer exports it
     model = {"super_tokenizer_name_or_path": run.export()}
     assert [path.name for path in (run.folder / "model").glob("*.safetensors")] == ["addition.safetensors"]
     command("eval", run.folder / "model")

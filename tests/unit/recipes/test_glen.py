@@ -54,7 +54,7 @@ def test_phase_one_has_the_loss_of_its_formula(tmp_path, more):
     run = founded(tmp_path, 1, Rdrop=0.7, input_dropout=False, **more)
     samples, model = run.samples.first(16), run.model
     assert len({sample["document"] for sample in samples}) < 16
-    loss = run.learner.learn(samples).loss
+    loss = run.forward_backward.compute(samples).loss
     views = [(sample[key], sample["document"]) for key in ("input_ids", "view_ids") for sample in samples]
     vectors, entropies, contrasts, targets = [], [], [], torch.from_numpy(run.task.collection.keywords)
     for ids, document in views:
@@ -87,7 +87,7 @@ def test_phase_two_has_the_loss_and_gradient_of_its_formula_at_the_runs_step(tmp
     }
     run = founded(tmp_path, 2, infonce_loss=0.9, **settings)
     samples, model = run.samples.first(16), run.model
-    loss = run.learner.learn(samples, step=3).loss
+    loss = run.forward_backward.compute(samples, step=3).loss
     gradient, of_documents = model.shared.weight.grad.clone(), model.addition if untied else model
     model.zero_grad()
 
@@ -120,7 +120,7 @@ def gradient_and_memory(folder, **settings):
     samples, kept = run.samples.first(16), []
     torch.manual_seed(0)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t):
-        run.learner.learn(samples)
+        run.forward_backward.compute(samples)
     return torch.cat([parameter.grad.flatten() for parameter in run.model.parameters()]), sum(kept)
 
 
@@ -141,7 +141,7 @@ def test_negatives_share_the_longest_prefix_and_are_never_right_answers(tmp_path
     task.last_seen[:6] = [[6, 7, 8], [6, 7, 8], [6, 7, 9], [6, 9, 8], [9, 7, 8], [6, 7, 8]]
     assert task.negatives(0, {0, 5}, 1, by_prefix=True) == [1, 2, 3]
     assert len({n for lot in range(99) for n in task.negatives(0, {0, 5}, lot, by_prefix=False)}) == 14
-    run.learner.learn(samples)
+    run.forward_backward.compute(samples)
     seen = [sample["document"] for sample in samples]
     assert (task.last_seen[seen] == task.index(run.model.eval().requires_grad_(False)).identifiers[seen]).all()
 
@@ -181,7 +181,7 @@ def test_both_phases_learn_and_the_commands_use_their_models(tmp_path, capsys, m
     before, after = second.score(), second.train(40).score()
     assert after.loss < before.loss
     assert after.others["recall@1"] > 0.6
-    assert torch.equal(second.blueprint.model().addition.shared.weight, first.model.shared.weight)
+    assert torch.equal(second.factory.model().addition.shared.weight, first.model.shared.weight)
     assert torch.equal(AutoModelForSeq2SeqLM.from_pretrained(second.export()).shared.weight, first.model.shared.weight)
 
     for run, name in ((first, "first.json"), (second, "second.json")):

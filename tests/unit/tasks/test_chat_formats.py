@@ -83,7 +83,7 @@ ROWS = {
 
 
 def all_shown(samples):
-    records = [record for side in (False, True) for record in samples.shelf.records(held_out=side)]
+    records = [record for side in (False, True) for record in samples.dataset.records(held_out=side)]
     return sorted(shown(samples.task, *records))
 
 
@@ -101,7 +101,7 @@ def test_formats_mix_in_a_folder(tmp_path):
         tmp_path, chatting.tokenizer(TOOLS), dataset=[str(folder)], task="instruction", eval_fraction=1
     )
     assert all_shown(samples) == sorted(text for _, text in ROWS.values())
-    records = list(samples.shelf.records(held_out=True))
+    records = list(samples.dataset.records(held_out=True))
     assert not list(samples.task.review(records, records))
 
 

@@ -71,7 +71,7 @@ def test_labels_are_shown_with_their_counts_and_ignored_ones_give_no_sample(tmp_
     founding = tiny.founding(tmp_path, **settings, **tiny.from_scratch(tmp_path / "base", "bert"))
     assert "Rows by label: a 50, b 30, -1 20 (left out)" in [finding.text for finding in founding.findings]
     assert founding.samples.count() + len(founding.samples.held_out()) == 80
-    assert founding.blueprint.args.labels == ["a", "b"]
+    assert founding.factory.args.labels == ["a", "b"]
 
 
 @pytest.mark.parametrize("kind", ["bert", "llama"])

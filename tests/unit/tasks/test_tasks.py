@@ -11,7 +11,7 @@ from transformers import MarianConfig, MarianMTModel
 
 from potluck import BasePeerArguments, HFTrainerArguments, UsageError
 from potluck.cli import read_command
-from potluck.peer.models import export_metadata, loading, reopening
+from potluck.peer.models import export_metadata, from_export, loading
 from potluck.peer.models.factory import ModelFactory, loaded
 from potluck.peer.models.sources import Sources
 from potluck.peer.optim.tensors import ModelTensors, shared_tensors, trainable_in
@@ -90,22 +90,22 @@ def found(tmp_path, **settings):
     args = HFTrainerArguments(device="cpu", seq_length=32, **settings)
     sources = Sources.of(args, BasePeerArguments(), founding=True)
     data = tiny.write_rows(tmp_path / "data.jsonl", tiny.rows(40))
-    shelf = tiny.shelf(tmp_path, dataset=[data], task=args.task)
-    blueprint = ModelFactory.begun(args, sources, shelf, tmp_path / "run", tmp_path / "cache")
-    return blueprint, blueprint.found(sources)
+    dataset = tiny.dataset(tmp_path, dataset=[data], task=args.task)
+    factory = ModelFactory.begun(args, sources, dataset, tmp_path / "run", tmp_path / "cache")
+    return factory, factory.found(sources)
 
 
 def test_a_joiner_rebuilds_a_checkpoint_whose_head_is_untied_and_ignores_what_could_run_code(tmp_path):
     original = tiny.model(tiny.task(task="seq2seq"), "t5", tie_word_embeddings=False)
     original.lm_head.weight = torch.nn.Parameter(torch.randn_like(original.lm_head.weight))
-    blueprint, model = found(tmp_path, task="seq2seq", model_name_or_path=tiny.pretrained(tmp_path / "t5", original))
-    assert not any(str(tmp_path) in path.read_text() for path in blueprint.run_files.iterdir())
-    config = blueprint.run_files / "config.json"
+    factory, model = found(tmp_path, task="seq2seq", model_name_or_path=tiny.pretrained(tmp_path / "t5", original))
+    assert not any(str(tmp_path) in path.read_text() for path in factory.run_files.iterdir())
+    config = factory.run_files / "config.json"
     unsafe = '{"attn_implementation": "a/b", "auto_map": {"AutoConfig": "x.Y"}, "transformers_weights": "a",'
     config.write_text(config.read_text().replace("{", unsafe, 1))
-    rebuilt = loaded(blueprint.model(), shared_tensors(model))
+    rebuilt = loaded(factory.model(), shared_tensors(model))
     assert not hasattr(rebuilt.config, "transformers_weights")
-    batch = blueprint.task.collate(made(blueprint.task, *tiny.rows(3)))
+    batch = factory.task.collate(made(factory.task, *tiny.rows(3)))
     assert torch.equal(rebuilt.eval()(**batch).logits, original.eval()(**batch).logits)
 
 
@@ -124,34 +124,32 @@ def test_a_joiner_rebuilds_a_checkpoint_whose_head_is_untied_and_ignores_what_co
 def test_adapters_are_all_that_is_shared_and_open_with_peft_or_merged(tmp_path, task, kind, saved_as):
     base = tiny.pretrained(tmp_path / "base", getattr(transformers, saved_as).from_config(tiny.config(kind)))
     labels = {"labels": tiny.ANIMALS} if task == "classification" else {}
-    blueprint, model = found(tmp_path, task=task, model_name_or_path=base, lora_r=2, **labels)
-    batch = blueprint.task.collate(made(blueprint.task, *tiny.rows(3)))
+    factory, model = found(tmp_path, task=task, model_name_or_path=base, lora_r=2, **labels)
+    batch = factory.task.collate(made(factory.task, *tiny.rows(3)))
     shared = {name: torch.randn_like(value) / 9 for name, value in shared_tensors(model).items()}
     assert all("lora_" in name or "modules_to_save" in name for name in shared)
     expected = loaded(model, shared).eval()(**batch).logits
 
-    other = ModelFactory(
-        blueprint.args.changed(seed=1), blueprint.run_files, blueprint.cache
-    )  # nothing random is frozen
+    other = ModelFactory(factory.args.changed(seed=1), factory.run_files, factory.cache)  # nothing random is frozen
     assert torch.equal(loaded(other.model(), shared).eval()(**batch).logits, expected)
-    half = ModelFactory(blueprint.args.changed(bf16=True), blueprint.run_files, blueprint.cache).model()
-    holder = loaded(blueprint.holder(), shared)
+    half = ModelFactory(factory.args.changed(bf16=True), factory.run_files, factory.cache).model()
+    holder = loaded(factory.holder(), shared)
     assert {p.dtype for p in half.parameters() if not p.requires_grad} == {torch.bfloat16}
     assert all(p.is_meta != p.requires_grad for p in holder.parameters())
-    assert len({ModelTensors.of(each, blueprint.frozen_name).spec for each in (model, half, holder)}) == 1
+    assert len({ModelTensors.of(each, factory.frozen_name).spec for each in (model, half, holder)}) == 1
 
-    blueprint.export(holder, folder := tmp_path / "model", stays_here=True)
-    (folder / export_metadata.NAME).write_bytes(export_metadata.describe(0, blueprint.args, None))
-    reopening.merge(folder, export_metadata.settings_of(folder, {}), tmp_path / "merged")
+    factory.export(holder, folder := tmp_path / "model", stays_here=True)
+    (folder / export_metadata.NAME).write_bytes(export_metadata.describe(0, factory.args, None))
+    from_export.merge(folder, export_metadata.settings_of(folder, {}), tmp_path / "merged")
     opened = (
         peft.AutoPeftModel
         if task == "masked-lm"
-        else getattr(peft, f"AutoPeft{type(blueprint.task).model_class.__name__[4:]}")
+        else getattr(peft, f"AutoPeft{type(factory.task).model_class.__name__[4:]}")
     )
     more = {"num_labels": 4, "ignore_mismatched_sizes": True} if labels else {}
     for each in (
         opened.from_pretrained(folder, **more),
-        blueprint.task.model_class.from_pretrained(tmp_path / "merged"),
+        factory.task.model_class.from_pretrained(tmp_path / "merged"),
     ):
         torch.testing.assert_close(each.eval()(**batch).logits, expected, atol=1e-4, rtol=1e-4)
 
@@ -180,11 +178,11 @@ def test_frozen_weights_come_from_the_hub_or_a_copy_and_are_verified(tmp_path, h
     model.save_pretrained(base := tmp_path / "base", max_shard_size="20KB")
     tiny.tokenizer().save_pretrained(base)
     hub.public["lab/base"] = {path.name: path.read_bytes() for path in base.iterdir()}
-    blueprint, _ = found(tmp_path, model_name_or_path="lab/base", lora_r=2)
-    assert len(blueprint.frozen.hashes) > 2
+    factory, _ = found(tmp_path, model_name_or_path="lab/base", lora_r=2)
+    assert len(factory.frozen.hashes) > 2
 
     def joiner(own):
-        return ModelFactory(blueprint.args.changed(model_name_or_path=own), blueprint.run_files, tmp_path / "c").model()
+        return ModelFactory(factory.args.changed(model_name_or_path=own), factory.run_files, tmp_path / "c").model()
 
     hub.public["lab/base"] = dict.fromkeys(hub.public["lab/base"], b"a later commit")
     assert torch.equal(joiner(None).lm_head.weight, model.lm_head.weight)
@@ -237,7 +235,7 @@ def test_weights_that_a_model_freezes_itself_stay_frozen_at_every_peer(tmp_path,
     sources = {"model_name_or_path": tiny.pretrained(tmp_path / "base", MarianMTModel(config)), "lora_r": lora_r}
     run = Alone(tmp_path, task="seq2seq", dataset=tiny.write_rows(tmp_path / "a.jsonl", tiny.rows(9)), **sources)
     trained = trainable_in(run.model).keys()
-    assert trained == trainable_in(run.blueprint.model()).keys() == trainable_in(run.blueprint.holder()).keys()
+    assert trained == trainable_in(run.factory.model()).keys() == trainable_in(run.factory.holder()).keys()
     assert not any("positions" in name for name in trained)
 
 

@@ -44,16 +44,16 @@ def test_layers_share_one_graph_and_other_shapes_add_few(graphs, device, setting
         pytest.skip("this torch compiles that only without the package kernels, which a peer hides and pytest does not")
     plain = Bench(layers=3, device=device, **settings)
     bench = Bench(layers=3, device=device, torch_compile=True, per_device_train_batch_size="auto", **settings)
-    bench.learner.find_size(bench.samples, 8, copies=1)
+    bench.forward_backward.find_size(bench.samples, 8, copies=1)
     evaluate(bench.task, bench.model, bench.samples, bench.hardware)
     assert not graphs
-    bench.learner.warm_up(bench.samples)
+    bench.forward_backward.warm_up(bench.samples)
     assert len(graphs) == 2  # a layer, and the loss
     assert all(parameter.grad is None for parameter in bench.model.parameters())
     torch.testing.assert_close(bench.gradient(), plain.gradient())
     assert bench.model.state_dict().keys() == plain.model.state_dict().keys()
     for count in range(8, 0, -1):  # as halving does
-        bench.learner.learn(bench.samples[:count])
+        bench.forward_backward.compute(bench.samples[:count])
     assert len(graphs) <= 6
 
 
@@ -74,7 +74,7 @@ def test_a_missing_compiler_is_told_plainly(monkeypatch, tmp_path):
         torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")}),
         pytest.raises(UsageError, match=r"torch_compile failed: .*No working C\+\+ compiler.*or leave it out$"),
     ):
-        bench.learner.warm_up(bench.samples)
+        bench.forward_backward.warm_up(bench.samples)
 
 
 def test_it_is_refused_where_it_would_do_nothing():

@@ -43,9 +43,9 @@ def test_a_machines_settings_do_not_change_the_gradient(device, settings, tolera
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_batch_that_overflows_is_computed_again_with_a_lower_scale(device):
     expected, bench = Bench().gradient(), Bench(device=device, fp16=True)
-    bench.learner.scale.scaler = torch.amp.GradScaler(device, init_scale=2.0**30)
+    bench.forward_backward.scale.scaler = torch.amp.GradScaler(device, init_scale=2.0**30)
     assert (bench.gradient() - expected).norm() < 0.005 * expected.norm()
-    assert 1 < bench.learner.scale.value < 2**30
+    assert 1 < bench.forward_backward.scale.value < 2**30
     assert not bench.told
 
 
@@ -69,8 +69,8 @@ def test_a_batch_that_is_finite_in_no_precision_leaves_the_scale_as_it_was(spoil
         bench.model.lm_head.weight.data[0, 0] = torch.nan
     else:
         bench.model.lm_head.weight.register_hook(lambda gradient: gradient * torch.nan)
-    assert not bench.learner.learn(bench.samples).finite
-    assert (bench.learner.scale.value, bench.told) == (2**16, [])
+    assert not bench.forward_backward.compute(bench.samples).finite
+    assert (bench.forward_backward.scale.value, bench.told) == (2**16, [])
 
 
 @pytest.mark.gpu
@@ -83,7 +83,7 @@ def test_a_batch_waits_for_a_gpu_once(monkeypatch, kind, settings):
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
-            bench.learner.learn(bench.samples)
+            bench.forward_backward.compute(bench.samples)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(syncs := [(w.filename, w.lineno) for w in caught if "synchronizing" in str(w.message)]) == 1, syncs
@@ -118,8 +118,8 @@ def test_running_out_of_memory_shrinks_the_passes_and_auto_stops_short_of_it(thr
     assert bench.told == [("batch_resized", 4), ("batch_resized", 2)]
     for ballast, most, size in ((GIB, 64, 2), (0, 20, 16)):
         bench = Bench(ballast, per_device_train_batch_size="auto")
-        bench.learner.find_size(bench.samples, most, copies=1)
-        assert bench.learner.size == size
+        bench.forward_backward.find_size(bench.samples, most, copies=1)
+        assert bench.forward_backward.size == size
     with pytest.raises(UsageError, match="too little memory for one sample"):
         Bench(ballast=4 * GIB).gradient()
 
@@ -133,7 +133,7 @@ def test_the_peers_copies_are_offloaded_before_it_gives_up(helps):
             raise torch.OutOfMemoryError
 
     bench.model.lm_head.register_forward_pre_hook(fail_while_full)
-    bench.learner.offload = lambda: not offloads.append(len(bench.told))
+    bench.forward_backward.offload = lambda: not offloads.append(len(bench.told))
     if helps:
         torch.testing.assert_close(bench.gradient(), Bench().gradient())
         assert ([size for _, size in bench.told], offloads) == ([4, 2, 1, 8], [3])
@@ -146,12 +146,12 @@ def test_the_peers_copies_are_offloaded_before_it_gives_up(helps):
 def test_auto_leaves_room_for_the_optimizer_and_for_the_copies_if_they_fit_at_all(spare, copies, size):
     """In sizes of the weights, of which a sample takes one too."""
     bench = Bench(per_device_train_batch_size="auto")
-    weights, room, rows = 4 * bench.model.num_parameters(), bench.learner._room, []
+    weights, room, rows = 4 * bench.model.num_parameters(), bench.forward_backward._budget, []
     bench.model.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     room.is_own_memory, room.spare = True, lambda: spare * weights
     room.used_by = lambda work: work() and rows[-1] * weights
-    bench.learner.find_size(bench.samples, 64, copies)
-    assert bench.learner.size == size
+    bench.forward_backward.find_size(bench.samples, 64, copies)
+    assert bench.forward_backward.size == size
 
 
 @pytest.mark.gpu
@@ -159,8 +159,8 @@ def test_auto_leaves_room_for_the_optimizer_and_for_the_copies_if_they_fit_at_al
 def test_auto_stays_under_the_threshold():
     total = torch.cuda.mem_get_info()[1]
     bench = Bench(total // 50, device="cuda", per_device_train_batch_size="auto", gpu_memory_threshold=0.5)
-    bench.learner.find_size(bench.samples, 1024, copies=1)
-    assert bench.learner.size == 16
+    bench.forward_backward.find_size(bench.samples, 1024, copies=1)
+    assert bench.forward_backward.size == 16
     assert torch.cuda.max_memory_allocated() < total // 50
 
 

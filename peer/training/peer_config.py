@@ -15,7 +15,7 @@ from potluck.peer.tasks.settings import trainer_arguments
 
 
 @dataclass(frozen=True)
-class Plan:
+class PeerConfig:
     trainer_args: HFTrainerArguments
     collab_args: CollaborativeArguments
     peer_args: BasePeerArguments

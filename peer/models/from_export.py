@@ -15,7 +15,7 @@ from potluck.peer.tasks.base import Task
 from potluck.peer.tasks.registry import find_task
 
 
-def reopen(folder: Path, args: HFTrainerArguments) -> tuple[Task, Any]:
+def load_exported(folder: Path, args: HFTrainerArguments) -> tuple[Task, Any]:
     loading.quiet_transformers()
     kind = find_task(args).kind
     with tempfile.TemporaryDirectory() as scratch:  # as a run would have it, also if it comes from elsewhere
@@ -42,7 +42,7 @@ def reopen(folder: Path, args: HFTrainerArguments) -> tuple[Task, Any]:
 
 
 def merge(folder: Path, args: HFTrainerArguments, target: Path) -> None:
-    _, model = reopen(folder, args.changed(precision="float32"))
+    _, model = load_exported(folder, args.changed(precision="float32"))
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         new = Path(scratch) / target.name
         lora.merged(model).save_pretrained(new)

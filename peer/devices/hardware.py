@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from potluck.peer.config.arguments import HFTrainerArguments
+from potluck.peer.devices.precision import NAMES, precision_of
+from potluck.peer.devices.selection import CPU, idle_gpu, pick_device, trying
 from potluck.peer.errors import UsageError
 from potluck.peer.optim.device import moved
 from potluck.peer.tasks.base import Batch
 from potluck.peer.telemetry.events import Events
-from potluck.peer.training.devices import CPU, idle_gpu, pick_device, trying
-from potluck.peer.training.precision import NAMES, precision_of
 
 _TRIAL_SIZE = 64
 

@@ -25,9 +25,9 @@ class MemoryBudget:
     def of(device: torch.device, threshold: float) -> "MemoryBudget":
         module = torch.get_device_module(device)
         is_card = hasattr(module, "mem_get_info") and hasattr(module, "set_per_process_memory_fraction")
-        room = (_CudaBudget if is_card else MemoryBudget)(device, threshold)
-        room.look()
-        return room
+        budget = (_CudaBudget if is_card else MemoryBudget)(device, threshold)
+        budget.look()
+        return budget
 
     def look(self) -> None:
         """Takes in what other programs use now."""

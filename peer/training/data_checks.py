@@ -16,19 +16,26 @@ _MOST_NAMED = 3
 
 def review(samples: Samples) -> list[Finding]:
     """Raises UsageError for data that would teach the wrong thing."""
-    drawn, shelf = samples.drawn(), samples.shelf
-    return [*_split(shelf), *samples.task.review(drawn, shelf.every()), *losses(samples), *_unknown(samples, drawn)]
+    drawn, dataset = samples.drawn(), samples.dataset
+    return [
+        *_split(dataset),
+        *samples.task.review(drawn, dataset.every()),
+        *unused_data(samples),
+        *_unknown(samples, drawn),
+    ]
 
 
 def review_held_out(samples: Samples) -> list[Finding]:
     """The warnings about data that is only measured."""
-    found = samples.task.review(samples.drawn(held_out=True), samples.shelf.every())
-    return [finding for finding in (*found, *losses(samples, held_out=True)) if finding.warning]
+    found = samples.task.review(samples.drawn(held_out=True), samples.dataset.every())
+    return [finding for finding in (*found, *unused_data(samples, held_out=True)) if finding.warning]
 
 
 def review_evaluation(samples: Samples) -> list[Finding]:
-    shelf, found = samples.shelf, review_held_out(samples)
-    which = f"{'the first ' if shelf.shards else ''}{shelf.first.contents.counts[True]:,} records of {shelf.corpus}"
+    dataset, found = samples.dataset, review_held_out(samples)
+    which = (
+        f"{'the first ' if dataset.shards else ''}{dataset.first.contents.counts[True]:,} records of {dataset.corpus}"
+    )
     sent = Finding(
         f"The run is measured on {len(samples.held_out()):,} samples from {which}, which are sent to every member",
         warning=False,
@@ -36,9 +43,9 @@ def review_evaluation(samples: Samples) -> list[Finding]:
     return [sent, *(finding._replace(text=f"In eval_dataset: {finding.text}") for finding in found)]
 
 
-def losses(samples: Samples, *, held_out: bool = False) -> Iterator[Finding]:
+def unused_data(samples: Samples, *, held_out: bool = False) -> Iterator[Finding]:
     """What of the data goes unused."""
-    if (contents := samples.shelf.first.contents).left_out:
+    if (contents := samples.dataset.first.contents).left_out:
         text = f"Left out {contents.left_out:,} rows of the data. The first: {contents.first_left_out}"
         yield Finding(text, event="rows_left_out", details={"rows": contents.left_out})
     if (share := samples.barren_share(held_out=held_out)) >= NOTABLE_SHARE or (held_out and share):
@@ -46,17 +53,17 @@ def losses(samples: Samples, *, held_out: bool = False) -> Iterator[Finding]:
         yield Finding(text, event="records_unused", details={"share": share})
 
 
-def _split(shelf: DatasetCache) -> Iterator[Finding]:
-    contents, corpus = shelf.first.contents, shelf.corpus
-    listed = corpus.listed(shelf.cutting.eval_fraction) if corpus.kind == "files" else []
+def _split(dataset: DatasetCache) -> Iterator[Finding]:
+    contents, corpus = dataset.first.contents, dataset.corpus
+    listed = corpus.listed(dataset.cutting.eval_fraction) if corpus.kind == "files" else []
     measured = contents.measured
-    text = f"{'The first segment has ' if shelf.shards else ''}{contents.counts[False]:,} records to train on"
+    text = f"{'The first segment has ' if dataset.shards else ''}{contents.counts[False]:,} records to train on"
     if not corpus.evaluation:
         text += f", and {contents.counts[True]:,} held out" + (f": those of {_names(measured)}" if measured else "")
     if unread := [str(file.path) for file in listed if file.split != "train" and str(file.path) not in measured]:
         text += f". Never trained on, since named for validation or testing: {_names(unread)}"
     yield Finding(text, warning=False)
-    if shelf.holds_out_too_much(contents):
+    if dataset.holds_out_too_much(contents):
         yield Finding("That is far more than eval_fraction, since what begins alike is held out together")
     if contents.copies:
         yield Finding(f"Left out {contents.copies:,} records, which are also in the data for measuring", warning=False)

@@ -34,7 +34,7 @@ class Best(msgspec.Struct, frozen=True):
         return self.id is None or (history is not None and history.holds(self.step, self.id))
 
 
-class Exports:
+class Exporter:
     def __init__(self, workload: Workload) -> None:
         self._workload, self._events = workload, workload.bootstrap.events
         self._folder = workload.bootstrap.folder
@@ -92,7 +92,7 @@ class Exports:
     def _write(self, new: Path, step: int, model: Any, twin: Path | None) -> None:
         """Weights that the folder `twin` has too take no room of their own."""
         workload = self._workload
-        workload.blueprint.export(model, new, stays_here=True)
+        workload.factory.export(model, new, stays_here=True)
         (new / export_metadata.NAME).write_bytes(
             export_metadata.describe(step, workload.args, workload.measured_on(step))
         )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from potluck.peer.config.arguments import HFTrainerArguments
-from potluck.peer.training.devices import named_device
+from potluck.peer.devices.selection import named_device
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "float32": torch.float32}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -60,7 +60,7 @@ class LossScale:
     def value(self) -> Tensor:
         return self.scaler.scale(self._one)
 
-    def settle(self, loss: float, norm: float, value: float) -> bool:
+    def unscale(self, loss: float, norm: float, value: float) -> bool:
         """Unscales the gradients, which have this norm. Whether they overflowed and a lower scale may mend that."""
         overflowed = not math.isfinite(norm)
         if not math.isfinite(loss) or not norm or (overflowed and value <= 1):

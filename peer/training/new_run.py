@@ -12,34 +12,34 @@ from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import UsageError
 from potluck.peer.models.factory import ModelFactory
 from potluck.peer.models.sources import Sources
-from potluck.peer.tasks.datasets import evaluation_shelf, shelf_of, surveyed
+from potluck.peer.tasks.datasets import evaluation_dataset, open_dataset, surveyed
 from potluck.peer.tasks.registry import find_task
 from potluck.peer.training import defaults
-from potluck.peer.training.review import review, review_evaluation
+from potluck.peer.training.data_checks import review, review_evaluation
 from potluck.peer.training.samples import Samples
 
 
-class Founding:
+class NewRun:
     """Reads the data, and refuses any that would teach the wrong thing. It starts the run's files afresh."""
 
     def __init__(
         self, stated: HFTrainerArguments, sources: Sources, corpus: Corpus, run_files: Path, cache: Path
     ) -> None:
         shutil.rmtree(run_files, ignore_errors=True)
-        self.evaluation = evaluation_shelf(stated, stated, cache)
+        self.evaluation = evaluation_dataset(stated, stated, cache)
         if self.evaluation and (written := sharing.write_evaluation(self.evaluation, run_files)):
             corpus = replace(corpus, evaluation=written.sources)
         if corpus.weights and find_task(stated).kind.reads_whole_corpus:
             raise UsageError(f"dataset_weights: {stated.task} reads its data as a whole, so it cannot be a mixture")
-        self.shelf = shelf_of(corpus, stated, cache)
-        self.blueprint = ModelFactory.begun(stated, sources, self.shelf, run_files, cache)
-        if (measured := self.shelf.first.contents.measured) and "eval_fraction" in stated.stated():
+        self.dataset = open_dataset(corpus, stated, cache)
+        self.factory = ModelFactory.begun(stated, sources, self.dataset, run_files, cache)
+        if (measured := self.dataset.first.contents.measured) and "eval_fraction" in stated.stated():
             raise UsageError(f"eval_fraction is set, but {measured[0]} is held out in its place: leave it out")
-        self.samples = Samples(self.blueprint.task, self.shelf, stated.seed)
+        self.samples = Samples(self.factory.task, self.dataset, stated.seed)
         self.findings = review(self.samples)
         if self.evaluation:
-            surveyed(self.blueprint.args, self.evaluation, "eval_dataset")
-            self.findings += review_evaluation(Samples(self.blueprint.task, self.evaluation, 0))
+            surveyed(self.factory.args, self.evaluation, "eval_dataset")
+            self.findings += review_evaluation(Samples(self.factory.task, self.evaluation, 0))
 
     def derived(self, rules: CollaborativeArguments) -> dict[str, Any]:
-        return defaults.batch_and_length(self.blueprint.args, rules, self.samples)
+        return defaults.batch_and_length(self.factory.args, rules, self.samples)

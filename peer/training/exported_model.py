@@ -9,16 +9,16 @@ from typing import Any, Self
 import torch
 
 from potluck.peer.data.cache import DatasetCache
+from potluck.peer.devices.hardware import Hardware
 from potluck.peer.errors import UsageError
 from potluck.peer.models import export_metadata
-from potluck.peer.models.reopening import reopen
+from potluck.peer.models.from_export import load_exported
 from potluck.peer.tasks.base import Sample, Task
 from potluck.peer.tasks.causal import CausalLM
-from potluck.peer.tasks.datasets import shelf_of, surveyed
+from potluck.peer.tasks.datasets import open_dataset, surveyed
 from potluck.peer.tasks.registry import find_task
 from potluck.peer.telemetry.events import logger
 from potluck.peer.training.evaluation import Score, evaluate
-from potluck.peer.training.hardware import Hardware
 from potluck.peer.training.samples import HeldOut, Samples
 
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 24, 200
@@ -50,11 +50,11 @@ class Exported:
         if self.hardware.may_change_precision and self.hardware.precision == torch.float16:
             self.hardware.precision = torch.float32  # nothing would notice an overflow in what a model writes
         if data:
-            self.shelf: DatasetCache = shelf_of(
+            self.dataset: DatasetCache = open_dataset(
                 export_metadata.corpus_of(self.folder, args), args, cache or Path(self._scratch.name)
             )
-            args = surveyed(args, self.shelf)
-        task, model = reopen(self.folder, args)
+            args = surveyed(args, self.dataset)
+        task, model = load_exported(self.folder, args)
         self.task: Any = task
         try:
             self.model, task.step = model.to(self.hardware.device).eval(), export_metadata.read(self.folder).step
@@ -74,7 +74,7 @@ class Exported:
 
     @functools.cached_property
     def samples(self) -> Samples:
-        return Samples(self.task, self.shelf, self.task.args.seed)
+        return Samples(self.task, self.dataset, self.task.args.seed)
 
     @property
     def held_out(self) -> list[Sample]:

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from potluck import HFTrainerArguments, UsageError
 from potluck.cli import read_command
-from potluck.peer.training import devices, precision
-from potluck.peer.training.hardware import Hardware
+from potluck.peer.devices import precision, selection
+from potluck.peer.devices.hardware import Hardware
 
 from support import tiny
 from support.alone import Alone, command
@@ -34,9 +34,9 @@ def machine(monkeypatch, tmp_path):
 
         monkeypatch.setattr(torch.accelerator, "current_accelerator", current_accelerator)
         monkeypatch.setattr(torch.cuda, "init", init)
-        monkeypatch.setattr(devices, "_PCI", tmp_path)
+        monkeypatch.setattr(selection, "_PCI", tmp_path)
         monkeypatch.setenv("PATH", str(tmp_path))
-        for name in devices._HIDING:
+        for name in selection._HIDING:
             monkeypatch.delenv(name, raising=False)
         (tmp_path / "slot").mkdir()
         (tmp_path / "slot" / "vendor").write_text("0x10de\n" if card else "0x8086\n")
