@@ -25,7 +25,7 @@ from potluck.peer.network.addresses import AddressBook
 from potluck.peer.network.link import Link
 from potluck.peer.protocol.changes import Change, rollback_risks
 from potluck.peer.protocol.history import History
-from potluck.peer.protocol.manifest import Amendment, FileSpec, Rollback, Run, Values
+from potluck.peer.protocol.manifest import Amendment, FileSpec, Rollback, Run, Values, check_has_end
 from potluck.peer.storage import files
 
 
@@ -77,6 +77,7 @@ class Admin:
             manifest, specs = self.run.manifest, {}
             amendments = (*manifest.amendments, Amendment(from_step or 0, settings))
             change = Change(self.run, self.run.revised(self._key, amendments=amendments), now)
+            check_has_end(change.after.update)
             check_decay(change.after.update, settings)
             diverged = self.folder.journal.divergence_at(history.head) is not None
             _refuse_unless(force, "; ".join(change.lines()), change.risks(self._trainers, diverged=diverged))

@@ -17,6 +17,7 @@ from potluck.peer.storage import files
 
 UPLOAD_FOLDER = "potluck-upload"
 BEST_NOTES = "potluck-best.json"  # tells a peer's best/ from a user's own
+_MANIFEST_LOCK_SECONDS = 60
 _OWN_NAMES = re.compile(
     r"(identity\.key|founder\.key|invites?|manifest\.json|rollback\.zip|events\.jsonl|model|forks|run-files|journal"
     r"|addresses\.json|network\.log|jobs\.log|history\.sqlite(-\w+)?|wandb|best\.partial)(\.partial)?"
@@ -84,13 +85,19 @@ class Folder:
             return locks.pop_all()
 
     def kept_run(self) -> Run | None:
-        """The newest manifest that this peer has seen. It can be newer than that of any backup."""
+        """The merge of all the manifests that this peer has seen. It can be newer than that of any backup."""
         try:
             return Run.open(msgspec.json.decode(self.manifest.read_bytes(), type=Signed))
         except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError, DamagedError):
             return None
 
     def keep_manifest(self, signed: Signed) -> None:
-        kept = self.kept_run()
-        if not kept or not (kept.signed == signed or kept.amends(Run.open(signed))):
-            files.write(self.manifest, msgspec.json.encode(signed))
+        """Merges it into the kept one. A peer's two processes and the founder's commands may do so at once."""
+        run = Run.open(signed)
+        try:
+            with filelock.FileLock(self.root / ".manifest.lock", timeout=_MANIFEST_LOCK_SECONDS):
+                kept = self.kept_run()
+                if not (kept and kept.includes(run)):
+                    files.write(self.manifest, msgspec.json.encode((run.merged(kept) if kept else run).signed))
+        except OSError as error:  # the lock's timeout is one too
+            raise files.write_failure(self.manifest, error) from error

@@ -1,18 +1,31 @@
-"""The founder's signed description of a run."""
+"""The founder's signed description of a run, and how the manifests of its copies merge.
+
+A founder that is restored from a backup, or cut off, signs without having seen all that it has signed before. So a
+run's changes form a join-semilattice, as in a state-based CRDT, and any peer merges them without the founder's key:
+
+- Amendments and rollbacks are united, and sorted by `order`. That is the time of signing, or just after the last
+  change that the signer had seen if its clock is behind that. Where they disagree, the later one wins.
+- For each name, the later revocation holds.
+- Files are united.
+
+A merged run carries the signed manifests that it needs, each of which holds something that the others lack. So there
+are never more of them than the founder has signed apart, and its next signature folds them into one.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 from msgspec.structs import replace
 
 from potluck.peer.config.arguments import MAX_COUNT, CollaborativeArguments, UpdateArguments
 from potluck.peer.config.fields import Settings
 from potluck.peer.config.roles import AMENDABLE
 from potluck.peer.config.schedule import default_warmup, in_steps
-from potluck.peer.errors import UsageError
+from potluck.peer.errors import DamagedError, UsageError
 from potluck.peer.protocol.history import Count, Hash, Step, Text
 from potluck.peer.protocol.signing import Key, Signed, digest
 
@@ -29,6 +42,7 @@ _SHAPES: dict[str, Callable[[float], float]] = {  # from the share of a decay th
 
 S = TypeVar("S", bound=Settings)
 Values = dict[str, bool | int | float | str | list[str] | None]
+Version = tuple[Count, Text]
 
 FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]{0,99}\Z")]  # never a path
 
@@ -71,15 +85,38 @@ class FileSpec(Struct, frozen=True):
     hash: Hash
 
 
-class Amendment(Struct, frozen=True):
+class Amendment(Struct, frozen=True, omit_defaults=True):
     step: Count  # the first that is made with it
     settings: Values
+    lengthens: bool = False  # its total_steps is a minimum, since the signer may not know of a higher one
+    order: Count = 0
+
+    @property
+    def identity(self) -> tuple[int, str]:
+        return self.order, json.encode(self, order="sorted").decode()
 
 
-class Rollback(Struct, frozen=True):
+class Undone(Struct, frozen=True):
+    """The branch that a rollback leaves."""
+
+    step: Count  # the first that the checkpoint lacks
+    id: Hash
+    credit: dict[str, Count]  # at its head
+
+
+class Rollback(Struct, frozen=True, omit_defaults=True):
     step: Count
     id: Hash
-    credit: dict[str, Count]  # for the work that is undone
+    credit: dict[str, Count]  # for all the work that is not in the checkpoint; in 0.1.0, for what this one undid
+    undone: Undone | None = None  # 0.1.0 names none
+    order: Count = 0  # the epoch that it begins
+
+    @property
+    def identity(self) -> tuple[int, str]:
+        return self.order, self.id
+
+
+C = TypeVar("C", Amendment, Rollback)
 
 
 class Manifest(Struct, frozen=True):
@@ -95,7 +132,57 @@ class Manifest(Struct, frozen=True):
     amendments: tuple[Amendment, ...] = ()
     revoked: dict[Text, Count] = {}
     rollbacks: tuple[Rollback, ...] = ()
-    sealing_key: bytes = b""  # for what only the founder may read back
+    sealing_key: bytes = b""  # encrypts what only the founder may read back
+
+    @property
+    def changes(self) -> set[tuple[int, str]]:
+        return {each.identity for each in self.amendments} | {each.identity for each in self.rollbacks}
+
+    @property
+    def shared_data(self) -> dict[str, Amendment]:
+        """The last amendment that has sent files, by how their names begin."""
+        sent = (each for each in self.amendments if each.settings.get("dataset") == SHARED_DATA)
+        return {_data_prefix(each.settings): each for each in sent}
+
+    def includes(self, other: "Manifest") -> bool:
+        revoked = all(self.revoked.get(name, -1) >= until for name, until in other.revoked.items())
+        return revoked and self.revision >= other.revision and self.changes >= other.changes
+
+    def ordered(self, now: int = 0) -> "Manifest":
+        """Gives an order to the changes that have none. Those of 0.1.0 get their places in their lists."""
+        return replace(self, amendments=_ordered(self.amendments, now), rollbacks=_ordered(self.rollbacks, now))
+
+
+def _data_prefix(settings: Values) -> str:
+    return f"{DATA_PREFIX}{settings.get('data_revision')}-"
+
+
+def _ordered(changes: Iterable[C], now: int) -> tuple[C, ...]:
+    found: list[C] = []
+    for change in changes:
+        found.append(replace(change, order=change.order or max(now, found[-1].order + 1 if found else 1)))
+    return tuple(found)
+
+
+def _united(lists: Iterable[tuple[C, ...]]) -> tuple[C, ...]:
+    found = {change.identity: change for changes in lists for change in changes}
+    return tuple(found[identity] for identity in sorted(found))
+
+
+def _joined(manifests: Sequence[Manifest]) -> Manifest:
+    manifests = sorted(manifests, key=lambda each: each.revision)
+    joined = replace(
+        manifests[-1],
+        amendments=_united(each.amendments for each in manifests),
+        rollbacks=_united(each.rollbacks for each in manifests),
+        revoked=dict(sorted(pair for each in manifests for pair in each.revoked.items())),
+    )
+    files: dict[str, FileSpec] = {}
+    for each in manifests:
+        # Two copies of 0.1.0 gave the same names to different data. The later amendment has them.
+        taken = tuple(prefix for prefix, sender in each.shared_data.items() if joined.shared_data[prefix] != sender)
+        files |= {name: spec for name, spec in each.files.items() if not name.startswith(taken)}
+    return replace(joined, files=files)
 
 
 def run_id(founder: bytes, nonce: bytes) -> str:
@@ -115,13 +202,16 @@ class Terms:
     def of(cls, manifest: Manifest, step: int) -> Self:
         amended: Values = {}
         for amendment in manifest.amendments:
-            amended |= amendment.settings if amendment.step <= step else {}
+            if amendment.step <= step and not (amendment.lengthens and _is_as_long(amended, amendment.settings)):
+                amended |= amendment.settings
         settings = manifest.settings | amended
+        if settings.get("dataset") == SHARED_DATA and (sender := manifest.shared_data.get(_data_prefix(settings))):
+            settings["data_digest"] = sender.settings.get("data_digest")
         if "total_steps" in amended:
             settings |= _following_warmup(settings, amended)
         update = UpdateArguments().within(settings)
-        if update.lr_scheduler_type != "constant" and update.total_steps is None:
-            raise UsageError(f"a {update.lr_scheduler_type} schedule needs total_steps")
+        if not amended:  # two sound amendments may merge into a decay without an end, which leaves the rate constant
+            check_has_end(update)
         scale = 1.0
         if "learning_rate" in amended:
             rate, founded_with = amended["learning_rate"], manifest.optimizer.rate
@@ -132,6 +222,16 @@ class Terms:
     @property
     def target_batch_size(self) -> int:
         return self.rules.target_batch_size
+
+
+def check_has_end(update: UpdateArguments) -> None:
+    if update.lr_scheduler_type != "constant" and update.total_steps is None:
+        raise UsageError(f"a {update.lr_scheduler_type} schedule needs total_steps")
+
+
+def _is_as_long(settings: Values, other: Values) -> bool:
+    ours, theirs = settings.get("total_steps"), other.get("total_steps")
+    return isinstance(ours, int) and isinstance(theirs, int) and ours >= theirs
 
 
 def _following_warmup(settings: Values, amended: Values) -> Values:
@@ -145,17 +245,27 @@ def _following_warmup(settings: Values, amended: Values) -> Values:
 
 @dataclass(frozen=True)
 class Run:
-    """A manifest whose signature and settings have been checked."""
+    """A run is the merge of one or more manifests, whose signatures and settings have been checked.
+
+    Merging is commutative, associative and idempotent, and loses none of the founder's changes.
+    """
 
     id: str
     manifest: Manifest
-    signed: Signed
+    signed: Signed  # from which `open` gives this run again
     rules: CollaborativeArguments  # as it was founded; the terms have what can be amended
     terms: dict[int, Terms]  # by their first step, the latest first
 
     @classmethod
     def open(cls, signed: Signed) -> Self:
-        manifest = signed.open(Manifest)
+        parts = {part: part.open(Manifest).ordered() for part in sorted(signed.apart(), key=lambda part: part.payload)}
+        if len({each.nonce for each in parts.values()}) > 1:
+            raise DamagedError("a manifest comes with one of another run")
+        for part in list(parts):
+            others = [manifest for other, manifest in parts.items() if other != part]
+            if others and _joined(others).includes(parts[part]):
+                del parts[part]
+        manifest, signed = _joined(list(parts.values())), Signed.together(*parts)
         if not 1 <= manifest.protocol <= PROTOCOL_VERSION:
             raise UsageError(f"the run is of protocol {manifest.protocol}: install the Potluck that its founder has")
         rules = CollaborativeArguments().within(manifest.settings).settled()
@@ -169,7 +279,11 @@ class Run:
 
     @property
     def epoch(self) -> int:
-        return len(self.manifest.rollbacks)
+        """It rises with each rollback, but not when a merge brings one that a later one has overridden."""
+        return self.manifest.rollbacks[-1].order if self.manifest.rollbacks else 0
+
+    def rollbacks_by(self, epoch: int) -> int:
+        return sum(rollback.order <= epoch for rollback in self.manifest.rollbacks)
 
     @property
     def stages(self) -> list[Values]:
@@ -181,24 +295,39 @@ class Run:
         """After all its amendments."""
         return self.at(MAX_COUNT).update.total_steps
 
-    @property
-    def version(self) -> tuple[int, str]:
-        """Of two peers, the one with the lower version fetches the other's manifest, and merges it with its own."""
-        return self.manifest.revision, ""
+    @cached_property
+    def version(self) -> Version:
+        """Of two peers, the one with the lower version fetches the other's manifest, and merges it with its own.
+
+        It rises with every change, even a second revocation of one name, and differs between runs that differ.
+        """
+        changes, revoked = sorted(self.manifest.changes), self.manifest.revoked
+        contents = digest(json.encode((changes, revoked), order="sorted"))
+        return self.manifest.revision + len(changes) + len(revoked), f"{sum(revoked.values()):016x}{contents[:32]}"
 
     def merged(self, other: "Run") -> "Run":
         """The run with the changes of both. It is this very object if `other` has nothing new, or is another run."""
-        return other if other.amends(self) else self
+        if self.id != other.id or self.includes(other):
+            return self
+        return other if other.includes(self) else Run.open(Signed.together(*self.signed.apart(), *other.signed.apart()))
+
+    def includes(self, other: "Run") -> bool:
+        return self.id == other.id and self.manifest.includes(other.manifest)
 
     def amends(self, other: "Run") -> bool:
-        return self.id == other.id and self.manifest.revision > other.manifest.revision
+        """Whether it has all the other's changes, and more."""
+        return self.includes(other) and self.version != other.version
 
-    def revised(self, founder: Key, **changes: Any) -> "Run":
-        return Run.open(founder.sign_value(replace(self.manifest, revision=self.manifest.revision + 1, **changes)))
+    def revised(self, founder: Key, now: int = 0, **changes: Any) -> "Run":
+        """Signs the run with these fields of its manifest replaced. `now` is in milliseconds."""
+        manifest = replace(self.manifest, revision=self.manifest.revision + 1, **changes)
+        return Run.open(founder.sign_value(manifest.ordered(now)))
 
     def accepts(self, head: Step) -> bool:
         """False for a history that a rollback has undone."""
-        return head.record.epoch >= self.epoch or head.id == self.manifest.rollbacks[-1].id
+        # Two copies of 0.1.0 can each have begun the same epoch. The fork rule then chooses between them.
+        begins = any(each.identity == (self.epoch, head.id) for each in self.manifest.rollbacks)
+        return begins or head.record.epoch >= self.epoch
 
     def at(self, step: int) -> Terms:
         return next(terms for first, terms in self.terms.items() if first <= step)

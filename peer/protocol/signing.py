@@ -62,16 +62,25 @@ def verify(public_key: bytes, purpose: str, data: bytes, signature: bytes) -> bo
     return True
 
 
-class Signed(msgspec.Struct, frozen=True):
+class Signed(msgspec.Struct, frozen=True, omit_defaults=True):
     """JSON kept as it was signed, so that its hash and signature outlive changes to our classes."""
 
     payload: str
     key: bytes
     signature: bytes
+    beside: tuple[tuple[str, bytes], ...] = ()  # more payloads with their signatures, by the same key
+
+    @classmethod
+    def together(cls, first: "Signed", *others: "Signed") -> Self:
+        return cls(first.payload, first.key, first.signature, tuple((each.payload, each.signature) for each in others))
+
+    def apart(self) -> list["Signed"]:
+        pairs = dict.fromkeys([(self.payload, self.signature), *self.beside])
+        return [Signed(payload, self.key, signature) for payload, signature in pairs]
 
     def open(self, kind: type[T]) -> T:
         name = kind.purpose
-        if not verify(self.key, name, self.payload.encode(), self.signature):
+        if self.beside or not verify(self.key, name, self.payload.encode(), self.signature):
             raise DamagedError(f"a {name} has a false signature")
         try:
             return msgspec.json.decode(self.payload, type=kind)
