@@ -54,7 +54,9 @@ class Host:
 
         def follow(event: dict[str, Any]) -> None:
             if event["event"] in ("step", "ready", "downloaded"):
-                self._metrics_store.follow(replica.history, replica.run.manifest.optimizer.rate)
+                self._metrics_store.follow(
+                    replica.history, replica.run.manifest.optimizer.rate, replica.run.rollbacks_by
+                )
                 if event["event"] != "step":
                     status_tracker.held_out = last_held_out(self._metrics_store.path)
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +121,7 @@ class MetricsStore:
                 )
                 database.execute("DELETE FROM incidents WHERE serial <= ?", ((row.lastrowid or 0) - _INCIDENTS_KEPT,))
 
-    def follow(self, history: History, full_rate: float) -> None:
+    def follow(self, history: History, full_rate: float, rollbacks_by: Callable[[int], int]) -> None:
         """Drops the steps that a fork or a rollback has undone, and adds those whose records are at hand."""
         with self._writing() as database:
             rows = database.execute("SELECT step, id FROM steps ORDER BY step DESC")
@@ -141,7 +141,7 @@ class MetricsStore:
                         r.seconds,
                         len(r.works),
                         full_rate * r.lr_factor,
-                        r.epoch,
+                        rollbacks_by(r.epoch),
                     )
                     for s in history.latest()
                     if (r := s.record).step > kept

@@ -25,7 +25,8 @@ def serve_relay(values: dict[str, Any]) -> None:
         while True:
             note = bootstrap.link.inbox.get()
             if isinstance(note, notes.Amended | ipc.Connected) and note.manifest:
-                first, bootstrap.run = bootstrap.run is None, Run.open(note.manifest)
+                first, run = bootstrap.run is None, Run.open(note.manifest)
+                bootstrap.run = run.merged(bootstrap.run or run)
                 if first or isinstance(note, ipc.Connected):
                     _begin(bootstrap, first=first)
             elif note:

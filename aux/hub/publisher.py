@@ -17,6 +17,7 @@ from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.optim.saving import NonFiniteError, Save
 from potluck.peer.optim.session import Session
 from potluck.peer.protocol.history import Step
+from potluck.peer.protocol.manifest import Version
 
 _USUAL_INTERVAL = 600
 _RETRY_SECONDS = 60
@@ -36,7 +37,8 @@ class Publisher:
         self._job: Job | None = None
         self._step: Step | None = None  # of the last upload that was begun
         self._failure: Answer | None = None  # of that upload
-        self._due, self._settled, self._revision = False, False, 0
+        self._version: Version | None = None  # of that upload's manifest
+        self._due = self._settled = False
         self._not_before = self._deadline = 0.0
         self._welcome_at = 0.0  # the Hub has asked to be left alone until then
         self._events.listeners.append(self._hear)
@@ -62,7 +64,8 @@ class Publisher:
         self._settled = False
         shutil.rmtree(self._stage, ignore_errors=True)
         self._step, self._failure = self._replica.history.head, None
-        self._due, self._revision = False, self._replica.run.manifest.revision
+        self._version = self._replica.run.version
+        self._due = False
         try:
             self._save = self._replica.save_copy(self._stage / STATE)
         except NonFiniteError as error:
@@ -129,9 +132,9 @@ class Publisher:
         self._collect()
         if not self._replica.weights:
             return
-        now = (self._replica.history.head.id, self._replica.run.manifest.revision)
+        now = (self._replica.history.head.id, self._replica.run.version)
         # Ctrl-C may have cut the start of an upload short, so only a running or answered one counts.
-        if self._step is None or (self._step.id, self._revision) != now or not (self._job or self._settled):
+        if self._step is None or (self._step.id, self._version) != now or not (self._job or self._settled):
             self.close()
             wait = min(max(self._welcome_at - time.monotonic(), 0), LONGEST_PAUSE)
             when = f" in {wait:.0f} s, for the Hub's rate limit" if wait else ""

@@ -32,8 +32,7 @@ class AdminClient:
         with contextlib.suppress(UnreachableError, UsageError, DamagedError):
             status = await self._service.ask(peer, Status(state.profile), Status, SURVEY_SECONDS)
             run = Run.open(await self._service.ask(peer, AskManifest(), Signed, SURVEY_SECONDS))
-            if run.amends(state.run):
-                state.adopt_run(run)
+            state.adopt_run(state.run.merged(run))
             self._steps[peer] = status.step
             self._trainers |= {peer} if status.profile.trains else set()
             if status.leader == peer:  # only it knows of those that cannot be dialled

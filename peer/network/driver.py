@@ -138,10 +138,10 @@ class Node:
             participant.begin_early()
 
         begin = await self._begin
-        if state.known_run and state.run.amends(Run.open(begin.manifest)):
+        run = Run.open(begin.manifest)
+        state.adopt_run(run.merged(state.run) if state.known_run else run)
+        if state.run.amends(run):
             self._tell(notes.Amended(state.run.signed))
-        else:
-            state.adopt_run(Run.open(begin.manifest))
         state.args = state.args.pick(begin.collab_settings)
         state.known_history = History.restore(begin.history) if begin.history else None
         transport.credentials.invite = Invite.parse(begin.invite) if begin.invite else None

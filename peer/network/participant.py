@@ -130,8 +130,7 @@ class Participant:
 
     async def _enter(self, peer: str, run: Run) -> None:
         state = self._state
-        if state.known_run is None or run.amends(state.run):
-            state.adopt_run(run)
+        state.adopt_run(state.run.merged(run) if state.known_run else run)
         await self._service.transport.admit(peer)  # again, now that we know whether it needs an invite
         await self._fetcher.files(state.run, peer)
         await self.reach.check(peer)
@@ -258,9 +257,7 @@ class Participant:
 
     def _holds_checkpoint(self) -> bool:
         with contextlib.suppress(OSError, DamagedError):
-            return (
-                Archive.open(self._state.folder.rollback).history.head.id == self._state.run.manifest.rollbacks[-1].id
-            )
+            return self._state.run.accepts(Archive.open(self._state.folder.rollback).history.head)
         return False
 
     async def _attend(self, leader: str) -> Attendance:

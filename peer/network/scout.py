@@ -72,19 +72,19 @@ class Scout:
 
     def status(self) -> Status:
         state = self._state
-        revision = state.known_run.manifest.revision if state.known_run else 0
+        version = state.known_run.version if state.known_run else (0, "")
         if state.known_history is None:
             present = (
                 [peer for peer in self._service.transport.admitted if self._book.of(peer)]
                 if state.profile.relays
                 else []
             )
-            return Status(state.profile, revision=revision, addresses=self.addresses_of(present[:SURVEY_SIZE]))
+            return Status(state.profile, version=version, addresses=self.addresses_of(present[:SURVEY_SIZE]))
         head = state.history.head
         peers = [head.record.leader, *(member.peer for member in head.record.members if member.dialable)]
         addresses = self.addresses_of(peers[:8])
         return Status(
-            state.profile, head.record.step, head.id, state.current, state.leader, revision, state.run.epoch, addresses
+            state.profile, head.record.step, head.id, state.current, state.leader, version, state.run.epoch, addresses
         )
 
     def addresses_of(self, peers: Iterable[str]) -> dict[str, tuple[str, ...]]:
@@ -115,7 +115,7 @@ class Scout:
             status = await self._ask_status(peer, timeout)
             if self.dht and status.profile.dialable:
                 self._state.tasks.spawn(self.dht.introduce(peer))
-            if status.revision > self._state.run.manifest.revision:
+            if status.version > self._state.run.version:
                 await self.take_manifest(await self._service.ask(peer, AskManifest(), Signed, timeout), peer)
             await self._compare(peer, status)
         except UnreachableError as error:
@@ -137,7 +137,7 @@ class Scout:
     def is_news(self, status: Status) -> bool:
         """Whether a caller's own status is worth a closer look."""
         state = self._state
-        if state.known_run and status.revision > state.run.manifest.revision:
+        if state.known_run and status.version > state.run.version:
             return True
         return bool(
             state.known_history and status.head and status.current and not state.history.holds(status.step, status.head)
@@ -172,7 +172,7 @@ class Scout:
         return answers
 
     async def take_manifest(self, signed: Signed, donor: str) -> bool:
-        """Adopts an amendment once we have its files, and passes it on. Returns whether we now have that revision."""
+        """Adopts an amendment once we have its files, and passes it on. Returns whether we now have it."""
         state = self._state
         async with self._amending:
             try:
@@ -180,14 +180,16 @@ class Scout:
                 if state.known_run is None:  # a new relay, which knows the run only from its invite
                     if run.id != self._service.transport.credentials.run_id:
                         return False
-                elif not run.amends(state.run):
-                    return run.signed == state.run.signed
+                elif state.run.includes(run) or run.id != state.run.id:
+                    return run.id == state.run.id
+                else:
+                    run = state.run.merged(run)
                 await self._fetcher.files(run, donor)
             except (UsageError, DamagedError) as error:
                 raise UnreachableError(str(error)) from None
-            await asyncio.to_thread(state.folder.keep_manifest, signed)
-            state.adopt_run(run)
-            state.tell(notes.Amended(signed))
+            await asyncio.to_thread(state.folder.keep_manifest, run.signed)
+            state.adopt_run(run.merged(state.run) if state.known_run else run)
+            state.tell(notes.Amended(state.run.signed))
         for peer in list(self._service.transport.admitted):
             self.look_at(peer)
         return True
@@ -243,7 +245,7 @@ class Scout:
         """Stays listed in the DHT, and visits the peers that are listed or remembered but not in our rounds."""
         state, listed, renew_at = self._state, None, 0.0
         while True:
-            presence = Presence(self._service.transport.addresses, state.run.manifest.revision)
+            presence = Presence(self._service.transport.addresses, state.run.version)
             due = presence != listed or time.monotonic() >= renew_at
             if due and await dht.publish(presence, state.args.metadata_expiration):
                 listed, renew_at = presence, time.monotonic() + state.args.metadata_expiration / 3
@@ -253,7 +255,7 @@ class Scout:
             members = {member.peer for member in state.history.head.record.members} if state.known_history else set()
             listed_strangers = [peer for peer, entry in present.items() if entry.addresses and peer not in members]
             remembered = [peer for peer in self._book.peers()[:SURVEY_SIZE] if peer not in members]
-            amended = [peer for peer, entry in present.items() if entry.revision > presence.revision]
+            amended = [peer for peer, entry in present.items() if entry.version > presence.version]
             for peers in (listed_strangers, remembered, amended):
                 for peer in random.sample(peers, min(len(peers), _VISITS_PER_REFRESH)):
                     self.look_at(peer)

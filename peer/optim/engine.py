@@ -316,7 +316,7 @@ class Engine:
                 self._prepare_wanted, self.offered = None, False
                 self._begin_network()
             case notes.Amended():
-                run = Run.open(note.manifest)
+                run = replica.run.merged(Run.open(note.manifest))
                 if run.amends(replica.run):
                     self._events.emit("amended", describe_change(replica.run, run), revision=run.manifest.revision)
                     replica.mode.run = self.bootstrap.run = run

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from potluck.peer.config.arguments import NAME
 from potluck.peer.protocol.history import Amount, Count, Finite, Hash, Member, PeerId, Proof, Text, Work
 from potluck.peer.protocol.invites import Pass
-from potluck.peer.protocol.manifest import FileName
+from potluck.peer.protocol.manifest import FileName, Version
 from potluck.peer.protocol.signing import Signed
 from potluck.peer.protocol.spans import Spans
 
@@ -154,7 +154,7 @@ class Status(Message, frozen=True, tag="Status"):
     head: Hash | None = None
     current: bool = False  # not busy catching up, nor leaving
     leader: PeerId | None = None
-    revision: Count = 0
+    version: Version = (0, "")
     epoch: Count = 0
     addresses: AddressBook = {}
 
@@ -271,7 +271,7 @@ class Presence(Struct, frozen=True):
     dht_key: ClassVar[str] = "presence"
 
     addresses: Addresses
-    revision: Count
+    version: Version
 
 
 class Metrics(Struct, frozen=True):

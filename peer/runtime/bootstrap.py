@@ -137,9 +137,9 @@ class Bootstrap:
             self.collab_args.settled()
             return None
         run = self.stored.newest.run
-        if (kept := self.folder.kept_run()) and kept.amends(run):
-            run = kept
-        self._unpack_files(self.stored.backup or self.stored.newest)
+        for other in (self.folder.kept_run(), self.stored.backup and self.stored.backup.run):
+            run = run.merged(other) if other else run
+        self._unpack_files(self.stored.backup or self.stored.newest, run)
         if self.invite and self.invite.run_id != run.id:
             raise UsageError(f"the invite is for another run than {self.stored.newest.path}: use a new output_dir")
         self.invite = self.invite or self._keyring.own_invite(run)
@@ -168,8 +168,8 @@ class Bootstrap:
             raise UsageError("relay_only needs to know its run: pass --invite, with a token from potluck invite")
         return run
 
-    def _unpack_files(self, archive: Archive) -> None:
-        for name, spec in archive.run.manifest.files.items():
+    def _unpack_files(self, archive: Archive, run: Run) -> None:
+        for name, spec in archive.run.manifest.files.items() & run.manifest.files.items():
             path = self.folder.run_files / name
             if path.exists() and files.hash_of(path) == spec.hash:
                 continue
@@ -192,8 +192,8 @@ class Bootstrap:
             end = run.total_steps
             longer = total_steps and end and total_steps > end and not run.has_had("total_steps", total_steps)
             if longer and (founder := self._keyring.key_of(run)):
-                amendments = (*run.manifest.amendments, Amendment(0, {"total_steps": total_steps}))
-                self.run = run.revised(founder, amendments=amendments)
+                amendments = (*run.manifest.amendments, Amendment(0, {"total_steps": total_steps}, lengthens=True))
+                self.run = run.revised(founder, time.time_ns() // 10**6, amendments=amendments)
                 change = Change(run, self.run, self.stored.newest.history.step if self.stored else 0)
                 self.events.say(f"Lengthening the run: {'; '.join(change.lines())}")
             run.complete(self.peer_args)

@@ -42,9 +42,12 @@ def duration(seconds: float) -> str:
 def describe_change(old: Run, new: Run) -> str:
     before, after = old.manifest, new.manifest
     changes = [f"revoked {name}" for name, time in after.revoked.items() if before.revoked.get(name) != time]
-    changes += [f"rolled the run back to step {rollback.step}" for rollback in after.rollbacks[old.epoch :]]
-    for amendment in after.amendments[len(before.amendments) :]:
-        settings = ", ".join(f"{name} to {value}" for name, value in amendment.settings.items())
+    for rollback in (each for each in after.rollbacks if each.identity not in before.changes):
+        overridden = " (a later rollback overrides that)" if rollback.order < new.epoch else ""
+        changes.append(f"rolled the run back to step {rollback.step}{overridden}")
+    for amendment in (each for each in after.amendments if each.identity not in before.changes):
+        least = "at least " if amendment.lengthens else ""
+        settings = ", ".join(f"{name} to {least}{value}" for name, value in amendment.settings.items())
         changes.append(f"set {settings}" + (f" from step {amendment.step}" if amendment.step else ""))
     return f"The founder has {'; '.join(changes)}"
 

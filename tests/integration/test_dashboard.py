@@ -15,7 +15,7 @@ from potluck.aux.metrics_store import MetricsStore, curves, opened
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.summary import Credit, Incident, PeerSummary, Summary
 from potluck.peer.telemetry.events import Events
-from potluck.testing.runs import A, make_step, member
+from potluck.testing.runs import A, make_run, make_step, member
 from potluck.testing.swarm import POTLUCK, flags
 
 from support.marks import needs
@@ -132,7 +132,7 @@ def test_the_history_drops_undone_steps_and_survives_damage(tmp_path):
             history.append(make_step(member(A, size), after=history.head))
         with opened(path) as editor:
             editor.execute("BEGIN IMMEDIATE")
-            metrics_store.follow(history, 1.0)  # fails, and is made up for
-        metrics_store.follow(history, 1.0)
+            metrics_store.follow(history, 1.0, make_run().rollbacks_by)  # fails, and is made up for
+        metrics_store.follow(history, 1.0, make_run().rollbacks_by)
         events.emit("eval", step=len(sizes) // 4 * 4 or 2, loss=1.0)
     assert (curves(path)["training"]["steps"], curves(path)["held_out"]["steps"]) == ([1, 2, 3], [2])

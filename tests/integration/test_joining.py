@@ -46,7 +46,7 @@ async def come_and_go(host, folder):
     async with guest_of(host, folder) as (transport, key, run, peer):
         dht = await Dht.create(transport, key, run, client_mode=False)
         await dht.introduce(peer)
-        await dht.publish(Presence(transport.addresses, 0), 600)  # false if the DHT has passed it on already
+        await dht.publish(Presence(transport.addresses, (0, "")), 600)  # false if the DHT has passed it on already
         assert peer in transport.admitted
     return tcp_endpoint(transport.addresses[0])
 
