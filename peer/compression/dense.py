@@ -34,7 +34,8 @@ class DenseCodec(Codec):
         for part, size in zip(parts, sizes, strict=True):
             if len(part) != self.most_bytes(size):
                 raise DamagedError(f"it has {len(part)} bytes instead of {self.most_bytes(size)}")
-            raw, end = np.frombuffer(part, np.uint8), size * self.code_type.itemsize
+            raw = np.frombuffer(part, np.uint8)
+            end = size * self.code_type.itemsize
             codes.append(raw[:end])
             scales.append(raw[end:])
         return Quantized(
@@ -45,7 +46,9 @@ class DenseCodec(Codec):
 
 
 class Float32(DenseCodec):
-    code_type, scale_type, scales_per_block = torch.float32, torch.uint8, 0
+    code_type = torch.float32
+    scale_type = torch.uint8
+    scales_per_block = 0
 
     def quantize(self, values: Tensor) -> Quantized:
         return Quantized(values.view(-1, ALIGNMENT), values.new_empty(0, dtype=self.scale_type), len(values))

@@ -83,7 +83,8 @@ class _FlatYaml(configargparse.ConfigFileParser):  # type: ignore[misc]
     """Hands values on as they were typed, so that a file and a flag are read by the same rules."""
 
     def __init__(self, path: Path, parser: "Parser", wanted: Iterable[str]) -> None:
-        self.path, self.parser, self.wanted = path, parser, set(wanted)
+        self.path, self.parser = path, parser
+        self.wanted = set(wanted)
 
     def parse(self, stream: IO[str]) -> dict[str, str | list[str]]:
         try:
@@ -157,7 +158,8 @@ class Parser(configargparse.ArgumentParser):  # type: ignore[misc]
         )
         if operand:
             self.add_argument("operand", nargs="?", metavar=operand[0].strip("[]"), help=operand[1])
-        self.known, self.skims = ALL_SETTINGS | {field.name: field for field in task.own()}, skims
+        self.known = ALL_SETTINGS | {field.name: field for field in task.own()}
+        self.skims = skims
         self._aliases = {alias: name for kind in (*groups, task) for alias, name in kind.aliases.items()}
         self._refused = REFUSED | {name: why for kind in (*groups, task) for name, why in kind.refused.items()}
         self.fields: dict[str, Setting] = {}

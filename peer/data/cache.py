@@ -19,7 +19,8 @@ from potluck.peer.data.store import Contents, Store
 from potluck.peer.errors import UsageError
 from potluck.peer.storage.hub import asking
 
-SEGMENT_BYTES, _SEGMENT_ROWS = 2**26, 2**19
+SEGMENT_BYTES = 2**26
+_SEGMENT_ROWS = 2**19
 _SEGMENTS_KEPT = 4
 _LEEWAY = 0.15  # by which the held-out share may exceed eval_fraction
 _FEW_RECORDS = 20  # below which chance alone can take it further
@@ -169,12 +170,15 @@ class DatasetCache:
         return streams.hub_stream(repo, hub.revision, hub.config, hub.split, self._cache, own_token=hub.own_token)
 
     def _fetch(self, shard: int, number: int) -> Store:
-        hub, count = self.corpus.hub, 0
+        hub = self.corpus.hub
+        count = 0
         assert hub is not None
 
         def rows() -> Iterator[tuple[str, Row]]:
             nonlocal count
-            start, cursor, self._cursor = number * hub.segment_rows, self._cursor, None
+            start = number * hub.segment_rows
+            cursor = self._cursor
+            self._cursor = None
             with asking("dataset", str(self.corpus), "read"):
                 if not (cursor and cursor[0] == shard and cursor[1] <= start):
                     stream = self._stream.shard(hub.shards, shard) if hub.shards else self._stream
@@ -192,7 +196,8 @@ class DatasetCache:
 
     def _resolve(self, hub: HubPlace) -> None:
         """Pins the revision, and reads ahead to see how many rows fill a segment."""
-        name, count, size, shards = str(self.corpus), 0, 0, 0
+        name = str(self.corpus)
+        count, size, shards = 0, 0, 0
         hub = replace(hub, revision=streams.repo_info(name).sha)
         self.corpus = replace(self.corpus, hub=hub)
         reader = Reader(self.corpus, self.cutting)

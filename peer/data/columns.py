@@ -17,7 +17,8 @@ class Columns:
     """A task's layouts, under the names that the user has given for its columns."""
 
     def __init__(self, schema: Schema, pairs: Sequence[str], *, optional: bool) -> None:
-        self._task, self._mapping = schema.name, dict(map(column_pair, pairs))
+        self._task = schema.name
+        self._mapping = dict(map(column_pair, pairs))
         self._layouts = (schema.columns, *schema.other_columns)
         self._optional = schema.optional_columns if optional else ()
         known = list(dict.fromkeys(itertools.chain(*self._layouts, self._optional)))

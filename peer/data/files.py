@@ -137,7 +137,8 @@ def _not_json(path: Path, first_line: int, error: Exception) -> UsageError:
 
 def _array_items(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
     """One at a time: parsed whole, an array can take thirty times its size."""
-    pieces, decode = text_of(path, encoding), json.JSONDecoder().raw_decode
+    pieces = text_of(path, encoding)
+    decode = json.JSONDecoder().raw_decode
     text, at, line = "", 0, 1
 
     def read_more() -> bool:
@@ -209,7 +210,8 @@ def _table_rows(path: Path, encoding: str, suits: Callable[[Sequence[str]], bool
     # The delimiter is the one under which the heading has the task's columns.
     candidates = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
     delimiter = max(candidates, key=lambda each: (suits(names(each)), len(names(each))))
-    columns, spaced = names(delimiter), f"{delimiter} " in heading
+    columns = names(delimiter)
+    spaced = f"{delimiter} " in heading
     folded = [name.strip().casefold() for name in columns]
     if twice := next((name for name in folded if name and folded.count(name) > 1), None):
         raise UsageError(f"{path} has the column {twice} twice")

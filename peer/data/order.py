@@ -94,7 +94,9 @@ class DataOrder:
 
     def _mixed(self, number: int) -> Part:
         """Each data set goes through passes of its own, at the pace that gives it its share of every part."""
-        store, weights, records, start = self.dataset.first, self.dataset.corpus.weights, [], 0
+        store = self.dataset.first
+        weights = self.dataset.corpus.weights
+        records, start = [], 0
         parts, contents = self.parts_in(store), store.contents
         # Running text gives samples by its length, and other data by its rows.
         amounts = [size if self.dataset.cutting.schema.running_text else count for count, size in contents.sources]

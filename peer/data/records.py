@@ -40,7 +40,9 @@ class Entry(NamedTuple):
 class Reader:
     def __init__(self, corpus: Corpus, cutting: Cutting, grain: int = 0) -> None:
         """At a higher `grain`, less goes together into the held-out share: see GRAINS."""
-        self._corpus, self._cutting, self._schema, self._grain = corpus, cutting, cutting.schema, grain
+        self._corpus, self._cutting = corpus, cutting
+        self._schema = cutting.schema
+        self._grain = grain
         self._released = bool(corpus.released_length)
         self.columns = Columns(self._schema, corpus.columns, optional=not self._released)
         self._wholes, self._openings = set[int](), set[int]()  # of the records that must not be trained on
@@ -139,7 +141,8 @@ class Reader:
         self, rows: Iterable[tuple[str, files.Row]], source: str, share: float, *, strict: bool = True
     ) -> Iterator[Entry]:
         """A row's content decides if it is held out, so copies of it, here or at another peer, are too."""
-        schema, size = self._schema, self._cutting.piece_characters
+        schema = self._schema
+        size = self._cutting.piece_characters
         for number, (place, row) in enumerate(rows):
             try:
                 record = self.columns.picked(row, f"{source}, {place}," if number else source)
@@ -156,7 +159,8 @@ class Reader:
                     raise
                 self._leave_out(str(error))
                 continue
-            is_text, lot = schema.running_text and "text" in record, None
+            is_text = schema.running_text and "text" in record
+            lot = None
             if not isinstance(held_out := schema.split_by(record), bool):
                 if is_text and self._grain and share and len(text := record["text"]) > _SHORT_TEXT[1]:
                     yield from self._with_end_held_out([text], len(text), record, share)
@@ -194,7 +198,9 @@ class Reader:
 
     def _plain_text(self, path: Path, share: float, *, is_alone: bool) -> Iterator[Entry]:
         """A short file is held out or not, like a row. Of any other, the end is."""
-        encoding, size, length, number = self._corpus.encoding, self._cutting.piece_characters, 0, 0
+        encoding = self._corpus.encoding
+        size = self._cutting.piece_characters
+        length, number = 0, 0
         if not self._schema.running_text:
             files.refuse_binary(path)
             formats = "JSON Lines, JSON, CSV, Parquet or Arrow"

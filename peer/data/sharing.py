@@ -103,7 +103,9 @@ def write_evaluation(dataset: DatasetCache, folder: Path) -> Corpus | None:
 
 def describe(dataset: DatasetCache, share: bool, revision: int, folder: Path) -> tuple[Values, list[Path]]:
     """The settings for the manifest, and the files that go with them, which are written to `folder`."""
-    corpus, digest, written = dataset.corpus, dataset.digest, []
+    corpus = dataset.corpus
+    digest = dataset.digest
+    written = []
     if hub := corpus.hub:
         if share:
             raise UsageError(f"share_data is for local files: every peer streams {corpus} from the Hub")

@@ -35,7 +35,8 @@ class Contents(msgspec.Struct):
 
 class Store:
     def __init__(self, path: Path) -> None:
-        self.path, self._lock = path, threading.Lock()
+        self.path = path
+        self._lock = threading.Lock()
         self._database = sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True, check_same_thread=False)
         self.contents = msgspec.json.decode(self._rows("SELECT * FROM contents")[0][0], type=Contents)
 
@@ -127,7 +128,8 @@ def _write(
 def _fill(database: sqlite3.Connection, entries: Iterable[Entry], reader: Reader) -> tuple[Contents, set[int]]:
     """With the places of the records that came nearest to being held out, before any was."""
     contents, digests = Contents([0, 0], [0, 0]), (hashlib.sha256(), hashlib.sha256())
-    nearest, lowest = set[int](), math.inf
+    nearest = set[int]()
+    lowest = math.inf
     for held_out, data, lot, source in entries:
         database.execute(f"INSERT INTO {_TABLES[held_out]} VALUES (?)", (data,))
         if not (held_out or contents.counts[True]) and reader.share:

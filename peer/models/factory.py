@@ -110,7 +110,8 @@ class ModelFactory:
         return model
 
     def export(self, model: Any, target: Path, *, stays_here: bool) -> None:
-        frozen, own = self.frozen, Path(self.args.model_name_or_path or "").expanduser().absolute()
+        frozen = self.frozen
+        own = Path(self.args.model_name_or_path or "").expanduser().absolute()
         folder = str(own) if stays_here and self.args.model_name_or_path and own.is_dir() else None
         if frozen and self.args.lora_r:
             lora.save(model, target, frozen.repo or folder or frozen.name, frozen.revision)

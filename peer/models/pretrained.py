@@ -84,7 +84,8 @@ def new_weights(model: Any, report: dict[str, Any], task: Task, source: str) -> 
 
 def account_for_rest(model: Any, report: dict[str, Any], task: Task, checkpoint: Checkpoint) -> None:
     """Refuses a tensor that was not loaded unless it is no part of what is trained, and names what a user may miss."""
-    source, resized = checkpoint.source, {name.partition(".")[0] for name, *_ in report["mismatched_keys"]}
+    source = checkpoint.source
+    resized = {name.partition(".")[0] for name, *_ in report["mismatched_keys"]}
     replaced = resized | {name.partition(".")[0] for name in report["missing_keys"]}
     loaded = {name.partition(".")[0] for each in (model, model.base_model) for name in each.state_dict()}
     loaded -= replaced - {model.base_model_prefix}

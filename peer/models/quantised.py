@@ -38,7 +38,9 @@ def dequantising(checkpoint: Checkpoint, scheme: dict[str, Any] | None) -> dict[
 
     `scheme` is the declared one, or None for files that a run's founder has checked.
     """
-    tensors, source, method = checkpoint.tensors(), checkpoint.source, None
+    tensors = checkpoint.tensors()
+    source = checkpoint.source
+    method = None
     for name, tensor in tensors.items():
         if name.endswith("_blocks") and f"{name.removesuffix('_blocks')}_scales" in tensors:
             method = _MXFP4

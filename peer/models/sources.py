@@ -68,7 +68,8 @@ def model_folder(name: str, value: str) -> Path:
     """Of a model that may be on the Hub."""
     if Path(source := located(name, value)).exists():
         return Path(source)
-    files, wanted = Files.at(source, name), (".json", ".safetensors", ".txt", ".model", ".jinja")
+    files = Files.at(source, name)
+    wanted = (".json", ".safetensors", ".txt", ".model", ".jinja")
     return files.fetch(file for file in files.names if file.endswith(wanted) and "/" not in file)
 
 

@@ -19,9 +19,11 @@ class Spool(Sequence[bytes]):
     """Threads may share it. It is not mapped: that reads no faster, and a full disk would end the process."""
 
     def __init__(self, path: Path, places: Iterable[Place] = (), flags: int = os.O_RDONLY) -> None:
-        self.path, self._descriptor = path, os.open(path, flags, 0o600)
+        self.path = path
+        self._descriptor = os.open(path, flags, 0o600)
         weakref.finalize(self, close_aside, self._descriptor).atexit = False  # a peer may leave later in the exit
-        self._places, self._lock = dict(enumerate(places)), threading.Lock()
+        self._places = dict(enumerate(places))
+        self._lock = threading.Lock()
         self._end = max(os.fstat(self._descriptor).st_size, FIRST_OFFSET)
 
     @classmethod
@@ -30,7 +32,8 @@ class Spool(Sequence[bytes]):
 
         It begins with all but the last part of `after`, if it can be the only one to go on in that one's file.
         """
-        path, places = folder / secrets.token_hex(8), []
+        path = folder / secrets.token_hex(8)
+        places = []
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(OSError):  # network drives and FAT have no hard links
@@ -56,7 +59,8 @@ class Spool(Sequence[bytes]):
     def append(self, data: bytes) -> int:
         """Returns its offset."""
         with self._lock:
-            offset, self._end = self._end, self._end + len(data)
+            offset = self._end
+            self._end = self._end + len(data)
         try:
             written = 0
             while written < len(data):

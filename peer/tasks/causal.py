@@ -74,7 +74,8 @@ class CausalLM(NextToken):
 
     def _blocks(self, records: list[Record]) -> Iterator[Sample]:
         """A piece that does not end its document is set off from the next too, by a separator that is not scored."""
-        separator, runs, unscored, count = separator_of(self.tokenizer), [], list[int](), 0
+        separator = separator_of(self.tokenizer)
+        runs, unscored, count = [], list[int](), 0
         for text, ends in encodings(self.tokenizer, records, special=self.reads_special_tokens):
             ids = text.ids
             added = [] if ids[-len(separator) :] == separator else separator

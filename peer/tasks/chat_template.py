@@ -64,11 +64,13 @@ class ChatTemplate:
     """Once it is made it encodes nothing, so threads can share it."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._source = tokenizer, tokenizer.chat_template
+        self._tokenizer = tokenizer
+        self._source = tokenizer.chat_template
         self._fixed = _FIXED_CLOCK * ("strftime_now" in self._source) + self._source
         self._fault_in = functools.lru_cache(_SHAPES_KEPT)(self._try_marked)
         self._parts, needs_tools, header = self._basics()
-        eos, self._opener = tokenizer.eos_token or "", self._added_tokens(header)[-1:]
+        eos = tokenizer.eos_token or ""
+        self._opener = self._added_tokens(header)[-1:]
         self._header = header[header.rindex(self._opener[0]) :] if self._opener else header
         usual = self._ending(Shape((_USER, _ANSWER, _USER), needs_tools), None)
         self.answer_end = usual or Ending(eos, eos, is_foreign=True)
@@ -84,7 +86,8 @@ class ChatTemplate:
         """
         turns = [turn._replace(text=self._unended(turn.text)) if turn.scored else turn for turn in chat.turns]
         chat = chat._replace(turns=turns)
-        shape, unsuited, unwritten = chat.shape(), [], []
+        shape = chat.shape()
+        unsuited, unwritten = [], []
         for style in chat.styles(self._source, parts=self._parts):
             if fault := self._fault_in(shape, style):
                 unsuited.append(fault)
@@ -173,7 +176,9 @@ class ChatTemplate:
         return [token for token in tokens if token.strip() and token in text]
 
     def _texts(self, chat: Chat, style: Style, *, is_marked: bool = False, checks: bool = True) -> list[Text]:
-        render, answers, texts = self._renderer(chat, style), chat.answers, list[Text]()
+        render = self._renderer(chat, style)
+        answers = chat.answers
+        texts = list[Text]()
         instructions = [index for index, turn in enumerate(chat.turns[: answers[0]]) if turn.role in INSTRUCTING]
         for number, (index, before) in enumerate(zip(answers, _contexts(chat, instructions), strict=True)):
             text, [(start, _)], unmet = new = self._answered(chat, render, before, index)
@@ -203,7 +208,8 @@ class ChatTemplate:
             raise UnwrittenError("the chat template ends an answer with no token that generation could stop at")
         if early := next((token for token in self.stops if text.find(token, start, stop) >= 0), None):
             raise UnwrittenError(f"{early}, at which generation stops, would be taught in the middle of an answer")
-        answer, closing = text[start : stop + len(ending.token)], _CLOSING.search(asked, start)
+        answer = text[start : stop + len(ending.token)]
+        closing = _CLOSING.search(asked, start)
         if closing and closing[1] not in answer and not chat.turns[index].reasoning:
             start = len(asked)  # Gemma 4's prompts end with an empty thought, which its answers lack
         return Text(asked[:start] + answer, [(start, start + len(answer))], asked[-40:] if asked[start:] else "")
@@ -218,7 +224,8 @@ def _whole_marks(start: str, asked: str) -> str:
 
 def _contexts(chat: Chat, instructions: list[int]) -> Iterator[list[int]]:
     """For each answer, the turns to render before it."""
-    answers, opening, first = chat.answers, list[int](), 0
+    answers = chat.answers
+    opening, first = list[int](), 0
     for number, index in enumerate(answers):
         if number > _BLOCK and not number % _BLOCK:
             passed, first = range(first, answers[number - _BLOCK]), answers[number - _BLOCK]

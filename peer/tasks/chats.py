@@ -106,7 +106,8 @@ class Chat(NamedTuple):
         """One for each turn. None stands for a turn that has been joined to the one before it."""
         messages: list[Record | None] = []
         waiting: list[tuple[Call, str]] = []  # the calls without a result, and the id that each has here
-        numbers, last = itertools.count(1), Record()
+        numbers = itertools.count(1)
+        last = Record()
         for turn in self.turns:
             message = {**dict(turn.others), "role": turn.role, "content": turn.text}
             if turn.role in INSTRUCTING and style.one_system:
@@ -179,7 +180,8 @@ def _turn(message: Record, tools: list[Record], *, is_first: bool) -> Turn:
     others = tuple(item for item in message.items() if item[0] not in _READ)
     if role != "assistant":
         return Turn(role, text, others=others)
-    reasoning, tagged = next((message[name] for name in REASONING if message.get(name)), ""), ""
+    reasoning = next((message[name] for name in REASONING if message.get(name)), "")
+    tagged = ""
     if not isinstance(reasoning, str):
         raise ValueError("an answer's reasoning must be text")
     thought, closed, rest = text.partition("</think>")

@@ -56,7 +56,8 @@ class Instruction(NextToken):
     @classmethod
     def openings_of(cls, record: Record) -> Iterator[str]:
         """What comes before the first answer that is no greeting's, and then up to each later answer."""
-        digest, has_asked, has_begun = hashlib.sha256(), False, False
+        digest = hashlib.sha256()
+        has_asked, has_begun = False, False
         for message in record["messages"]:
             role, text = message["role"], message["content"].strip()
             if role == "assistant" and has_asked and not has_begun:
@@ -128,7 +129,8 @@ class Instruction(NextToken):
                     self.complaints.add(one_line(error) + remedy)
 
     def _made(self, record: Record) -> _Made:
-        chat, space = Chat.of(record), self.args.seq_length
+        chat = Chat.of(record)
+        space = self.args.seq_length
         answers = chat.answers
         for index, turn in enumerate(chat.turns):
             if space < 0 and index > answers[0]:  # the rest starts past seq_length

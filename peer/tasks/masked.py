@@ -63,7 +63,8 @@ class MaskedLM(Task):
 
     def _joined(self, records: list[Record]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """All the tokens, and for each the number of its word."""
-        tokenizer, tokens, words, count = self.tokenizer, [], [], 0
+        tokenizer = self.tokenizer
+        tokens, words, count = [], [], 0
         separator = separator_of(tokenizer) if tokenizer.sep_token_id is None else [tokenizer.sep_token_id]
         special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
         for text, _ in encodings(tokenizer, records, special=True):

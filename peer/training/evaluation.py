@@ -53,8 +53,10 @@ def evaluate(task: Task, model: Any, samples: Iterable[Sample], hardware: Hardwa
 
 def _scored(task: Task, model: Any, samples: Iterable[Sample], hardware: Hardware, precision: torch.dtype) -> Score:
     sums: dict[str, float] = defaultdict(float)
-    training, total, of_tokens = model.training, 0, False
-    stream, waiting = iter(samples), list[Sample]()
+    training = model.training
+    total, of_tokens = 0, False
+    stream = iter(samples)
+    waiting = list[Sample]()
     size = task.group_size or task.args.per_device_eval_batch_size
     model.eval()
     try:

@@ -39,7 +39,8 @@ class Exported:
         """Without `data`, only `task` and `model` are of use, and the run's data need not be here. A model of
         another `kind` of task is refused."""
         self.folder = Path(folder).expanduser()
-        args, self._scratch = export_metadata.settings_of(self.folder, stated), tempfile.TemporaryDirectory()
+        args = export_metadata.settings_of(self.folder, stated)
+        self._scratch = tempfile.TemporaryDirectory()
         if not issubclass(find_task(args).kind, kind):
             ours = (self.folder / export_metadata.NAME).exists()
             cause = f"is of the task {args.task}" if ours else "does not say which task it is of"
@@ -57,7 +58,8 @@ class Exported:
         task, model = load_exported(self.folder, args)
         self.task: Any = task
         try:
-            self.model, task.step = model.to(self.hardware.device).eval(), export_metadata.read(self.folder).step
+            self.model = model.to(self.hardware.device).eval()
+            task.step = export_metadata.read(self.folder).step
         except torch.OutOfMemoryError:
             raise self._too_large() from None
 
@@ -94,7 +96,8 @@ class Exported:
 def _write_sample(task: Task, model: Any, start: Sample) -> str:
     """Continues a held-out passage, seeing no more at once than the model was trained on."""
     ids = task.collate([start])["input_ids"][:, : min(_PROMPT_TOKENS, len(start["input_ids"]))]
-    generator, window = torch.Generator().manual_seed(0), min(task.args.seq_length, 128)
+    generator = torch.Generator().manual_seed(0)
+    window = min(task.args.seq_length, 128)
     for _ in range(_SAMPLE_TOKENS if model.num_parameters() < 10**7 else _SAMPLE_TOKENS // 5):
         logits = model.eval()(input_ids=ids[:, -window:].to(model.device), use_cache=False).logits
         chances = (logits[:, -1, : len(task.tokenizer)].float().cpu() / 0.7).softmax(-1)

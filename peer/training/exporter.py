@@ -36,7 +36,8 @@ class Best(msgspec.Struct, frozen=True):
 
 class Exporter:
     def __init__(self, workload: Workload) -> None:
-        self._workload, self._events = workload, workload.bootstrap.events
+        self._workload = workload
+        self._events = workload.bootstrap.events
         self._folder = workload.bootstrap.folder
         self._in_model: int | None = None  # the step that this process has last written there
         self._warned = False

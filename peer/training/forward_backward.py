@@ -79,7 +79,8 @@ class ForwardBackward:
         self.scale = LossScale(hardware.device, self._trained) if hardware.precision == torch.float16 else None
         size = task.group_size or task.args.per_device_train_batch_size
         self.size = self._pass_size = 1 if size == "auto" else size
-        self._batches, self._shrunk_under = 0, math.inf
+        self._batches = 0
+        self._shrunk_under = math.inf
         self._overflows, self._has_overflowed = 0, False
         self.pause: Callable[[float], bool] = _sleep  # for so many seconds. False if the batch is no longer wanted
         self.offload: Callable[[], bool] = lambda: False  # moves something off the device. False if nothing is left
@@ -90,7 +91,8 @@ class ForwardBackward:
         It leaves room for the optimizer's state, and if they can fit at all for `copies` more of the trainable weights.
         """
         longest = max(samples, key=lambda sample: sum(v.numel() for v in self._task.collate([sample]).values()))
-        weights, size = sum(parameter.nbytes for parameter in self._trained), 1
+        weights = sum(parameter.nbytes for parameter in self._trained)
+        size = 1
         with self._rehearsing(), compiling.eagerly(self._task):
             while size <= most:
                 self._pass_size = size
@@ -124,7 +126,8 @@ class ForwardBackward:
         self._budget.forget_peak()
 
     def compute(self, samples: Sequence[Sample], step: int = 0, version: object = None) -> BatchResult:
-        self._task.step, self._batches = step, self._batches + 1
+        self._task.step = step
+        self._batches = self._batches + 1
         if self._batches % self._task.args.gpu_check_interval == 0:
             self._budget.look()
             if self._budget.allowance > _GROWTH * self._shrunk_under:
@@ -180,7 +183,8 @@ class ForwardBackward:
 
     def _count_overflow(self) -> None:
         """Models that were trained in bfloat16 can have activations beyond float16's range, which no scale mends."""
-        hardware, self._overflows = self._hardware, self._overflows + 1
+        hardware = self._hardware
+        self._overflows = self._overflows + 1
         if self._overflows >= _MOST_OVERFLOWS and hardware.may_change_precision:
             hardware.precision, self.scale = torch.float32, None
             text = f"This model's values are too large for fp16. Now computing on {hardware}"
@@ -226,6 +230,7 @@ class ForwardBackward:
         self._shrunk_under = min(self._shrunk_under, self._budget.allowance)
 
     def _resize(self, size: int, cause: str) -> None:
-        self._pass_size, self._shrunk_under = size, self._budget.allowance if size < self.size else math.inf
+        self._pass_size = size
+        self._shrunk_under = self._budget.allowance if size < self.size else math.inf
         text = f"{self._hardware.device} {cause}, so a pass now takes {size} of a batch's samples"
         self._tell("batch_resized", text, warning=size < self.size, size=size)

@@ -71,7 +71,8 @@ class _Group:
             reports = self.hear_all(error)
         if failure := next((report for report in reports if isinstance(report, PotluckError)), None):
             raise failure
-        weight, works = sum(result.weight for result, _ in reports), []
+        weight = sum(result.weight for result, _ in reports)
+        works = []
         for parameter, *touched in zip(trained, *(touched for _, touched in reports), strict=True):
             if any(touched):
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
@@ -91,7 +92,8 @@ class Ranks:
         hardware: Hardware,
         forward_backward: ForwardBackward,
     ) -> None:
-        self._model, self._forward_backward, self._version = model, forward_backward, object()
+        self._model, self._forward_backward = model, forward_backward
+        self._version = object()
         with _noticing_loss():
             self._group = _Group(factory.args, hardware)
             self.devices = dist.get_world_size()
@@ -99,7 +101,8 @@ class Ranks:
             self._group.hear_all(None)  # they have their models
 
     def compute(self, samples: Sequence[Sample], step: int, version: object) -> BatchResult:
-        refresh, self._version = version != self._version, version
+        refresh = version != self._version
+        self._version = version
         with _noticing_loss():
             self._group.tell((samples, step, refresh))
             return self._group.compute(self._forward_backward, self._model, samples, step, refresh)

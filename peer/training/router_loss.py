@@ -20,7 +20,9 @@ def training_loss(task: Task, model: Any, batch: Batch) -> Tensor:
     if not (balance := _setting(model, "router_aux_loss_coef", "aux_loss_coef")):
         return task.loss(model, batch).float()
 
-    chosen, damping, terms = _setting(model, "num_experts_per_tok") or 1, _setting(model, "router_z_loss_coef"), []
+    chosen = _setting(model, "num_experts_per_tok") or 1
+    damping = _setting(model, "router_z_loss_coef")
+    terms = []
 
     def ask(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         return args, kwargs | {"output_router_logits": True}

@@ -59,7 +59,8 @@ def study(task: Task, dataset: DatasetCache) -> Task:
 
 class Samples:
     def __init__(self, task: Task, dataset: DatasetCache, seed: object) -> None:
-        self.task, self.dataset, self.order = task, dataset, DataOrder(dataset, seed)
+        self.task, self.dataset = task, dataset
+        self.order = DataOrder(dataset, seed)
         task.is_released = bool(dataset.corpus.released_length)
         self._parts: dict[int, Future[Tokenized]] = {}
         self._idle_tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
@@ -115,7 +116,8 @@ class Samples:
         )
 
     def part(self, number: int) -> Tokenized:
-        workers, future = self.task.args.dataloader_num_workers, self._parts.pop(number, None)
+        workers = self.task.args.dataloader_num_workers
+        future = self._parts.pop(number, None)
         if future is None or future.exception():  # the Hub may be back by now
             future = Future()
             future.set_result(self._tokenize(number))
@@ -175,8 +177,10 @@ class HeldOut:
         self.records: int | None = None  # that the last pass went through, if it reached their end
 
     def __iter__(self) -> Iterator[Sample]:
-        samples, self.records = self._samples, None
-        left, documents = samples.task.args.max_eval_samples, 0
+        samples = self._samples
+        self.records = None
+        left = samples.task.args.max_eval_samples
+        documents = 0
         for index, records in enumerate(samples.order.held_out()):
             if not left:
                 return

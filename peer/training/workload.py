@@ -65,7 +65,8 @@ class Workload:
             bootstrap.events.emit("defaults", f"Chosen for this model and data: {text}", **derived)
 
         self = cls(ModelFactory(args, folder.run_files, folder.cache), peer_config.corpus, bootstrap)
-        self.founding_model, self._own_dataset = model, new_run.dataset
+        self.founding_model = model
+        self._own_dataset = new_run.dataset
         samples = Samples(self.factory.task, new_run.dataset, args.seed)
         self._current = (sharing.Described.within(described), samples, True)
         bootstrap.extra_files = sorted(path.name for path in folder.run_files.iterdir() if path.is_file())
@@ -130,7 +131,8 @@ class Workload:
         return Schedule.of(self.args, (run and run.total_steps) or self.args.total_steps)
 
     def take_model(self) -> Any:
-        model, self.founding_model = self.founding_model, None
+        model = self.founding_model
+        self.founding_model = None
         return self.factory.model() if model is None else model
 
     def _dataset_of_own(self, described: sharing.Described) -> DatasetCache:

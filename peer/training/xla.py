@@ -32,19 +32,24 @@ class XlaDevices:
             raise UsageError("num_tpus needs a number as per_device_train_batch_size, and gradient_checkpointing false")
         if len(devices := torch_xla.devices()) < args.num_tpus:
             raise UsageError(f"num_tpus is {args.num_tpus}, but XLA has {len(devices)} devices here")
-        self.devices, self._xla, self._model, self._version = args.num_tpus, torch_xla, model, object()
+        self.devices = args.num_tpus
+        self._xla, self._model = torch_xla, model
+        self._version = object()
         self._size: int = task.group_size or args.per_device_train_batch_size
         self._task = copy.copy(task)
         self._task.args = args.changed(pad_to_multiple_of=args.seq_length)  # XLA compiles anew for each shape
         self._copies = [(Hardware(args, device), _copy_on(device, model)) for device in devices[: args.num_tpus]]
 
     def compute(self, samples: Sequence[Sample], step: int, version: object) -> BatchResult:
-        task, size, self._task.step = self._task, self._size, step
+        task = self._task
+        size = self._size
+        self._task.step = step
         if version != self._version:
             self._version = version
             self._refresh()
         batches = [task.collate(samples[start : start + size]) for start in range(0, len(samples), size)]
-        weights, losses = [task.weight(batch) for batch in batches], []
+        weights = [task.weight(batch) for batch in batches]
+        losses = []
         for number, (batch, weight) in enumerate(zip(batches, weights, strict=True)):
             hardware, model = self._copies[number % self.devices]
             if weight:

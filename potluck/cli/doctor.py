@@ -43,7 +43,9 @@ def _judged(subject: str, good: bool, fact: str, remedy: str) -> Finding:
 
 
 def doctor(values: dict[str, Any]) -> None:
-    args, trainer_args, failures = BasePeerArguments.pick(values), HFTrainerArguments.pick(values), 0
+    args = BasePeerArguments.pick(values)
+    trainer_args = HFTrainerArguments.pick(values)
+    failures = 0
     checks = (
         _platform(),
         _limits(Folder(args)),
@@ -116,7 +118,8 @@ def _data(corpus: Corpus, args: HFTrainerArguments) -> Finding:
         from potluck.peer.tasks.datasets import open_dataset
         from potluck.peer.tasks.registry import BUILT_IN
 
-    stated, failures = "task" in args.stated(), []
+    stated = "task" in args.stated()
+    failures = []
     if args.task_file and not stated:
         return Finding("note", "data", "Add --task, with the name in the task's file, to check it")
     for task in [args.task] if stated else reversed(BUILT_IN):  # the default last

@@ -82,7 +82,8 @@ class Swarm:
         return _Load(own, back), dialable, _Load(rest * trainers * back, rest * trainers * own + (1 - rest) * whole)
 
     def forecast(self, rules: CollaborativeArguments, parameters: int, optim: str, total_steps: int) -> Forecast:
-        args, local = self.args, rules.sync == "local"
+        args = self.args
+        local = rules.sync == "local"
         assert args.samples_per_second is not None
         client, dialable, aux = self._loads(rules, parameters)
         followers = args.peers - 1 + self.with_aux
@@ -115,7 +116,9 @@ class Swarm:
         else:
             trainers = trainers.plus(leader.up, leader.down)
 
-        copy, state, momentum = 4 * parameters, _OPTIMIZER_COPIES[optim], local and rules.outer_momentum > 0
+        copy = 4 * parameters
+        state = _OPTIMIZER_COPIES[optim]
+        momentum = local and rules.outer_momentum > 0
         books = 2 + momentum if local else 1  # the shared weights and the anchor, or the sum of gradients
         shared = 1 + (momentum if local else state)
         aux_copies = shared + 1  # with the model that is being evaluated

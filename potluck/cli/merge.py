@@ -10,7 +10,8 @@ from potluck.peer.startup import slow_imports
 
 def merge(values: dict[str, Any]) -> None:
     folder = model_operand(values, "merge").resolve()
-    args, target = export_metadata.settings_of(folder, values), folder.with_name(f"{folder.name}-merged")
+    args = export_metadata.settings_of(folder, values)
+    target = folder.with_name(f"{folder.name}-merged")
     if not export_metadata.holds_adapters(folder):
         raise UsageError(f"{folder} holds no adapters to merge")
     if target.exists():

@@ -12,7 +12,8 @@ from potluck.peer.training.peer_config import PeerConfig
 
 
 def peer(values: dict[str, Any], stop: Stop) -> None:
-    place, args = Place.here(), HFTrainerArguments.pick(values)
+    place = Place.here()
+    args = HFTrainerArguments.pick(values)
     if place.size > 1 and args.num_tpus:
         raise UsageError("num_tpus drives its devices from one process: start it without a launcher")
     if place.rank:

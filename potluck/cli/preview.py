@@ -22,7 +22,8 @@ _BATCHES, _MOST_SHOWN = 2, 4
 
 class Preview:
     def __init__(self, values: dict[str, Any]) -> None:
-        self._values, self._args = values, trainer_arguments(values | {"dataloader_num_workers": 0})
+        self._values = values
+        self._args = trainer_arguments(values | {"dataloader_num_workers": 0})
         self._scratch = tempfile.TemporaryDirectory()
         self._cache = Path(self._scratch.name)
 

@@ -29,7 +29,8 @@ archive.SHARD_BYTES = options.get("shard_bytes", archive.SHARD_BYTES)
 model = Toy(options.get("batch_norm", True), options.get("width", 96)).to(options.get("device", DEVICE))
 
 if delay := options.get("encoding_seconds"):  # for each chunk, as a large model's would take
-    quantize, device._HOST_CHUNK_VALUES = Float16.quantize, 1
+    quantize = Float16.quantize
+    device._HOST_CHUNK_VALUES = 1
 
     def slowly(*arguments: Any) -> Any:
         time.sleep(delay)

@@ -21,7 +21,8 @@ class Toy(nn.Module):
         self.frozen = nn.Linear(16, 16).requires_grad_(False)
         self.first = nn.Linear(16, width)
         self.norm = nn.BatchNorm1d(width) if batch_norm else nn.Identity()
-        self.hidden, self.tied = nn.Linear(width, width), nn.Linear(width, width)
+        self.hidden = nn.Linear(width, width)
+        self.tied = nn.Linear(width, width)
         self.tied.weight = self.hidden.weight
         self.unused = nn.Parameter(torch.ones(5))
         self.head = nn.Linear(width, 1)

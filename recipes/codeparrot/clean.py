@@ -88,14 +88,16 @@ def _distinct(judged: Iterable[tuple[str, bytes, bytes]], counts: Counter[str]) 
 
 
 def clean(args: PreprocessingArguments) -> None:
-    workers, counts = args.num_workers or os.cpu_count() or 1, Counter[str]()
+    workers = args.num_workers or os.cpu_count() or 1
+    counts = Counter[str]()
     with (
         new_folder("output_dir", args.output_dir) as folder,
         ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker) as pool,
     ):
         texts = texts_in(args.dataset_name, args.text_column)
         judged = _in_order(pool, 2 * workers, functools.partial(_judge, args), texts)
-        lines, shards = _distinct(itertools.chain.from_iterable(judged), counts), 0
+        lines = _distinct(itertools.chain.from_iterable(judged), counts)
+        shards = 0
         for shards, first in enumerate(lines, start=1):
             shard = itertools.chain([first], itertools.islice(lines, args.samples_per_file - 1))
             with (folder / f"file-{shards:06d}.jsonl.gz").open("wb") as file:

@@ -23,7 +23,9 @@ class Writer:
         device = "auto" if args.device_int is None else "cpu" if args.device_int < 0 else f"cuda:{args.device_int}"
         stated = {"device": device, "task": "causal-lm", "seq_length": 2}
         with Exported(model_folder("model_ckpt", args.model_ckpt), stated, data=False) as exported:
-            self._args, self._model, self._tokenizer = args, exported.model, exported.task.tokenizer
+            self._args = args
+            self._model = exported.model
+            self._tokenizer = exported.task.tokenizer
         if (end := self._tokenizer.eos_token_id) is None:
             raise UsageError(f"model_ckpt: the tokenizer of {args.model_ckpt} has no end-of-text token")
         self._settings = {"eos_token_id": end, "pad_token_id": end, "do_sample": args.do_sample, "stop_strings": _STOPS}
@@ -44,7 +46,9 @@ class Writer:
         return [self._tokenizer.eos_token_id, *self._tokenizer(prompt, add_special_tokens=False).input_ids]
 
     def completions(self, prompt: str) -> list[str]:
-        args, tokenizer, texts = self._args, self._tokenizer, list[str]()
+        args = self._args
+        tokenizer = self._tokenizer
+        texts = list[str]()
         ids = self._ids(prompt)
         count = args.n_samples if args.do_sample else 1
         for done in range(0, count, args.batch_size):

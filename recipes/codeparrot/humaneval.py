@@ -47,7 +47,8 @@ def _writer(args: HumanEvalArguments, chosen: list[Problem]) -> Callable[[Proble
 
 def _outcomes(args: HumanEvalArguments, sandbox: Sandbox) -> Iterator[tuple[str, list[dict[str, Any]]]]:
     chosen = problems()[: args.num_tasks]
-    write, pool = _writer(args, chosen), ThreadPoolExecutor(args.num_workers or os.cpu_count())
+    write = _writer(args, chosen)
+    pool = ThreadPoolExecutor(args.num_workers or os.cpu_count())
     try:
         for problem in tqdm(chosen, unit="problem", disable=None, leave=False):
             completions, tests = write(problem), f"\n\n{problem['test']}\n\ncheck({problem['entry_point']})\n"
@@ -60,7 +61,8 @@ def _outcomes(args: HumanEvalArguments, sandbox: Sandbox) -> Iterator[tuple[str,
 
 
 def humaneval(args: HumanEvalArguments) -> None:
-    path, sandbox = unused_path("output_file", args.output_file), Sandbox(args.timeout, args.memory_limit * 2**20)
+    path = unused_path("output_file", args.output_file)
+    sandbox = Sandbox(args.timeout, args.memory_limit * 2**20)
     outcomes = dict(_outcomes(args, sandbox))
     passed, samples = (
         [sum(each["passed"] for each in some) for some in outcomes.values()],

@@ -21,7 +21,8 @@ def _positions(model: Any) -> float:
 
 
 def _context_ids(task: Compression, args: GenerationArguments) -> list[int]:
-    text, most = "", args.max_length * task.args.ratios[-1]
+    text = ""
+    most = args.max_length * task.args.ratios[-1]
     for piece in text_of(Path(str(args.context)).expanduser(), args.encoding):
         if len(text := text + piece) > most * _CHARACTERS_PER_TOKEN:
             raise UsageError(f"context: {args.context} has far over {most:,} tokens, the most that max_length can hold")
@@ -48,7 +49,8 @@ def _ratio_for(task: Compression, args: GenerationArguments, context: int, quest
 
 def prompt_embeddings(task: Compression, model: Any, context: list[int], question: list[int], ratio: int) -> Tensor:
     """What the ratio leaves over stays as tokens."""
-    ids, compressed = torch.tensor([context + question], device=model.device), len(context) // ratio * ratio
+    ids = torch.tensor([context + question], device=model.device)
+    compressed = len(context) // ratio * ratio
     vectors = task.compressor_outputs(model, ids[:, : max(compressed, 1)])[:, ratio - 1 : compressed : ratio]
     return task.begun(model, torch.cat([vectors, model.get_input_embeddings()(ids[:, compressed:])], 1))
 

@@ -142,7 +142,8 @@ class Compression(NextToken):
         return self.summed_loss(model, batch) / (batch["labels"] != IGNORED).sum()
 
     def perplexity(self, model: Any, samples: Sequence[Sample], context: Context = "compressed") -> float:
-        size, total, tokens = self.args.per_device_eval_batch_size, 0.0, 0
+        size = self.args.per_device_eval_batch_size
+        total, tokens = 0.0, 0
         for start in range(0, len(samples), size):
             batch = {
                 name: value.to(model.device) for name, value in self.collate(samples[start : start + size]).items()

@@ -20,7 +20,8 @@ def padded(texts: Sequence[Any], device: torch.device) -> tuple[Tensor, Tensor]:
 def encode(model: Any, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
     """For the decoder. Texts of like length go together, or most of the work would be on padding."""
     lengths, order = mask.sum(1).sort(stable=True)
-    longest, states = int(lengths[-1]), []
+    longest = int(lengths[-1])
+    states = []
     for rows, group in zip(order.chunk(_LENGTH_GROUPS), lengths.chunk(_LENGTH_GROUPS), strict=True):
         width = int(group[-1])
         state = model.encoder(input_ids=ids[rows, :width], attention_mask=mask[rows, :width]).last_hidden_state
@@ -39,7 +40,8 @@ def _start(model: Any, count: int) -> Tensor:
 
 def vectors(model: Any, ids: Tensor, mask: Tensor, steps: int) -> Tensor:
     """Each step reads the last one's hidden state, and no token, so none depends on what has been chosen."""
-    encoded, cache = encode(model, ids, mask), None
+    encoded = encode(model, ids, mask)
+    cache = None
     caches = not (model.training and model.is_activation_checkpointing)
     states = [model.decoder.embed_tokens(_start(model, len(ids)))]
     for _ in range(steps):

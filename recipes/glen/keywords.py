@@ -23,7 +23,8 @@ def keyword_identifiers(documents: Sequence[Sequence[int]], tokenizer: Any, coun
     tokens = tokenizer.convert_ids_to_tokens(ordinary)
     lettered = {id for id, token in zip(ordinary, tokens, strict=True) if any(map(str.isalpha, token))}
     counters = sorted(ordinary, key=lambda id: id in lettered)
-    rows, taken = np.full((len(documents), count + 2), ENDED), set()
+    rows = np.full((len(documents), count + 2), ENDED)
+    taken = set()
     unused: dict[tuple[int, ...], Iterator[int]] = {}
     for row, weights in zip(rows, bm25.weights(documents, _K1), strict=True):
         # Rounded, since machines differ in a logarithm's last digit. Of equals, the first in the text wins.

@@ -57,7 +57,8 @@ class PhaseTwo(Glen):
     def study(self, training: Iterable[Record], held_out: Iterable[Record]) -> None:
         super().study(training, held_out)
         # Until this peer has seen a document, its keywords are the best guess: phase 1 has taught them.
-        steps, keywords = self.args.num_multi_vectors, self.collection.keywords
+        steps = self.args.num_multi_vectors
+        keywords = self.collection.keywords
         self.last_seen: Ints = np.pad(keywords, ((0, 0), (0, steps)), constant_values=ENDED)[:, :steps].copy()
 
     def sample(self, text: str, document: int, query: int, random: Random) -> Sample:
@@ -88,8 +89,10 @@ class PhaseTwo(Glen):
         return documents, torch.tensor(own, device=device), torch.tensor(others, device=device)
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
-        args, (documents, own, also_right) = self.args, self._candidates(batch, training=model.training)
-        length, end = args.p_max_len or args.seq_length, self.tokenizer.eos_token_id
+        args = self.args
+        (documents, own, also_right) = self._candidates(batch, training=model.training)
+        length = args.p_max_len or args.seq_length
+        end = self.tokenizer.eos_token_id
         texts = [np.append(self.collection.tokens[document][:-1][: length - 1], end) for document in documents]
         encode_queries, encode_documents = (functools.partial(f, model) for f in (self._of_queries, self._of_documents))
         (vectors,) = self._cached(encode_queries, batch["input_ids"], batch["attention_mask"], args.gc_q_chunk_size)

@@ -20,7 +20,8 @@ class Index:
     def __init__(self, identifiers: Ints, weights: Floats | None = None) -> None:
         self.identifiers, self.weights = identifiers, weights
         self.leaves, leaf_of, sizes = np.unique(identifiers, axis=0, return_inverse=True, return_counts=True)
-        self._documents, self._firsts = np.argsort(leaf_of, kind="stable"), np.cumsum([0, *sizes])
+        self._documents = np.argsort(leaf_of, kind="stable")
+        self._firsts = np.cumsum([0, *sizes])
         branches = np.logical_or.accumulate(self.leaves[1:] != self.leaves[:-1], axis=1)
         self._levels = [np.flatnonzero([True, *column, True]) for column in branches.T]
         self.unique_share = float((sizes == 1).sum() / len(identifiers))
