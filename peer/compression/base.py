@@ -43,6 +43,11 @@ class Quantized(NamedTuple):
 
 
 class Codec(ABC):
+    """Turns a stretch of a flat float32 vector into bytes and back.
+
+    Quantizing runs on the values' device, and packing on the host. The same bytes decode to the same bits everywhere.
+    """
+
     usual_part: int  # in values
 
     @abstractmethod

@@ -16,6 +16,8 @@ def _power_of_two(exponents: Tensor) -> Tensor:
 
 
 class DenseCodec(Codec):
+    """Sends every value, in blocks that each have a scale of their own. A part's length follows from its size."""
+
     usual_part = 2**15
     code_type: torch.dtype
     scale_type: torch.dtype

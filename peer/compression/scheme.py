@@ -63,6 +63,11 @@ def shares_of(members: Sequence[Member]) -> Shares:
 
 
 class Scheme:
+    """Says how a run's contributions are encoded, cut into parts and merged, and how long each part may be.
+
+    It depends only on the run's manifest, so all members have the same one.
+    """
+
     def __init__(self, run: Run) -> None:
         self._model = run.manifest.model
         self.codec = codec_of(run.rules)

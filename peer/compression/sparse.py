@@ -39,6 +39,12 @@ def _largest_columns(blocks: Tensor, top_k: int) -> Tensor:
 
 
 class Sparse(Codec):
+    """Sends the `top_k` largest values of each block of 4,096, each as a sign and one of the block's two magnitudes.
+
+    Top-k by blocks with two-bit values follows SparseLoCo (Sarfi et al., 2025). The caller keeps what was not sent, as
+    error feedback. Ties are broken alike on every device.
+    """
+
     usual_part = 2**18
 
     def __init__(self, top_k: int) -> None:

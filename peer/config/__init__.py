@@ -1,1 +1,5 @@
-"""What users can set, and how flags and config files become settings. Never imports torch."""
+"""Declares what users can set, and turns their flags and config files into settings.
+
+Each setting is declared once, in `arguments`, with its default, help, limits and scope. A value is checked by the same
+rules whether it comes from a flag, a file or Python. Nothing here imports torch, so a mistake is told at once.
+"""

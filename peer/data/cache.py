@@ -35,6 +35,12 @@ class Values(list[str]):
 
 
 class DatasetCache:
+    """Holds a corpus's records on disk, so that it is read and checked once and can then be read in any order.
+
+    Data that is at hand makes one store. A long stream from the Hub is fetched a segment at a time, and only the first
+    and the latest few are kept. A store is built again when its files or its task's cleaning change.
+    """
+
     def __init__(self, corpus: Corpus, cutting: Cutting, cache: Path, code: str = "") -> None:
         """`code` tells versions of the task's own cleaning apart."""
         self.corpus, self.cutting, self._cache = corpus, cutting, cache

@@ -29,7 +29,7 @@ class HubPlace(Struct, frozen=True):
     config: str | None
     split: str
     own_token: bool  # only if this peer's user has named the data set: a stranger could name a private one
-    revision: str | None = None  # this and the next two are settled when the run is founded
+    revision: str | None = None  # this and the next two are fixed when the run is founded
     shards: int = 0  # 0 if all of it fits in one segment
     segment_rows: int = 0
 
@@ -41,6 +41,8 @@ class DataFile(NamedTuple):
 
 
 class Corpus(Struct, frozen=True):
+    """Says where a run's data is and how to read it. It holds no data, and is stored in an export's metadata."""
+
     kind: Literal["files", "builtin", "hub", "shared"]
     sources: tuple[str, ...]  # as the user would type them, from any folder
     encoding: str = "utf-8"

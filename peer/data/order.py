@@ -51,6 +51,11 @@ class Part:
 
 
 class DataOrder:
+    """Gives the records of any part of the run's order, without reading the parts before it.
+
+    The same records and seed give the same order at every peer, and each pass over the data is shuffled anew.
+    """
+
     def __init__(self, dataset: DatasetCache, seed: object) -> None:
         self.dataset, self.seed = dataset, seed
 

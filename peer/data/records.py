@@ -38,6 +38,11 @@ class Entry(NamedTuple):
 
 
 class Reader:
+    """Makes a task's records of a corpus's rows, and decides which of them are held out.
+
+    The decision depends on the data alone, so all peers agree on it. It counts the rows that it leaves out.
+    """
+
     def __init__(self, corpus: Corpus, cutting: Cutting, grain: int = 0) -> None:
         """At a higher `grain`, less goes together into the held-out share: see GRAINS."""
         self._corpus, self._cutting = corpus, cutting

@@ -34,6 +34,11 @@ class Contents(msgspec.Struct):
 
 
 class Store:
+    """Keeps training and held-out records in a SQLite file, and reads them by index.
+
+    The file appears whole or not at all, and never changes afterwards, so threads and peers can share it.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = threading.Lock()

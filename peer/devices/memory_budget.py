@@ -11,7 +11,10 @@ _TEMPORARIES = 2  # a pass's peak, over what it keeps for the backward pass, whe
 
 
 class MemoryBudget:
-    """For a CPU, and for MPS, which shares its memory."""
+    """Says how much memory this peer may use, and measures how much a pass takes.
+
+    This class is for a CPU, and for MPS, which shares its memory. `of` chooses the one for a device.
+    """
 
     is_own_memory = False
 

@@ -16,6 +16,8 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 @dataclass(frozen=True)
 class Files:
+    """Lists a model's files, and fetches those that are asked for. All those of a Hub model come from one commit."""
+
     source: str
     setting: str  # that names it
     names: Collection[str]
@@ -31,7 +33,7 @@ class Files:
         try:
             with asking(setting, source, "read"):
                 info = HfApi().model_info(source, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-                HfApi().resolve_revision(source, revision=revision)  # notes in the cache which commit is the newest
+                HfApi().resolve_revision(source, revision=revision)  # records in the cache which commit is the newest
             return cls(source, setting, {file.rfilename for file in info.siblings or ()}, info.sha)
         except PotluckError as error:
             if not (folder := cached_folder(source, revision)):

@@ -25,6 +25,12 @@ from potluck.peer.tasks.settings import trainer_arguments
 
 @dataclass(frozen=True)
 class ModelFactory:
+    """Builds a run's task and model, and exports the model.
+
+    The founder writes the run's files with `begun` and `found`. From those and the settings, any other process builds a
+    model with the same tensors, into which the run's weights can be loaded.
+    """
+
     args: HFTrainerArguments
     run_files: Path
     cache: Path

@@ -20,6 +20,11 @@ _HEADS = ("classifier", "score")  # peft trains these by itself in a classifier
 
 
 class Frozen(msgspec.Struct, frozen=True):
+    """Describes the pretrained weights that a run adapts, and finds this machine's copy of them.
+
+    A copy is refused unless each of its files has the founder's hash.
+    """
+
     name: str
     repo: str | None  # None for a folder of the founder's
     revision: str | None
@@ -79,7 +84,7 @@ class Frozen(msgspec.Struct, frozen=True):
 
 
 def allocate_shared(model: nn.Module) -> None:
-    """In a model on the meta device, which leaves the frozen weights with none."""
+    """Gives memory to the shared tensors of a model on the meta device, and none to its frozen weights."""
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.requires_grad:

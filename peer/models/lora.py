@@ -1,4 +1,4 @@
-"""LoRA adapters on frozen weights."""
+"""LoRA adapters (Hu et al., 2021) on frozen weights, by way of peft."""
 
 import contextlib
 import copy

@@ -15,6 +15,8 @@ BYTES = f"{BUILTIN}bytes"
 
 @dataclass(frozen=True)
 class Sources:
+    """Holds the path or Hub id of a model's weights, of its config and of its tokenizer."""
+
     weights: str | None
     config: str | None
     tokenizer: str | None

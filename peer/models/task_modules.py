@@ -69,7 +69,7 @@ def save_apart(model: Any, target: Path, *, with_base: bool) -> None:
 
 
 def comes_with(model: Any, files: Files) -> bool:
-    """Whether these pretrained weights have an addition. One on the Hub counts only if the model has one too."""
+    """Whether these pretrained weights have a task module. One on the Hub counts only if the model has one too."""
     return ADDITION in files.names and (hasattr(model, "addition") or not files.revision)
 
 

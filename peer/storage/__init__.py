@@ -1,1 +1,4 @@
-"""What a peer keeps in its output folder."""
+"""Writes and hashes files, and calls the Hub, for the packages above.
+
+A file is replaced whole or not at all, and a failure of the disk or the Hub becomes one line for the user.
+"""

@@ -16,7 +16,10 @@ FIRST_OFFSET = 4  # room for the mark that makes a result's file a step of the j
 
 
 class Spool(Sequence[bytes]):
-    """Threads may share it. It is not mapped: that reads no faster, and a full disk would end the process."""
+    """Holds the parts of a contribution or a result in one file, which both of a peer's processes can read.
+
+    Threads may share it. It is not mapped: that reads no faster, and a full disk would end the process.
+    """
 
     def __init__(self, path: Path, places: Iterable[Place] = (), flags: int = os.O_RDONLY) -> None:
         self.path = path

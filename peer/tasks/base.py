@@ -32,7 +32,10 @@ class Finding(NamedTuple):
 
 
 class Task(ABC):
-    """A subclass needs a `name`, its `columns` and `samples`. The rest suits a model that computes its own loss."""
+    """Says what a run teaches: which columns it reads, how records become samples, and what their loss is.
+
+    A subclass needs a `name`, its `columns` and `samples`. The rest suits a model that computes its own loss.
+    """
 
     name: ClassVar[str]
     version: ClassVar[int | None] = None  # what peers must agree on, in place of a hash of the task's file

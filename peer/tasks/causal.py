@@ -41,6 +41,12 @@ def encodings(tokenizer: Any, records: list[Record], *, special: bool = False) -
 
 
 class CausalLM(NextToken):
+    """Trains a model to predict the next token of running text.
+
+    Documents are joined with a separator and cut into samples of `seq_length` tokens, so that little is padding. Rows
+    that come as tokens are not joined.
+    """
+
     name = "causal-lm"
     other_columns: ClassVar[tuple[tuple[str, ...], ...]] = (("input_ids",),)
     optional_columns: ClassVar[tuple[str, ...]] = tokenized.COLUMNS

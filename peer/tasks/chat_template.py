@@ -61,7 +61,11 @@ def _common(*texts: str) -> str:
 
 
 class ChatTemplate:
-    """Once it is made it encodes nothing, so threads can share it."""
+    """Writes conversations in a tokenizer's chat template, and finds where each answer starts and ends.
+
+    It refuses a conversation of which the template would lose a piece. Once it is made it encodes nothing, so threads
+    can share it.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer

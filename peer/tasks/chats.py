@@ -57,6 +57,8 @@ class Style(NamedTuple):
 
 
 class Chat(NamedTuple):
+    """Holds one conversation, with at least one answer to score, and gives it in the styles that templates expect."""
+
     turns: list[Turn]
     tools: list[Record]
     variables: Record  # for the template

@@ -27,6 +27,11 @@ def _normal(label: str) -> str:
 
 
 class Classification(Task):
+    """Trains a model to give a text, or a pair of texts, one label, or for a regression one number.
+
+    The labels are fixed when the run is founded, so each has the same output at every peer.
+    """
+
     name = "classification"
     model_class = AutoModelForSequenceClassification
     columns = ("text", "text_pair", "label")

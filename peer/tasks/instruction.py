@@ -41,6 +41,8 @@ class _Made(NamedTuple):
 
 
 class Instruction(NextToken):
+    """Trains a model on conversations in its own chat template. Only the answers are scored."""
+
     name = "instruction"
     columns, other_columns = chat_formats.LAYOUTS[0], chat_formats.LAYOUTS[1:]
     optional_columns = chat_formats.OPTIONAL

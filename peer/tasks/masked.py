@@ -18,6 +18,11 @@ _MASKED, _REPLACED = 0.8, 0.1  # of the chosen words, as in BERT. The rest stay 
 
 
 class MaskedLM(Task):
+    """Trains a model to restore masked words, as in BERT (Devlin et al., 2019) with whole-word masking.
+
+    Of the words that are chosen, 80% are masked, 10% replaced and 10% kept.
+    """
+
     name = "masked-lm"
     model_class = AutoModelForMaskedLM
     running_text = True

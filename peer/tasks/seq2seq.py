@@ -16,6 +16,8 @@ PLAIN_LOSSES = ("t5", "mt5", "umt5", "longt5", "bart", "marian", "pegasus", "swi
 
 
 class Seq2Seq(Task):
+    """Trains an encoder and a decoder to write a prompt's completion, up to and with its end-of-text token."""
+
     name = "seq2seq"
     model_class = AutoModelForSeq2SeqLM
     columns = ("prompt", "completion")

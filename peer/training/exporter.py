@@ -35,6 +35,12 @@ class Best(msgspec.Struct, frozen=True):
 
 
 class Exporter:
+    """Writes a peer's model/ and best/ as folders that transformers or peft can open.
+
+    An export is written aside first, so a failure while writing leaves the last one whole. A best/ that belongs to
+    another run is never overwritten.
+    """
+
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
         self._events = workload.bootstrap.events
@@ -113,7 +119,7 @@ def _replacing(target: Path) -> Iterator[Path]:
     try:
         shutil.rmtree(new, ignore_errors=True)
         yield new
-        # File by file, so that a user's model card stays. The notes go first: they mark the folder as ours.
+        # File by file, so that a user's model card stays. The metadata goes first: it marks the folder as ours.
         target.mkdir(exist_ok=True)
         for path in sorted(new.iterdir(), key=lambda path: path.name not in (export_metadata.NAME, BEST_NOTES)):
             path.replace(target / path.name)

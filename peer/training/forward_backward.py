@@ -68,7 +68,12 @@ def _sleep(seconds: float) -> bool:
 
 
 class ForwardBackward:
-    """Computes batches. It waits for the device once in each, unless the batch has to be computed again."""
+    """Computes the loss and the gradients of a batch on one device, in as many passes as its memory needs.
+
+    Each pass is weighted by what it scores, so the gradients are those of the whole batch's mean loss. In float16 it
+    scales the loss (Micikevicius et al., 2018), and computes a batch that overflows again instead of dropping it.
+    Otherwise it waits for the device once in each batch.
+    """
 
     devices = 1
 

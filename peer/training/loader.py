@@ -11,6 +11,12 @@ from potluck.peer.training.workload import Workload
 
 
 class Loader:
+    """Gives a trainer its next samples.
+
+    With the run's data, they are those at the positions that the run has dealt to this trainer. With data of its own,
+    the trainer goes through that in an order of its own.
+    """
+
     def __init__(self, workload: Workload, optimizer: CollaborativeOptimizer) -> None:
         self._workload, self._optimizer = workload, optimizer
         self._own: tuple[Samples, Iterator[Sample]] | None = None

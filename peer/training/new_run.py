@@ -20,7 +20,7 @@ from potluck.peer.training.samples import Samples
 
 
 class NewRun:
-    """Reads the data, and refuses any that would teach the wrong thing. It starts the run's files afresh."""
+    """Reads a founder's data, and refuses any that would teach the wrong thing. It starts the run's files afresh."""
 
     def __init__(
         self, stated: HFTrainerArguments, sources: Sources, corpus: Corpus, run_files: Path, cache: Path

@@ -1,4 +1,4 @@
-"""What a peer of the command's has been asked to do, as far as can be checked without torch."""
+"""What a peer has been asked to do, as far as can be checked without torch."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,6 +16,8 @@ from potluck.peer.tasks.settings import trainer_arguments
 
 @dataclass(frozen=True)
 class PeerConfig:
+    """Holds all the settings of `potluck peer` or `potluck aux`, and where they say that the model and the data are."""
+
     trainer_args: HFTrainerArguments
     collab_args: CollaborativeArguments
     peer_args: BasePeerArguments

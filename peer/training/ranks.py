@@ -84,6 +84,8 @@ class _Group:
 
 
 class Ranks:
+    """Splits each batch among the processes of one launcher, and leaves their mean gradients on the peer's model."""
+
     def __init__(
         self,
         factory: ModelFactory,

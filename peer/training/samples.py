@@ -58,6 +58,12 @@ def study(task: Task, dataset: DatasetCache) -> Task:
 
 
 class Samples:
+    """Gives a dataset as a task's samples, by part, and tokenizes the next parts in the background.
+
+    A part's samples depend only on the records, the task, the seed and the part's number, so peers that share these
+    agree on which sample lies at each position.
+    """
+
     def __init__(self, task: Task, dataset: DatasetCache, seed: object) -> None:
         self.task, self.dataset = task, dataset
         self.order = DataOrder(dataset, seed)
@@ -132,7 +138,7 @@ class Samples:
         return part
 
     def in_order(self) -> Iterator[Sample]:
-        """For ever."""
+        """Goes through the data again and again, and never ends."""
         number = 0
         while True:
             part = self.part(number)

@@ -31,6 +31,12 @@ LATEST = MAX_COUNT  # the step whose data is got ready before joining: what an a
 
 
 class Workload:
+    """Holds a run's model factory, schedule and data, as this peer has them.
+
+    A founder makes them from its settings. A joiner rebuilds them from the manifest, and is refused if what it has
+    stated contradicts the run. The data is asked for by step, since an amendment can change it.
+    """
+
     def __init__(self, factory: ModelFactory, own: Corpus | None, bootstrap: Bootstrap) -> None:
         self.factory, self.own_corpus, self.bootstrap = factory, own, bootstrap
         self.founding_model: Any = None

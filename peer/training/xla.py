@@ -22,6 +22,8 @@ def _copy_on(device: torch.device, model: nn.Module) -> nn.Module:
 
 
 class XlaDevices:
+    """Splits each batch among XLA devices, and leaves their mean gradients on the peer's model, on the host."""
+
     def __init__(self, task: Task, model: nn.Module) -> None:
         args = task.args
         try:

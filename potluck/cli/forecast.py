@@ -51,6 +51,8 @@ class _Load:
 
 @dataclass(frozen=True)
 class Swarm:
+    """Describes the peers and links that `potluck plan` is given, and works out what a run would cost on them."""
+
     args: PlanArguments
     uplink: float
     with_aux: bool
@@ -96,13 +98,13 @@ class Swarm:
         )
         leading = _Load(followers * (_CALLS_BYTES + record), 0)
         exchange += _FIXED_SECONDS + leading.seconds(*(fast if self.with_aux else home))
-        cut = parameters * (_GPU_SECONDS if args.gpus else _CPU_SECONDS)
-        apply = parameters * _CPU_SECONDS if local else cut  # a merge is mostly the host's unpacking and hashing
-        standing_still = cut + (0 if local else apply) if rules.overlap else cut + exchange + apply
+        prepare = parameters * (_GPU_SECONDS if args.gpus else _CPU_SECONDS)
+        apply = parameters * _CPU_SECONDS if local else prepare  # a merge is mostly the host's unpacking and hashing
+        idle = prepare + (0 if local else apply) if rules.overlap else prepare + exchange + apply
         compute = rules.target_batch_size / args.peers / args.samples_per_second
-        seconds = max(compute + standing_still, cut + exchange + apply)
+        seconds = max(compute + idle, prepare + exchange + apply)
         # A trainer stops once it holds a whole step's samples.
-        computing = min(seconds - standing_still, compute * args.peers)
+        computing = min(seconds - idle, compute * args.peers)
 
         calls = _CALLS_BYTES + _HEARTBEAT_BYTES * seconds
         leader = _Load(followers * (calls + record), followers * calls)

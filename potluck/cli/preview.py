@@ -21,6 +21,8 @@ _BATCHES, _MOST_SHOWN = 2, 4
 
 
 class Preview:
+    """Reads a config's model and data as a founder would, and only when asked. Leaving it deletes what it wrote."""
+
     def __init__(self, values: dict[str, Any]) -> None:
         self._values = values
         self._args = trainer_arguments(values | {"dataloader_num_workers": 0})

@@ -19,6 +19,8 @@ def first_block(completion: str) -> str:
 
 
 class Writer:
+    """Has a model complete functions. Only the command's settings decide how, and none that came with the model."""
+
     def __init__(self, args: HumanEvalArguments, prompts: list[str]) -> None:
         device = "auto" if args.device_int is None else "cpu" if args.device_int < 0 else f"cuda:{args.device_int}"
         stated = {"device": device, "task": "causal-lm", "seq_length": 2}

@@ -80,6 +80,11 @@ def _python_alone(python: Path) -> list[str]:
 
 
 class Sandbox:
+    """Runs a Python program under bubblewrap and seccomp, without the network or the user's files.
+
+    Its time and memory are limited. There is no way to run a program without the isolation.
+    """
+
     def __init__(self, seconds: int, memory_bytes: int) -> None:
         """Refuses unless a trial shows that the isolation holds."""
         if sys.platform != "linux" or not (bwrap := shutil.which("bwrap")):

@@ -10,6 +10,8 @@ _ALL = 10**12
 
 
 class CodeParrot(CausalLM):
+    """Trains a model to predict the next token of source files."""
+
     name = "codeparrot"
     version = 1
     arguments = TrainingArguments

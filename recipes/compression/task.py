@@ -21,6 +21,11 @@ Context = Literal["compressed", "none", "truncated", "full"]
 
 
 class Compression(NextToken):
+    """Trains a compressor, so that the decoder predicts each window of a text from the compressed windows before it.
+
+    For a row with a context, a question and an answer, it is the context that is compressed.
+    """
+
     name = "compression"
     version = 1
     arguments = CompressionArguments

@@ -29,6 +29,8 @@ def keywords_in(id_class: str) -> int:
 
 @dataclass(kw_only=True)
 class GlenArguments(HFTrainerArguments):
+    """GLEN, both phases"""
+
     aliases: ClassVar = {
         "dataset_name": "dataset",
         "max_input_length": "seq_length",

@@ -22,6 +22,8 @@ _INPUT_DROPOUT = 0.1
 
 
 class PhaseOne(Glen):
+    """Trains the model to generate a document's keywords from its queries and its text: GLEN's first phase."""
+
     name = "glen-1"
     arguments = PhaseOneArguments
     args: PhaseOneArguments

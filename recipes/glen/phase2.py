@@ -24,6 +24,8 @@ Encoder = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
 
 
 class PhaseTwo(Glen):
+    """Trains the model to choose identifiers that rank a query's own documents first: GLEN's second phase."""
+
     name = "glen-2"
     arguments = PhaseTwoArguments
     args: PhaseTwoArguments

@@ -20,6 +20,11 @@ _HELD_OUT = {"train": False, "generated": False, "dev": True, "validation": True
 
 
 class Glen(Task):
+    """Reads the documents and queries of both phases, and measures retrieval on the held-out queries.
+
+    Every peer needs the whole collection. Documents are never held out.
+    """
+
     version = 1
     model_class = AutoModelForSeq2SeqLM
     columns = ("query", "docid", "split")
