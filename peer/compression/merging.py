@@ -14,6 +14,7 @@ MOST_GATHERED = 4  # sparse contributions side by side; a merge of more is the s
 MERGED_TOP_K = 4  # times a contribution's
 
 Shares = Sequence[float]
+Scales = Sequence[float]  # a factor on the values of each of several contributions, or none at all
 Move = Callable[[Tensor], Tensor]  # to where the result is wanted
 
 
@@ -33,7 +34,7 @@ class Merge(ABC):
         """The longest that a part of a result can be."""
 
     @abstractmethod
-    def reduce(self, parts: Sequence[bytes], shares: Shares, size: int) -> Reduced:
+    def reduce(self, parts: Sequence[bytes], shares: Shares, size: int, scales: Scales = ()) -> Reduced:
         """From one part of each contribution. Raises MalformedPartError."""
 
     @abstractmethod
@@ -41,7 +42,9 @@ class Merge(ABC):
         """At least the sum of squares of a part of a result. Raises DamagedError."""
 
     @abstractmethod
-    def values(self, parts: Sequence[bytes], shares: Shares, sizes: Sequence[int], move: Move) -> Tensor:
+    def values(
+        self, parts: Sequence[bytes], shares: Shares, sizes: Sequence[int], move: Move, scales: Scales = ()
+    ) -> Tensor:
         """Of consecutive parts of a result that has been measured."""
 
 
@@ -54,22 +57,24 @@ class WeightedMean(Merge):
     def result_bytes(self, size: int, senders: int) -> int:
         return self._codec.most_bytes(size)
 
-    def reduce(self, parts: Sequence[bytes], shares: Shares, size: int) -> Reduced:
+    def reduce(self, parts: Sequence[bytes], shares: Shares, size: int, scales: Scales = ()) -> Reduced:
         if len(parts) == 1:
             with sent_by(0):
                 return Reduced(parts[0], only := self.measure(parts[0], 1, size), [only])
         mean, measured = torch.zeros(size), []
-        for sender, (part, share) in enumerate(zip(parts, shares, strict=True)):
+        for sender, (part, factor) in enumerate(zip(parts, _factors(shares, scales), strict=True)):
             with sent_by(sender):
                 measured.append(squares(values := self._codec.decode(part, size)))
-            mean.add_(values.mul_(share))
+            mean.add_(values.mul_(factor))
         with sent_by(measured.index(max(measured))):
             return Reduced(self._codec.encode(mean), squares(mean), measured)
 
     def measure(self, part: bytes, senders: int, size: int) -> float:
         return squares(self._codec.decode(part, size))
 
-    def values(self, parts: Sequence[bytes], shares: Shares, sizes: Sequence[int], move: Move) -> Tensor:
+    def values(
+        self, parts: Sequence[bytes], shares: Shares, sizes: Sequence[int], move: Move, scales: Scales = ()
+    ) -> Tensor:
         return self._codec.dequantize(self._codec.unpack(parts, sizes).map(move))
 
 
@@ -87,7 +92,7 @@ class MeanOverSenders(Merge):
             8 + senders * (8 + self._codec.most_bytes(size)) if self.gathers(senders) else self._merged.most_bytes(size)
         )
 
-    def reduce(self, parts: Sequence[bytes], shares: Shares, size: int) -> Reduced:
+    def reduce(self, parts: Sequence[bytes], shares: Shares, size: int, scales: Scales = ()) -> Reduced:
         received = []
         for sender, part in enumerate(parts):
             with sent_by(sender):
@@ -95,7 +100,7 @@ class MeanOverSenders(Merge):
         measured = [squares(values) for _, values in received]
         if self.gathers(len(parts)):
             return Reduced(bundle(parts), sum(measured), measured)
-        part = self._merged.encode(_mean(received, shares, size).nan_to_num_())
+        part = self._merged.encode(_mean(received, shares, scales, size).nan_to_num_())
         return Reduced(part, self.measure(part, len(parts), size), measured)
 
     def _entries(
@@ -109,21 +114,28 @@ class MeanOverSenders(Merge):
     def measure(self, part: bytes, senders: int, size: int) -> float:
         return sum(squares(values) for _, values in self._entries([part], senders, [size], lambda tensor: tensor))
 
-    def values(self, parts: Sequence[bytes], shares: Shares, sizes: Sequence[int], move: Move) -> Tensor:
+    def values(
+        self, parts: Sequence[bytes], shares: Shares, sizes: Sequence[int], move: Move, scales: Scales = ()
+    ) -> Tensor:
         received = self._entries(parts, len(shares), sizes, move)
         if self.gathers(len(shares)):
-            return _mean(received, shares, sum(sizes))
+            return _mean(received, shares, scales, sum(sizes))
         positions, values = received[0]
         return values.new_zeros(sum(sizes)).scatter_(0, positions, values)
 
 
-def _mean(received: Sequence[tuple[Tensor, Tensor]], shares: Shares, size: int) -> Tensor:
+def _factors(shares: Shares, scales: Scales) -> Sequence[float]:
+    return [share * scale for share, scale in zip(shares, scales, strict=True)] if scales else shares
+
+
+def _mean(received: Sequence[tuple[Tensor, Tensor]], shares: Shares, scales: Scales, size: int) -> Tensor:
     """Without scatter_add_, whose atomic adds flush subnormals on a GPU."""
     (positions, values), *others = received
+    factors = _factors(shares, scales)
     tiny = torch.finfo(torch.float32).tiny  # so that what nobody sent comes to 0
-    total = values.new_zeros(size).scatter_(0, positions, values * shares[0])
+    total = values.new_zeros(size).scatter_(0, positions, values * factors[0])
     weight = values.new_full((size,), tiny).scatter_(0, positions, max(shares[0], tiny))
-    for (positions, values), share in zip(others, shares[1:], strict=True):
-        total.scatter_(0, positions, total.index_select(0, positions).add_(values * share))
+    for (positions, values), share, factor in zip(others, shares[1:], factors[1:], strict=True):
+        total.scatter_(0, positions, total.index_select(0, positions).add_(values * factor))
         weight.scatter_(0, positions, weight.index_select(0, positions).add_(share))
     return total.div_(weight)

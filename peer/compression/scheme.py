@@ -6,10 +6,19 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import torch
 
 from potluck.peer.compression.base import ALIGNMENT, Codec, bundle, sent_by, unbundle
 from potluck.peer.compression.dense import Float16, Float32, Int8
-from potluck.peer.compression.merging import MOST_GATHERED, MeanOverSenders, Merge, Reduced, Shares, WeightedMean
+from potluck.peer.compression.merging import (
+    MOST_GATHERED,
+    MeanOverSenders,
+    Merge,
+    Reduced,
+    Scales,
+    Shares,
+    WeightedMean,
+)
 from potluck.peer.compression.sparse import BLOCK, Sparse
 from potluck.peer.config.arguments import CollaborativeArguments
 from potluck.peer.errors import DamagedError
@@ -55,11 +64,15 @@ def offsets_of(model: ModelSpec) -> list[int]:
 
 
 def shares_of(members: Sequence[Member]) -> Shares:
-    weights = [member.work.weight for member in members if member.work]
+    weights = [m.work.weight * (m.outlier.trust if m.outlier else 1) for m in members if m.work]
     total = 0.0
     for weight in weights:  # sum() rounds differently from Python 3.12 on
         total += weight
     return [float(np.float32(weight / total)) for weight in weights]
+
+
+def scales_of(members: Sequence[Member]) -> Scales:
+    return [member.outlier.scale if member.outlier else 1.0 for member in members if member.work]
 
 
 class Scheme:
@@ -108,13 +121,28 @@ class Scheme:
     def is_gathered(self, index: int, senders: int) -> bool:
         return index == len(self.sizes) or self.merge.gathers(senders)
 
-    def reduce(self, index: int, parts: Sequence[bytes], shares: Shares) -> Reduced:
+    def reduce(self, index: int, parts: Sequence[bytes], shares: Shares, scales: Scales = ()) -> Reduced:
         if index < len(self.sizes):
-            return self.merge.reduce(parts, shares, self.sizes[index])
+            return self.merge.reduce(parts, shares, self.sizes[index], scales)
         for sender, part in enumerate(parts):
             with sent_by(sender):
                 self._open_extras(part)
         return Reduced(bundle(parts), 0.0, [0.0] * len(parts))
+
+    def products(self, index: int, parts: Sequence[bytes], members: Sequence[Member]) -> list[float]:
+        """In one sound part, each outlier's inner product with the sum of the ordinary contributions' unit vectors."""
+        senders = [(member.outlier, member.work.norm) for member in members if member.work]
+        if index == len(self.sizes) or not any(outlier for outlier, _ in senders):
+            return [0.0] * len(parts)
+        size = self.sizes[index]
+        ordinary = torch.zeros(size, dtype=torch.float64)
+        for part, (outlier, norm) in zip(parts, senders, strict=True):
+            if not outlier and norm > 1e-30:
+                ordinary.add_(self.codec.decode(part, size), alpha=1 / norm)
+        return [
+            float(self.codec.decode(part, size).double() @ ordinary) if outlier else 0.0
+            for part, (outlier, _) in zip(parts, senders, strict=True)
+        ]
 
     def check_result_part(self, index: int, part: bytes, senders: int) -> float:
         """Returns its sum of squares."""

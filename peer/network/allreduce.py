@@ -21,7 +21,7 @@ from hivemind.proto.averaging_pb2 import AVERAGED_PART, PART_FOR_AVERAGING, Aver
 from hivemind.utils.asyncio import aiter_with_timeout
 
 from potluck.peer.compression.base import MalformedPartError, bundle, sent_by, unbundle
-from potluck.peer.compression.scheme import Scheme, shares_of
+from potluck.peer.compression.scheme import Scheme, scales_of, shares_of
 from potluck.peer.errors import DamagedError, PotluckError, UnreachableError, one_line
 from potluck.peer.network.service import Service, let_caller_close
 from potluck.peer.network.transport import PEER_FAULTS
@@ -83,6 +83,7 @@ class AllReduce(AllReduceRunner):  # type: ignore[misc]
         )
         self._future.add_done_callback(lambda future: future.cancelled() or future.exception())
         self._scheme, self._shares = scheme, shares_of(group)
+        self._group, self._scales = group, scales_of(group)
         self._parts = parts or [b""] * scheme.part_count
         self._contributors = {index: member.peer for index, member in enumerate(group) if member.work}
         starts = [0, *accumulate(self.tensor_part_container.num_parts_by_peer)]
@@ -93,6 +94,7 @@ class AllReduce(AllReduceRunner):  # type: ignore[misc]
         self._stored: dict[int, tuple[str, float]] = {}  # each part's hash and sum of squares
         self._norms = [member.work.norm for member in group if member.work]
         self._squares = [0.0] * len(self._norms)
+        self._products: list[list[float]] = []  # a row for each part, since threads reduce them
         self._largest_result = largest_result
         self._dialled: asyncio.Future[list[None]] | None = None
         self._running = asyncio.create_task(self._drain())
@@ -114,7 +116,8 @@ class AllReduce(AllReduceRunner):  # type: ignore[misc]
         self._running.result()
         hashes, squares = zip(*(self._stored[index] for index in range(self._scheme.part_count)), strict=True)
         norm = self._norms[0] if self._echoes else min(math.sqrt(sum(squares)), 1e30)
-        return Outcome(root_hash(hashes), tuple(self._squares), norm)
+        products = tuple(map(sum, zip(*self._products, strict=True)))
+        return Outcome(root_hash(hashes), tuple(self._squares), norm, products=products)
 
     def abandon(self) -> None:
         self._running.cancel()
@@ -164,12 +167,14 @@ class AllReduce(AllReduceRunner):  # type: ignore[misc]
         if self.result.holds(number):
             self._store(number, parts[0], 0.0)
             return parts[0]
-        reduced = self._scheme.reduce(number, parts, self._shares)
+        reduced = self._scheme.reduce(number, parts, self._shares, self._scales)
         for sender, norm in enumerate(self._norms):
             self._squares[sender] += reduced.squares_by_sender[sender]
             with sent_by(sender):  # or the others would blame us for the result
                 if validation.exceeds(self._squares[sender], norm):
                     raise DamagedError("it is larger than it declared")
+        if any(products := self._scheme.products(number, parts, self._group)):
+            self._products.append(products)
         self._store(number, reduced.part, reduced.squares)
         return reduced.part
 

@@ -135,7 +135,7 @@ class GradientMode(Mode):
             filled, size = 0, offsets[group.stop] - offsets[group.start]
             while filled < size:
                 if not len(left):
-                    left = self._merged(result, shares, next(chunks), device)
+                    left = self._merged(result, record, next(chunks), device)
                     self.lane.tick()
                 count = min(len(left), size - filled)
                 torch.mul(left[:count], scale, out=buffer[filled : filled + count])

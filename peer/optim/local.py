@@ -129,7 +129,7 @@ class LocalMode(Mode):
 
         def merge(chunk: Chunk, device: torch.device) -> None:
             # Never with alpha=, which some devices fuse into one rounding and others do not.
-            change = self._merged(result, shares, chunk, device)
+            change = self._merged(result, record, chunk, device)
             with visiting(self._shared[chunk.place], device) as shared:
                 if carry := rules.outer_momentum:
                     momentum = (moved(self._momentum[chunk.place], device) * carry).add_(change)

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from potluck.peer.compression.merging import Shares
-from potluck.peer.compression.scheme import Chunk, Scheme
+from potluck.peer.compression.scheme import Chunk, Scheme, scales_of, shares_of
 from potluck.peer.config.arguments import CollaborativeArguments
 from potluck.peer.optim.device import HOST, Lane, moved
 from potluck.peer.optim.digest import fingerprint
@@ -62,9 +61,10 @@ class Mode(ABC):
     def fingerprint(self) -> Fingerprint | None:
         return fingerprint(self._shared_shards(), self.tensors.shared_buffers, exact=self.exact, tick=self.lane.tick)
 
-    def _merged(self, result: Sequence[bytes], shares: Shares, chunk: Chunk, device: torch.device) -> Tensor:
+    def _merged(self, result: Sequence[bytes], record: Record, chunk: Chunk, device: torch.device) -> Tensor:
         parts = [result[index] for index in chunk.parts]
-        return self.scheme.merge.values(parts, shares, chunk.sizes, partial(moved, device=device))
+        shares, scales = shares_of(record.members), scales_of(record.members)
+        return self.scheme.merge.values(parts, shares, chunk.sizes, partial(moved, device=device), scales)
 
     @abstractmethod
     def move_books(self, device: torch.device) -> None:

@@ -14,6 +14,7 @@ from potluck.peer.protocol.spans import Spans
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]  # bounds also keep NaN and infinity out
 Finite = Annotated[float, Meta(ge=-1e300, le=1e300)]
+Fraction = Annotated[float, Meta(ge=1e-60, le=1)]
 Hash = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 PeerId = Annotated[str, Meta(pattern=r"^[1-9A-HJ-NP-Za-km-z]{32,64}\Z")]
 
@@ -54,6 +55,14 @@ class Proof(Struct, frozen=True, array_like=True):
         return peer_id_of(self.key) == peer and verify(self.key, "work", signed, self.signature)
 
 
+class Outlier(Struct, frozen=True):
+    """How a contribution that is far larger than the others enters a step."""
+
+    scale: Fraction = 1.0  # the factor on its values
+    trust: Fraction = 1.0  # the factor on its weight
+    agreement: Finite = 0.0  # its mean cosine with the ordinary contributions, as the reducers measured it
+
+
 class Member(Struct, frozen=True, omit_defaults=True):
     peer: PeerId
     trains: bool
@@ -66,6 +75,7 @@ class Member(Struct, frozen=True, omit_defaults=True):
     demoted: bool = False  # claims to be dialable, but failed another member as a reducer
     proof: Proof | None = None
     name: Text | None = None  # on its invite
+    outlier: Outlier | None = None
 
 
 class Offence(Struct, frozen=True):

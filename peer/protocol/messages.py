@@ -79,6 +79,7 @@ class Outcome(Struct, frozen=True):
     failure: Text | None = None
     other: PeerId | None = None  # the member with which it failed
     fault: Fault = "stream"
+    products: Annotated[tuple[Finite, ...], Meta(max_length=1024)] = ()  # see Scheme.products, in the parts it reduced
 
 
 class Heartbeat(Message, frozen=True, tag="Heartbeat"):
