@@ -16,25 +16,30 @@ from potluck.peer.optim.replica import Replica
 from potluck.peer.optim.saving import NonFiniteError, Save
 from potluck.peer.optim.tensors import shared_tensors
 from potluck.peer.protocol.history import Step
-from potluck.peer.training.evaluation import Score, report
+from potluck.peer.runtime.observer import Applied, Observer
+from potluck.peer.training.evaluation import Score
 from potluck.peer.training.lifecycle import Lifecycle
 from potluck.peer.training.workload import Workload
 
 _UNASKED_SECONDS = 30  # between measurements that nobody has asked for, since each starts a process
 
 
-class Evaluator:
+class Evaluator(Observer):
+    """Copies the weights of a step that is due, and has a background job measure them."""
+
     def __init__(self, workload: Workload, replica: Replica, lifecycle: Lifecycle) -> None:
-        self._workload, self._replica, self._every = workload, replica, workload.schedule.eval_steps
+        self._workload = workload
+        self._replica = replica
+        self._every = workload.schedule.eval_steps
         self._folder, self._events = workload.bootstrap.folder, workload.bootstrap.events
         self._weights = self._folder.root / "journal" / "evaluating.zip"
         self._measured = self._weights.with_name("evaluated.zip")
-        self._lifecycle, self._began = lifecycle, time.monotonic()
+        self._lifecycle = lifecycle
+        self._began = time.monotonic()
         self._result: tuple[Step, float] | None = None  # of the weights in _measured
         self._saving: tuple[Save, EvaluationOrder] | None = None  # the job begins once its weights are written
         self._job: Job | None = None
         self._step: Step | None = None
-        self._events.listeners.append(self._hear)
 
     def _is_due(self, step: int) -> bool:
         if step % self._every == 0:
@@ -43,16 +48,17 @@ class Evaluator:
         rested = time.monotonic() - self._began > _UNASKED_SECONDS
         return unasked and rested and step % usual_eval_steps(self._workload.schedule) == 0
 
-    def _hear(self, event: dict[str, Any]) -> None:
-        if event["event"] != "step" or not self._is_due(event["step"]) or self._replica.run.ends_by(event["step"]):
+    def on_step(self, applied: Applied) -> None:
+        step = applied.step.record.step
+        if not self._is_due(step) or self._replica.run.ends_by(step):
             return  # the last step is measured on leaving
         self.tend()
         try:
-            if not (self._job or self._saving) and (corpus := self._workload.measured_on(event["step"])):
+            if not (self._job or self._saving) and (corpus := self._workload.measured_on(step)):
                 self._begin(corpus)
         except (PotluckError, OSError, NonFiniteError) as error:
             self._end_job()
-            self._say_failed(event["step"], one_line(error))
+            self._say_failed(step, one_line(error))
 
     def _begin(self, corpus: Corpus) -> None:
         factory, self._step = msgspec.to_builtins(self._workload.factory.packed()), self._replica.history.head
@@ -82,14 +88,14 @@ class Evaluator:
         if answer.failure or answer.value["loss"] is None:
             self._say_failed(step, answer.failure or "it is not finite")
         elif self._replica.history.holds(step, self._step.id):
-            report(self._events, step, score := Score(**answer.value))
+            self._lifecycle.record(step, score := Score(**answer.value))
             if not self._result:
                 self._weights.replace(self._measured)
                 self._result = self._step, score.loss
         self._end_job()
 
     def keep_if_best(self) -> None:
-        """Without the engine's turn, since an export takes a while."""
+        """Is called without the engine's lock, since an export takes a while."""
         if not self._result:
             return
         step, loss = self._result

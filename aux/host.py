@@ -2,38 +2,63 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 from potluck.aux.dashboard.server import Dashboard
-from potluck.aux.metrics_store import MetricsStore, last_held_out, last_incidents
+from potluck.aux.metrics_store import MetricsStore, last_held_out
 from potluck.aux.monitor import Monitor
 from potluck.aux.wandb import WandbLink
 from potluck.peer.config.arguments import AuxiliaryPeerArguments, HFTrainerArguments
 from potluck.peer.optim.session import Session
 from potluck.peer.runtime.bootstrap import Bootstrap
+from potluck.peer.runtime.observer import Applied, Observer
 from potluck.peer.runtime.signals import Stop
+from potluck.peer.telemetry.log_files import trim_log
 
 _TICK = 0.5
 
 
 class Duty(Protocol):
-    """Is tended, and hears of steps, only by whoever has the engine's turn."""
+    """A background job's keeper. It is tended about twice a second, under the engine's lock."""
 
     def tend(self) -> None: ...
 
     def close(self) -> None: ...
 
 
+class _Curves(Observer):
+    """Keeps the stored curves on the replica's history."""
+
+    def __init__(self, store: MetricsStore, session: Session) -> None:
+        self._store = store
+        self._session = session
+
+    def on_step(self, applied: Applied) -> None:
+        self._follow()
+
+    def on_state_loaded(self, *, abandons_branch: bool) -> None:
+        self._follow()
+        self._session.reporter.status.take_held_out(last_held_out(self._store.path))
+
+    def _follow(self) -> None:
+        replica = self._session.replica
+        self._store.follow(replica.history, replica.run.manifest.optimizer.rate, replica.run.rollbacks_by)
+
+
 class Host:
+    """Runs an auxiliary peer's dashboard, metrics store and duties, and closes them after its last upload."""
+
     def __init__(self, args: AuxiliaryPeerArguments, bootstrap: Bootstrap, stop: Stop) -> None:
-        self._args, self._bootstrap, self._stop = args, bootstrap, stop
+        self._args = args
+        self._bootstrap = bootstrap
+        self._stop = stop
         self._cleanup = contextlib.ExitStack()
-        self._metrics_store = MetricsStore(bootstrap.folder.metrics_store, bootstrap.events)
-        self._cleanup.callback(self._metrics_store.close)
+        self.metrics_store = MetricsStore(bootstrap.folder.metrics_store, bootstrap.events)
+        self._cleanup.callback(self.metrics_store.close)
         self._duties: list[Duty] = []
         self._finish_uploads: Callable[[], None] = lambda: None
         self._dashboard = (
-            Dashboard(args.dashboard_host, args.dashboard_port, self._metrics_store) if args.dashboard else None
+            Dashboard(args.dashboard_host, args.dashboard_port, self.metrics_store) if args.dashboard else None
         )
         if self._dashboard:
             bootstrap.events.emit("dashboard", f"The dashboard is at {self._dashboard.url}", url=self._dashboard.url)
@@ -48,19 +73,9 @@ class Host:
                 self._finish_uploads()
 
     def attend(self, session: Session, trainer_args: HFTrainerArguments | None, *duties: Duty) -> None:
-        """Before the participation starts, so that no step is missed. `trainer_args` if the model can be built."""
-        replica, status_tracker = session.replica, session.engine.status_tracker
-        status_tracker.incidents.extend(last_incidents(self._metrics_store.path))
-
-        def follow(event: dict[str, Any]) -> None:
-            if event["event"] in ("step", "ready", "downloaded"):
-                self._metrics_store.follow(
-                    replica.history, replica.run.manifest.optimizer.rate, replica.run.rollbacks_by
-                )
-                if event["event"] != "step":
-                    status_tracker.held_out = last_held_out(self._metrics_store.path)
-
-        self._bootstrap.events.listeners.append(follow)
+        """Call it before the session starts, so that no step is missed. `trainer_args` if the model can be built."""
+        replica, observers = session.replica, session.engine.observers
+        observers.append(_Curves(self.metrics_store, session))
         self._duties += duties
         if self._args.wandb_project:
             self._duties.append(WandbLink(self._args.wandb_project, self._bootstrap, replica))
@@ -71,9 +86,12 @@ class Host:
             self._finish_uploads = publisher.finish
         for duty in self._duties:
             self._cleanup.callback(duty.close)
+        observers += [duty for duty in self._duties if isinstance(duty, Observer)]
 
     def watch(self, session: Session, max_steps: int, after_step: Callable[[], None]) -> None:
         monitor, engine = Monitor(session, self._args.refresh_period), session.engine
+        with engine.lock:
+            engine.observers.append(monitor)
         try:
             while True:
                 with engine.lock:
@@ -81,7 +99,9 @@ class Host:
                     for duty in self._duties:
                         duty.tend()
                     if self._dashboard:
-                        self._dashboard.post(engine.status_tracker.summary())
+                        self._dashboard.post(session.reporter.summary())
+                self.metrics_store.store_incidents()
+                trim_log(self._bootstrap.folder.jobs_log)
                 if engine.ended or self._stop.requested or step >= max_steps:
                     return
                 session.wait_for_step(step + 1, timeout=min(monitor.gather_if_due(), _TICK))

@@ -84,6 +84,7 @@ def _serve_model(peer_config: PeerConfig, bootstrap: Bootstrap, host: Host, stop
     # Measuring takes the frozen weights too, for a while, so it has to be asked for.
     evaluates = not factory.frozen or "eval_steps" in workload.args.stated()
     lifecycle = Lifecycle(workload, model, hardware, runnable if evaluates else None)
+    lifecycle.on_held_out.append(host.metrics_store.add_held_out)
     lifecycle.before_founding()
     release_freed_memory()
     optimizer = algorithms.from_settings(workload.args, model, factory.task.learning_rate, bootstrap.run)

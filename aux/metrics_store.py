@@ -1,7 +1,6 @@
 """history.sqlite: the run's curves and incidents, kept across restarts. docs/state.md describes the format."""
 
 import contextlib
-import math
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
@@ -13,7 +12,6 @@ from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.summary import MOST_INCIDENTS, HeldOut, Incident
 from potluck.peer.telemetry.events import Events
-from potluck.peer.telemetry.incidents import incident_in
 
 FORMAT_VERSION = 1
 _MOST_POINTS = 500
@@ -71,9 +69,13 @@ def last_incidents(path: Path) -> list[Incident]:
 
 
 class MetricsStore:
+    """Writes history.sqlite, from any thread. A write that fails leaves a gap in the curves, and stops nothing."""
+
     def __init__(self, path: Path, events: Events) -> None:
-        self.path, self._lock = path, threading.Lock()
-        self._events, self._failing = events, False
+        self.path = path
+        self._events = events
+        self._lock = threading.Lock()
+        self._failing = False
         self.revision = 0  # rises whenever the curves change
         try:
             self._database = self._connect()
@@ -82,7 +84,7 @@ class MetricsStore:
         except sqlite3.DatabaseError as error:
             set_aside(path, f"{path} is damaged ({error})", events)
             self._database = self._connect()
-        events.listeners.append(self._hear)
+        events.incidents.restore(last_incidents(path))
 
     def _connect(self) -> sqlite3.Connection:
         with contextlib.ExitStack() as on_failure:
@@ -109,17 +111,17 @@ class MetricsStore:
                 self._events.say(f"Cannot write {self.path}, so the curves may have a gap: {error}", warning=True)
             self._failing = True
 
-    def _hear(self, event: dict[str, Any]) -> None:
-        if event["event"] == "eval" and math.isfinite(event["loss"]):
+    def add_held_out(self, held_out: HeldOut) -> None:
+        with self._writing() as database:
+            database.execute("REPLACE INTO evals (step, loss) VALUES (?, ?)", (held_out.step, held_out.loss))
+        self.revision += 1
+
+    def store_incidents(self) -> None:
+        """Adds those that have been recorded since the last call."""
+        if rows := [(incident.time, incident.text) for incident in self._events.incidents.take_unstored()]:
             with self._writing() as database:
-                database.execute("REPLACE INTO evals (step, loss) VALUES (?, ?)", (event["step"], event["loss"]))
-            self.revision += 1
-        elif incident := incident_in(event):
-            with self._writing() as database:
-                row = database.execute(
-                    "INSERT INTO incidents (time, text) VALUES (?, ?)", (incident.time, incident.text)
-                )
-                database.execute("DELETE FROM incidents WHERE serial <= ?", ((row.lastrowid or 0) - _INCIDENTS_KEPT,))
+                database.executemany("INSERT INTO incidents (time, text) VALUES (?, ?)", rows)
+                database.execute("DELETE FROM incidents WHERE serial <= last_insert_rowid() - ?", (_INCIDENTS_KEPT,))
 
     def follow(self, history: History, full_rate: float, rollbacks_by: Callable[[int], int]) -> None:
         """Drops the steps that a fork or a rollback has undone, and adds those whose records are at hand."""
@@ -150,4 +152,5 @@ class MetricsStore:
         self.revision += 1
 
     def close(self) -> None:
+        self.store_incidents()
         self._database.close()

@@ -1,5 +1,6 @@
 """Keeps the job that feeds Weights & Biases running. Whatever becomes of it, training goes on."""
 
+import shutil
 import time
 
 from potluck.aux.jobs import Answer, Job
@@ -8,11 +9,16 @@ from potluck.peer.optim.replica import Replica
 from potluck.peer.runtime.bootstrap import Bootstrap
 
 _RETRY_SECONDS = 300
+_FOLDERS_KEPT = 3
 
 
 class WandbLink:
+    """Starts the job, reports its failure, and starts it again after a pause."""
+
     def __init__(self, project: str, bootstrap: Bootstrap, replica: Replica) -> None:
-        self._project, self._bootstrap, self._replica = project, bootstrap, replica
+        self._project = project
+        self._bootstrap = bootstrap
+        self._replica = replica
         self._job: Job | None = None
         self._told: Answer | None = None
         self._start_at = 0.0
@@ -22,6 +28,9 @@ class WandbLink:
         if self._job is None:
             if time.monotonic() >= self._start_at:
                 id = str(self._replica.history.id_at(0))[:16]
+                # Every attempt leaves a folder of logs. Offline runs are named otherwise, and stay.
+                for old in sorted(folder.root.glob(f"wandb/run-*-{id}*"))[:-_FOLDERS_KEPT]:
+                    shutil.rmtree(old, ignore_errors=True)
                 order = WandbOrder(self._project, id, str(folder.metrics_store), self._replica.run.manifest.settings)
                 self._job, self._told = Job(WandbOrder.__module__, order, folder.jobs_log), None
         elif not self._job.running:

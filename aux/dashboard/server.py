@@ -52,6 +52,8 @@ def _json(value: object, status: int = 200) -> flask.Response:
 
 
 class Dashboard:
+    """Serves the last posted summary on threads of its own, so that no request waits for the engine or delays it."""
+
     def __init__(self, host: str, port: int | None, metrics_store: MetricsStore) -> None:
         self._metrics_store = metrics_store
         self._posted: tuple[Summary, float] | None = None
@@ -76,7 +78,9 @@ class Dashboard:
         if self._posted is None:
             flask.abort(_json({"state": "starting"}, 503))
         summary, posted_at = self._posted
-        return replace(summary, state="stalled") if time.monotonic() - posted_at > STALL_SECONDS else summary
+        if time.monotonic() - posted_at > STALL_SECONDS:
+            return replace(summary, state="stalled", reason="The auxiliary peer has stopped following the run")
+        return summary
 
     def _current_curves(self) -> object:
         with self._drawing:  # once for all viewers
@@ -90,7 +94,10 @@ class Dashboard:
 
         def health() -> flask.Response:
             summary = self._summary()
-            return _json({"state": summary.state, "step": summary.step}, 503 if summary.state in _UNHEALTHY else 200)
+            reason = {"reason": text} if (text := summary.reason or summary.divergence) else {}
+            return _json(
+                {"state": summary.state, "step": summary.step, **reason}, 503 if summary.state in _UNHEALTHY else 200
+            )
 
         def chart_library() -> flask.Response:
             headers = {"Content-Encoding": "gzip", "Cache-Control": "max-age=86400"}

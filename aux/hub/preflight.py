@@ -15,7 +15,7 @@ from potluck.peer.errors import DamagedError, PotluckError, UsageError
 from potluck.peer.protocol.manifest import DATA_PREFIX, Run
 from potluck.peer.protocol.signing import digest
 from potluck.peer.storage import files
-from potluck.peer.telemetry.events import logger
+from potluck.peer.telemetry.console import logger
 
 _PATIENCE = 15
 

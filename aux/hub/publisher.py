@@ -3,7 +3,6 @@
 import shutil
 import time
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -18,13 +17,14 @@ from potluck.peer.optim.saving import NonFiniteError, Save
 from potluck.peer.optim.session import Session
 from potluck.peer.protocol.history import Step
 from potluck.peer.protocol.manifest import Version
+from potluck.peer.runtime.observer import Applied, Observer
 
 _USUAL_INTERVAL = 600
 _RETRY_SECONDS = 60
 _SLOWEST_BYTES_PER_SECOND = 25_000
 
 
-class Publisher:
+class Publisher(Observer):
     def __init__(self, args: AuxiliaryPeerArguments, trainer_args: HFTrainerArguments | None, session: Session) -> None:
         self._settings = trainer_args.stated() if trainer_args else None
         self._args, self._session, self._replica = args, session, session.replica
@@ -41,12 +41,17 @@ class Publisher:
         self._due = self._settled = False
         self._not_before = self._deadline = 0.0
         self._welcome_at = 0.0  # the Hub has asked to be left alone until then
-        self._events.listeners.append(self._hear)
 
-    def _hear(self, event: dict[str, Any]) -> None:
-        if event["event"] in ("amended", "fork"):  # a revocation or a rollback must not be lost with the machine
-            self._due, self._not_before = True, 0.0
-        elif event["event"] == "step" and event["step"] % self._every == 0:
+    def on_amended(self) -> None:
+        self._due = True  # a revocation or a rollback must not be lost with the machine
+        self._not_before = 0.0
+
+    def on_state_loaded(self, *, abandons_branch: bool) -> None:
+        if abandons_branch:
+            self.on_amended()
+
+    def on_step(self, applied: Applied) -> None:
+        if applied.step.record.step % self._every == 0:
             self._due = True
             self.tend()
 
@@ -86,7 +91,7 @@ class Publisher:
 
     def _order(self) -> UploadOrder:
         timeout = self._session.bootstrap.collab_args.averaging_timeout
-        held_out = self._session.engine.status_tracker.held_out
+        held_out = self._session.reporter.status.held_out
         return UploadOrder(
             self._repo,
             self._args.public_repo,

@@ -10,6 +10,7 @@ from potluck.peer.config import multiaddrs
 from potluck.peer.config.arguments import MAX_COUNT, BasePeerArguments
 from potluck.peer.protocol.manifest import FROZEN_FILE, OWN_DATA, Run
 from potluck.peer.storage import files
+from potluck.peer.telemetry import console
 
 YOUR_COPY = "YOUR_COPY"
 _NO_WAY_IN = (
@@ -53,11 +54,11 @@ class Invitation:
     def show(self) -> None:
         """Printed, and no event, since it holds the invite."""
         who = _WHO[max(map(multiaddrs.reach, self.entrances))]
-        print(f"{who} can join with:\n\n  {self.line}\n", flush=True)
+        console.show(f"{who} can join with:\n\n  {self.line}\n")
 
     def show_for_scripts(self) -> None:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self._values().items())
-        print(f"The run's script can join with:\n\n  TrainingPeerArguments({arguments})\n", flush=True)
+        console.show(f"The run's script can join with:\n\n  TrainingPeerArguments({arguments})\n")
 
     def _values(self) -> dict[str, object]:
         settings = self._settings().items()

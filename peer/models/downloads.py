@@ -9,7 +9,7 @@ from typing import Self
 
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.storage.hub import asking
-from potluck.peer.telemetry.events import logger
+from potluck.peer.telemetry.console import logger
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 

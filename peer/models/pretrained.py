@@ -13,7 +13,7 @@ from transformers.modeling_utils import load_state_dict
 from potluck.peer.errors import UsageError, reading
 from potluck.peer.models.downloads import Files
 from potluck.peer.tasks.base import Task
-from potluck.peer.telemetry.events import logger
+from potluck.peer.telemetry.console import logger
 
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")  # torch reads these without running code

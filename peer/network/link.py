@@ -16,13 +16,17 @@ import msgspec
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.protocol import notes
+from potluck.peer.telemetry.log_files import trim_log
 
 FEWEST_DESCRIPTORS = 128
 _SILENT_SECONDS, _STARTING_SECONDS = 15, 180
 
 
 class Link:
-    """Outlives the processes that it starts. When one is lost, notes.Lost is the last that is heard of it."""
+    """Starts the network process, and carries notes to and from it in order, without ever blocking the sender.
+
+    A link outlives the processes that it starts. When one is lost, notes.Lost is the last that is heard of it.
+    """
 
     def __init__(self, log: Path) -> None:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -30,7 +34,7 @@ class Link:
             raise UsageError(f"only {most} files may be open, and a peer needs {FEWEST_DESCRIPTORS}: raise ulimit -n")
         self.inbox: queue.SimpleQueue[ipc.ToMain | None] = queue.SimpleQueue()
         self.log = log
-        self._connection = _Connection(self.inbox, log, "wb")
+        self._connection = _Connection(self.inbox, log, first=True)
         self._begun = False
 
     def send(self, note: ipc.ToNetwork) -> None:
@@ -40,7 +44,8 @@ class Link:
 
     def restart(self) -> None:
         self._connection.end()
-        self._begun, self._connection = False, _Connection(self.inbox, self.log, "ab")
+        self._begun = False
+        self._connection = _Connection(self.inbox, self.log, first=False)
 
     def close(self, linger: float = 0) -> None:
         try:
@@ -51,10 +56,13 @@ class Link:
 
 
 class _Connection:
-    def __init__(self, inbox: "queue.SimpleQueue[ipc.ToMain | None]", log: Path, log_mode: str) -> None:
+    def __init__(self, inbox: "queue.SimpleQueue[ipc.ToMain | None]", log: Path, *, first: bool) -> None:
         self.outbox: queue.SimpleQueue[ipc.ToNetwork | None] = queue.SimpleQueue()
-        self._inbox, self._loss = inbox, notes.Lost("it has ended")
-        self._seconds_left, self._over = _STARTING_SECONDS, threading.Event()
+        self._inbox = inbox
+        self._log = log
+        self._loss = notes.Lost("it has ended")
+        self._seconds_left = _STARTING_SECONDS
+        self._over = threading.Event()
         self._socket, theirs = socket.socketpair()
         # A fresh interpreter, not a fork: that is safe beside threads and CUDA, and needs no main guard in a script.
         command = [sys.executable, "-P", "-m", "potluck.peer.network.process", str(theirs.fileno()), str(os.getpid())]
@@ -62,7 +70,9 @@ class _Connection:
         # glibc would otherwise map every large message afresh, and a page's first use costs more than copying it.
         quiet |= {"MALLOC_MMAP_THRESHOLD_": str(2**24), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
         try:
-            with theirs, log.open(log_mode) as output:
+            with theirs, log.open("ab") as output:  # appending lets it be trimmed while it is open
+                if first:
+                    output.truncate(0)
                 self._process = subprocess.Popen(
                     command,
                     env={"HIVEMIND_LOGLEVEL": "ERROR", **os.environ, **quiet},
@@ -111,6 +121,7 @@ class _Connection:
     def _watch(self) -> None:
         # Counts its own wakings, not the clock, so that a machine that has slept is not taken for a hang.
         while not self._over.wait(1):
+            trim_log(self._log)
             self._seconds_left -= 1
             if self._seconds_left == 0:
                 self._loss = notes.Lost("it stopped answering")

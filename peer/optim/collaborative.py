@@ -34,11 +34,11 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     Without `initial_peers` it founds the run. Otherwise it returns once the model holds the run's current weights.
     `optimizer` builds the wrapped optimizer from the trainable parameters. `on_step` is called, on another thread,
     after every step of the run. `frozen` names the frozen weights, such as by a hash of their files, in place of a
-    hash of their values. `membership` is for a caller that had to read the run before it could build the model.
+    hash of their values. `bootstrap` is for a caller that had to read the run before it could build the model.
     """
 
     global_step: int  # the steps of the run that the model has taken in
-    _step_supports_amp_scaling = True  # or GradScaler would skip step() on an overflow, and the gradients stay spoilt
+    _step_supports_amp_scaling = True  # or GradScaler would skip step() on an overflow, and leave the gradients
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             return
         began, head = time.perf_counter(), replica.history.head
         midway = any(parameter.grad is not None for parameter in replica.mode.tensors.parameters)
-        in_vain = replica.mode.changes_model and not replica.run.rules.overlap  # a batch that begins after a cut
+        in_vain = replica.mode.changes_model and not replica.run.rules.overlap  # a batch that begins after the offer
         engine.park_until(lambda: ready() and not (in_vain and engine.offered and not engine.ended))
         self._stale_batch |= midway and replica.mode.changes_model and replica.history.head is not head
         self._waited += time.perf_counter() - began
@@ -177,7 +177,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         engine, replica = self._engine, self._replica
-        reported, grad_norm, finite = self._measure(loss, grad_norm)  # without the turn, since it waits for the device
+        reported, grad_norm, finite = self._measure(loss, grad_norm)  # without the lock, since it waits for the device
         with engine.holding_up_loop(), torch.no_grad():
             replica.mode.inner.check_rates_untouched()
             replica.mode.lane.follow_loop()
@@ -283,7 +283,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             return self._give_up_on_weights()
         text = "Dropped a batch whose loss or gradients are not finite" if replica.bad_batches == 1 else None
         events.emit("batch_dropped", text, warning=True, step=replica.history.step, samples=batch_size)
-        tensors.reset_buffers()  # the forward pass may have spoilt running statistics
+        tensors.reset_buffers()  # the forward pass may have left running statistics non-finite
         if all_finite(tensors.parameters):
             return
         if replica.mode.changes_model:

@@ -1,132 +1,101 @@
-"""The threads that keep a replica in step with the swarm, and how a training loop takes turns with them.
-
-One thread listens to the network process, and passes on at once what takes no time. The other makes every change to
-the shared state, in order. Signals interrupt neither, so a Ctrl-C cannot leave a step half applied. Whatever touches
-the model waits until the training loop is parked between two batches, and long work that does not gives up the turn.
-"""
+"""The threads that keep a replica in step with the swarm, and how a training loop shares the replica with them."""
 
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 
-from potluck.peer.config.arguments import TrainingPeerArguments
 from potluck.peer.config.schedule import backup_steps
 from potluck.peer.errors import DamagedError, PotluckError, UsageError
 from potluck.peer.network import ipc
-from potluck.peer.optim.device import device_name
 from potluck.peer.optim.replica import Replica
 from potluck.peer.optim.saving import NonFiniteError
 from potluck.peer.optim.timing import Occupancy, PrepareTiming
 from potluck.peer.protocol import notes, spans
-from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.messages import Metrics, Offer
+from potluck.peer.protocol.messages import Offer
 from potluck.peer.runtime.bootstrap import Bootstrap
-from potluck.peer.telemetry.hints import Hints
-from potluck.peer.telemetry.status import StatusTracker
-from potluck.peer.telemetry.step_log import StepLog, StepReport, describe_change
+from potluck.peer.runtime.observer import Applied, Observer
 
 _LINGER_SECONDS = 3.0  # on leaving early; well inside the ten that Docker allows before it kills
-_IN_ORDER = (
-    notes.Apply,
-    ipc.Load,
-    notes.Prepare,
-    notes.Resume,
-    ipc.SaveSnapshot,
-    notes.Amended,
-    notes.Ended,
-    notes.Reject,
-    ipc.Connected,
-)
+_ROUND_NOTES = (notes.Prepare, notes.Resume, notes.Reject, notes.Apply, notes.Ended)
+_IN_ORDER = (*_ROUND_NOTES, notes.Amended, ipc.Load, ipc.SaveSnapshot, ipc.Connected)
 _IDLE_SECONDS = 120
 _TICK_SECONDS = 0.25
 
 
 class Engine:
-    def __init__(self, bootstrap: Bootstrap, replica: Replica, on_step: Callable[[StepReport], None] | None) -> None:
-        self.bootstrap, self.replica, self._on_step = bootstrap, replica, on_step
-        self._link, self._events, self._args = bootstrap.link, bootstrap.events, bootstrap.peer_args
-        self._log = StepLog(self._events, bootstrap.key.peer_id, replica.run.manifest.optimizer.rate)
+    """Keeps a replica in step with the swarm: it prepares contributions, applies steps, and loads downloaded state.
+
+    One thread listens to the network process, and passes on at once what takes no time. The other makes every change
+    to the shared state, in order and under `lock`. Signals interrupt neither, so a Ctrl-C cannot leave a step half
+    applied. Whatever touches the model waits until the training loop is parked between two batches, and long work
+    that does not touch it releases the lock.
+    """
+
+    def __init__(self, bootstrap: Bootstrap, replica: Replica) -> None:
+        self._bootstrap, self.replica = bootstrap, replica
+        self._link, self._events = bootstrap.link, bootstrap.events
         self.lock = threading.Condition()
         self._thread, self._listener = (
             threading.Thread(target=self._reporting_failure, args=(job,), name=f"potluck-{name}", daemon=True)
             for name, job in (("engine", self._serve), ("listener", self._listen))
         )
-        self._listening = True
-        self._aside = False  # the engine is at work without the turn
+        self._listening = self._parked = True
+        self._closing = self._failure_told = self._at_head = False
+        self._aside = False  # the engine is at work without the lock
         self._ticked = 0.0
         self._backlog: deque[ipc.ToMain] = deque()
         self._failure: Exception | None = None
-        self._failure_told = False
-        self._parked, self._closing = True, False
         self._prepare_wanted: str | None = None
         self._timing = PrepareTiming(bootstrap.collab_args.averaging_expiration)
-        self._occupancy, self._hints = Occupancy(time.monotonic()), Hints()
-        self._backup_steps = backup_steps(self._args, replica.run.total_steps)
-        self._beats = 0
-        self._device_name = device_name(replica.mode.lane.device)
+        self._occupancy = Occupancy(time.monotonic())
+        self._backup_steps = backup_steps(bootstrap.peer_args, replica.run.total_steps)
         self._restore_wanted = self._backup_due = self._tidy_due = False
-        self._logged_through = 0
-        self._seated = False
-        self._trainer_args = (
-            self._args if bootstrap.profile.trains and isinstance(self._args, TrainingPeerArguments) else None
-        )
-        self._trainers_wanted = self._trainer_args.wait_for_trainers if self._trainer_args else 0
+        self._beats = self._observed_through = 0
+        self._trainers_wanted = bootstrap.trainer_args.wait_for_trainers if bootstrap.trainer_args else 0
 
+        self.observers: list[Observer] = []
         self.begun = False  # wait_for_trainers is met
-        self.offered = False  # a cut is on its way into a step
-        self.merging = False  # the shared weights are half changed, although the turn is free
+        self.offered = False  # a contribution is on its way into a step
+        self.merging = False  # the shared weights are half changed, although the lock is free
         self.rate = 0.0  # samples a second
         self.reserve = 0  # positions to keep leased beyond those held
-        self.status_tracker = StatusTracker(bootstrap, replica)
-        self.on_gathered: Callable[[ipc.Gathered], None] | None = None
 
     @property
     def ended(self) -> bool:
         run, history = self.replica.run, self.replica.history
         return run.ends_by(history.step) and run.accepts(history.head) and not self.replica.divergence
 
-    def start(self) -> None:
-        """Returns once the replica stands at the head of the run."""
-        bootstrap, replica = self.bootstrap, self.replica
-        with torch.no_grad():
-            if stored := bootstrap.stored:
-                replica.resume(stored)
-                if stored.newest.run.id != replica.run.id:
-                    replica.back_up(self._args.save_total_limit)
-                self._report_state("resumed", f"Resumed at step {replica.history.step} from {stored.newest.path}")
-            elif not bootstrap.joining:
-                replica.found(bootstrap.profile)
-        bootstrap.settle_in()
-        self._begin_network()
-        replica.mode.lane.tick, replica.saver.on_done = self._tick, partial(self._link.inbox.put, None)
+    @property
+    def started(self) -> bool:
+        return self._thread.ident is not None
+
+    @contextmanager
+    def caught_up(self) -> Iterator[None]:
+        """Starts the threads, and holds the lock once the replica stands at the head of the run."""
+        replica = self.replica
+        replica.mode.lane.tick = self._tick
+        replica.saver.on_done = partial(self._link.inbox.put, None)
         replica.on_non_finite = self.want_restore  # also when a duty of the auxiliary peer finds it
+        self.report_progress()
         self._thread.start()
         self._listener.start()
         with self.lock:
-            self.park_until(lambda: self._seated and not self._aside)
-            self._report_state("ready", None, maddrs=bootstrap.maddrs, peer_id=bootstrap.key.peer_id, ended=self.ended)
+            self.park_until(lambda: self._at_head and not self._aside)
+            for observer in self.observers:
+                observer.on_state_loaded(abandons_branch=False)
+            yield
             if replica.divergence:
                 self.report_divergence()
             elif not self.begun:
                 self._events.emit("waiting", f"Waiting until {self._trainers_wanted} trainers are present")
 
-    def _begin_network(self) -> None:
-        bootstrap, replica = self.bootstrap, self.replica
-        invite = bootstrap.invite.token if bootstrap.invite else None
-        history = replica.history.save() if replica.known_history else None
-        self._link.send(ipc.Begin(replica.run.signed, invite, history, bootstrap.collab_args.stated()))
-        if history and not (replica.weights or replica.divergence):
-            self._link.send(notes.NeedState())
-        self.report_progress()
-
     def park_until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
-        """Lets the engine use the model until it is idle and `condition` holds. The caller holds `turn`."""
+        """Lets the engine use the model until it is idle and `condition` holds. The caller holds `lock`."""
 
         def may_go_on() -> bool:
             idle = self._aside or not self._next_job()
@@ -143,7 +112,7 @@ class Engine:
                 text = self.replica.divergence or f"This peer has been waiting for the swarm for {waited // 60} minutes"
                 self._events.emit("idle", str(text), warning=True)
         finally:
-            self._parked = not self.bootstrap.profile.trains
+            self._parked = not self._bootstrap.profile.trains
             self._occupancy.go_on(time.monotonic())
         if self._failure:
             self._failure_told = True
@@ -162,7 +131,7 @@ class Engine:
 
     @contextmanager
     def between_merges(self) -> Iterator[None]:
-        """The turn, for a caller that reads the shared weights."""
+        """Takes the lock for a caller that reads the shared weights."""
         with self.lock:
             self.lock.wait_for(lambda: not self.merging)
             yield
@@ -176,7 +145,7 @@ class Engine:
 
     @contextmanager
     def holding_up_loop(self) -> Iterator[None]:
-        """Takes the turn for the training loop, whose time counts as waiting until it has it."""
+        """Takes the lock for the training loop, whose time counts as waiting until it has it."""
         began = time.monotonic()
         with self.lock:
             self._occupancy.add_wait(time.monotonic() - began)
@@ -209,28 +178,23 @@ class Engine:
             self._ticked = now
             self._link.send(notes.Working())
 
-    def close(self) -> None:
-        """Leaves the swarm and writes a backup."""
-        replica = self.replica
+    def stop(self) -> None:
+        """Leaves the swarm, and ends the threads."""
         with self.lock:
             self._closing = self._parked = True
-            ended = replica.known_history is not None and self.ended
+            ended = self.replica.known_history is not None and self.ended
             self.lock.notify_all()
         try:
-            self._link.close(self.bootstrap.collab_args.averaging_timeout if ended else _LINGER_SECONDS)
+            self._link.close(self._bootstrap.collab_args.averaging_timeout if ended else _LINGER_SECONDS)
         finally:
             for thread in (self._listener, self._thread):
                 if thread.is_alive():
                     thread.join()
-            replica.saver.on_done = None  # Python starts no thread while it exits
-            if replica.weights and self._thread.ident:  # state that is only half loaded must not replace its source
-                with torch.no_grad(), suppress(NonFiniteError):  # the journal still leads to the last good step
-                    replica.back_up(self._args.save_total_limit)
-                    replica.mode.drop_unsent()
-                    replica.mode.refresh_model()
-                    replica.mode.tensors.reset_buffers()
-            replica.finish_saves()
-        if self._failure and not self._failure_told:  # it came after the loop's last step
+            self.replica.saver.on_done = None  # Python starts no thread while it exits
+
+    def raise_late_failure(self) -> None:
+        """Raises a failure that came after the loop's last step."""
+        if self._failure and not self._failure_told:
             raise self._failure
 
     def _reporting_failure(self, work: Callable[[], None]) -> None:
@@ -306,45 +270,40 @@ class Engine:
                 replica.save_snapshot(partial(self._link.send, ipc.SnapshotSaved(replica.history.step)))
             case ipc.KeepSteps():
                 replica.pinned_step = note.after
-            case notes.Reject() if any(
-                contribution.number == note.number for contribution in replica.work.contributions
-            ):
+            case notes.Reject() if any(each.number == note.number for each in replica.work.contributions):
                 replica.work.shunned.append(replica.work.unsent.positions)
                 replica.drop_work("the leader left it out, as too far from the others'")
                 self.report_progress()
             case ipc.Connected():  # by a new network process
                 self._prepare_wanted, self.offered = None, False
-                self._begin_network()
-            case notes.Amended():
-                run = replica.run.merged(Run.open(note.manifest))
-                if run.amends(replica.run):
-                    self._events.emit("amended", describe_change(replica.run, run), revision=run.manifest.revision)
-                    replica.mode.run = self.bootstrap.run = run
-                    self._restore_wanted |= bool(replica.divergence) and not replica.rules.detect_divergence
-                    self.report_progress()
+                self._bootstrap.begin(replica)
+                self.report_progress()
+            case notes.Amended() if run := self._bootstrap.adopt(note.manifest):
+                replica.mode.run = run
+                self._restore_wanted |= bool(replica.divergence) and not replica.rules.detect_divergence
+                self.report_progress()
+                for observer in self.observers:
+                    observer.on_amended()
             case notes.Joined():
-                replica.work.lease, self._seated = note.lease, True
+                replica.work.lease = note.lease
+                self._at_head = True
                 if not self.begun and note.trainers >= self._trainers_wanted:
                     self.begun = True
                     self.report_progress()
+                for observer in self.observers:
+                    observer.on_trainers(note.trainers)
             case notes.Ended():
-                self._seated = self.begun = True
+                self._at_head = self.begun = True
             case ipc.Gathered() if replica.known_history:
-                self.status_tracker.take(note)
-                if divergence := self.status_tracker.trainers_verdict():
-                    replica.halt(divergence)
-                    self.report_divergence()
-                if note.for_caller:
-                    self._link.send(ipc.Summarised(self.status_tracker.summary()))
-                elif self.on_gathered:
-                    self.on_gathered(note)
+                for observer in self.observers:
+                    observer.on_gathered(note)
             case _:
-                self.bootstrap.report(note)
+                self._bootstrap.handle(note)
 
     def _may_prepare(self) -> bool:
         if not self._prepare_wanted or self._closing or not self.replica.weights:
             return False
-        if not (self.bootstrap.profile.trains and self.begun and self.replica.mode.changes_model):
+        if not (self._bootstrap.profile.trains and self.begun and self.replica.mode.changes_model):
             return True
         return self._timing.is_due(self.replica.work.unsent.samples, time.monotonic(), between_batches=self._parked)
 
@@ -367,11 +326,9 @@ class Engine:
 
     def _apply(self, note: notes.Apply) -> None:
         replica = self.replica
-        entry = self.bootstrap.folder.journal.read_after(replica.history.head, checked=True)
-        if entry is None:
-            raise PotluckError(
-                f"step {replica.history.step + 1} has gone from {self.bootstrap.folder.root / 'journal'}"
-            )
+        folder = self._bootstrap.folder
+        if not (entry := folder.journal.read_after(replica.history.head, checked=True)):
+            raise PotluckError(f"step {replica.history.step + 1} has gone from {folder.root / 'journal'}")
         beside_loop = replica.mode.trains and not replica.mode.changes_model
         ruined = replica.apply(*entry, self._beside_loop(merging=True) if beside_loop else None)
         self._prepare_wanted, self.offered = None, False
@@ -381,10 +338,12 @@ class Engine:
             return
         self.report_progress()
         step = replica.history.step
-        if step > self._logged_through:  # a repair can go over steps again
-            self._logged_through = step
-            total_steps = replica.run.at(step).update.total_steps
-            self._report_step(self._log.write(entry[0], replica.weights.digest, note, total_steps), note)
+        if step > self._observed_through:  # a repair can go over steps again
+            self._observed_through = step
+            times = self._occupancy.end_round(time.monotonic(), note.straggler_seconds, note.exchange_seconds)
+            applied = Applied(entry[0], replica.weights.digest, note, times, self._occupancy.waiting_share, self.rate)
+            for observer in self.observers:
+                observer.on_step(applied)
             self._backup_due = bool(self._backup_steps and step % self._backup_steps == 0)
         self._tidy_due = True
 
@@ -394,7 +353,7 @@ class Engine:
             return
         self.replica.tidy_journal()
         if backup_due:
-            self.replica.back_up(self._args.save_total_limit)
+            self.replica.back_up(self._bootstrap.peer_args.save_total_limit)
 
     @contextmanager
     def _beside_loop(self, *, merging: bool = False) -> Iterator[None]:
@@ -408,43 +367,31 @@ class Engine:
             self.lock.acquire()
             self._aside = self.merging = False
 
-    def _report_step(self, report: StepReport, note: notes.Apply) -> None:
-        if self._trainer_args:
-            work = self.replica.history.head.record.works.get(self.bootstrap.key.peer_id)
-            times = self._occupancy.end_round(time.monotonic(), note.straggler_seconds, note.exchange_seconds)
-            if work and (advice := self._hints.consider(times, self.replica.rules, self.replica.target)):
-                self._events.emit("advice", advice, warning=True, step=report.step)
-            loss, waiting = work.loss if work else None, self._occupancy.waiting_share
-            metrics = Metrics(report.step, loss, self.rate, self._log.own_samples, self._device_name, waiting)
-            self._link.send(ipc.Publish(metrics, self._trainer_args.statistics_expiration))
-        if self._on_step:
-            self._on_step(report)
-
     def _load(self, note: ipc.Load) -> None:
+        replica = self.replica
         try:
-            self.replica.load_download(abandons_branch=note.abandons_branch)
+            replica.load_download(abandons_branch=note.abandons_branch)
         except DamagedError as error:
-            if self.replica.known_history and not (self.replica.weights or self.replica.divergence):
+            if replica.known_history and not (replica.weights or replica.divergence):
                 self._link.send(notes.NeedState())
             return self._link.send(ipc.Loaded(failure=str(error)))
         self._prepare_wanted, self.offered = None, False
         if note.abandons_branch:
-            self._logged_through = 0
-        self._report_state("downloaded", f"Fetched the model at step {self.replica.history.step}")
+            self._observed_through = 0
+        self._bootstrap.report_state(replica, "downloaded", f"Fetched the model at step {replica.history.step}")
+        for observer in self.observers:
+            observer.on_state_loaded(abandons_branch=note.abandons_branch)
         self.report_progress()
         self._link.send(ipc.Loaded())
 
     def _restore(self, *, trusting: bool = False) -> None:
         self._restore_wanted = self._backup_due = self._tidy_due = False
         if source := self.replica.restore(trusting=trusting):
-            self._report_state("restored", f"Restored this peer's weights from {source}", warning=True)
+            text = f"Restored this peer's weights from {source}"
+            self._bootstrap.report_state(self.replica, "restored", text, warning=True)
             self.report_progress()
         elif self.replica.divergence:
             self.report_divergence()
         else:
             self._events.emit("spoilt", "This peer's weights are not finite; fetching them from a peer", warning=True)
             self._link.send(notes.NeedState())
-
-    def _report_state(self, event: str, text: str | None, **more: Any) -> None:
-        digest = self.replica.weights.digest if self.replica.weights else None
-        self._events.emit(event, text, step=self.replica.history.step, digest=digest, **more)

@@ -1,4 +1,4 @@
-"""Tensors laid end to end, and cut into shards that are the same whatever a peer's devices."""
+"""Tensors laid end to end, and split into shards that are the same whatever a peer's devices."""
 
 import bisect
 from collections.abc import Callable, Iterable, Iterator

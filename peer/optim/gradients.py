@@ -26,9 +26,11 @@ _STEP_VALUES = 2**22  # of the gradient at once, or one parameter. The same ever
 
 
 class GradientMode(Mode):
-    """Its one book is the weighted sum of this peer's gradients.
+    """Makes one large-batch optimizer step from the peers' gradients, as one process would from all their samples.
 
-    That is never kept in .grad itself: a bad batch could not be taken out of it, nor a batch weighted.
+    It follows DeDLOC (Diskin et al., 2021, arXiv:2106.10207): each peer accumulates at its own pace until the swarm has
+    its target batch. Its one book is the weighted sum of this peer's gradients. That is never kept in .grad itself: a
+    bad batch could not be taken out of it, nor a batch weighted.
     """
 
     changes_model, exact = True, False

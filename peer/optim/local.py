@@ -1,4 +1,4 @@
-"""sync: local, after DiLoCo. Each peer takes optimizer steps of its own, and a step of the run merges their changes.
+"""sync: local. Each peer takes optimizer steps of its own, and a step of the run merges their changes.
 
 Two flat vectors keep the books:
 
@@ -6,7 +6,7 @@ Two flat vectors keep the books:
     anchor   what the model's weights would be without the progress that is in no step yet
 
 That progress includes what the codec has held back. It stays in the model, so that the peer does not learn it again.
-A cut and a merge write only these vectors, so both can happen while the model is in the middle of a batch.
+Preparing and merging write only these vectors, so both can happen while the model is in the middle of a batch.
 """
 
 import math
@@ -37,6 +37,12 @@ ERROR_DECAY = 0.95  # what the sparse codec has held back grows stale; SparseLoC
 
 
 class LocalMode(Mode):
+    """Merges the peers' weight changes with an outer optimizer. The shared weights are equal to the bit at every peer.
+
+    It follows DiLoCo (Douillard et al., 2023, arXiv:2311.08105), and with the sparse codec SparseLoCo (Sarfi et al.,
+    2025, arXiv:2508.15706), which sends the largest values of each chunk and keeps the rest as error feedback.
+    """
+
     exact = True
     steps_of_grace = 16
 
@@ -58,7 +64,7 @@ class LocalMode(Mode):
         self._model = Flat(tensors.parameters)
         self._set_aside = False  # the model shows the shared weights, and the anchor is minus the progress
         self._held_back = 0.0  # its norm, after the last contribution
-        self._decay_due = True  # once for each contribution, however often it is cut
+        self._decay_due = True  # once for each contribution, however often it is prepared
         self._behind = self.non_finite = False
 
     def move_books(self, device: torch.device) -> None:

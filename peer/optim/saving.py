@@ -121,7 +121,7 @@ class Save:
 
 
 class Saver:
-    """Writes saves one after another. Its callers take turns."""
+    """Writes saves one after another. Its callers hold the engine's lock."""
 
     def __init__(self, lane: Lane, *, copies_aside: bool) -> None:
         self._lane, self._copies_aside = lane, copies_aside

@@ -9,18 +9,25 @@ import torch
 
 from potluck.peer.config.arguments import UpdateArguments
 from potluck.peer.config.schedule import check_decay
+from potluck.peer.optim.device import device_name
 from potluck.peer.optim.engine import Engine
 from potluck.peer.optim.gradients import GradientMode
 from potluck.peer.optim.inner import Inner, OptimizerFactory
 from potluck.peer.optim.local import LocalMode
 from potluck.peer.optim.replica import Replica
+from potluck.peer.optim.saving import NonFiniteError
 from potluck.peer.optim.tensors import ModelTensors, check_same_model
 from potluck.peer.runtime.bootstrap import Bootstrap
+from potluck.peer.runtime.reporter import Reporter
 from potluck.peer.telemetry.step_log import StepReport
 
 
 class Session:
-    """Founds or joins the run, and returns once the model stands at its head."""
+    """Puts a peer together: the replica of a model, the engine that keeps it in step, and the reporter.
+
+    `start` returns once the model stands at the head of the run. However the session ends, `close` leaves a backup of
+    the last sound step, and the shared weights in the model.
+    """
 
     def __init__(
         self,
@@ -45,14 +52,17 @@ class Session:
         kind = LocalMode if run.rules.sync == "local" else GradientMode
         mode = kind(run, tensors, inner, bootstrap.profile.trains, bootstrap.folder.journal.outgoing)
         self.replica = Replica(mode, bootstrap.key, bootstrap.folder, bootstrap.events, is_founder=bootstrap.is_founder)
-        self.engine = Engine(bootstrap, self.replica, on_step)
+        self.engine = Engine(bootstrap, self.replica)
+        self.reporter = Reporter(bootstrap, self.replica, device_name(mode.lane.device), on_step)
+        self.engine.observers.append(self.reporter)
         self.closed = False
         atexit.register(self.close)
 
     def start(self) -> Self:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self.engine.start()
+            with torch.no_grad():
+                self.bootstrap.join(self.replica, self.engine)
             with self.engine.between_merges(), torch.no_grad():
                 self.replica.mode.refresh_model()
             on_failure.pop_all()
@@ -65,10 +75,22 @@ class Session:
         self.close()
 
     def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            atexit.unregister(self.close)
-            self.engine.close()
+        if self.closed:
+            return
+        self.closed = True
+        atexit.unregister(self.close)
+        replica = self.replica
+        try:
+            self.engine.stop()
+        finally:
+            if replica.weights and self.engine.started:  # state that is only half loaded must not replace its source
+                with torch.no_grad(), contextlib.suppress(NonFiniteError):  # the journal leads to the last good step
+                    replica.back_up(self.bootstrap.peer_args.save_total_limit)
+                    replica.mode.drop_unsent()
+                    replica.mode.refresh_model()
+                    replica.mode.tensors.reset_buffers()
+            replica.finish_saves()
+        self.engine.raise_late_failure()
 
     def wait_for_step(self, step: int, timeout: float) -> None:
         with self.engine.lock:

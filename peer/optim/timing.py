@@ -9,7 +9,7 @@ from potluck.peer.telemetry.hints import RoundTimes
 
 @dataclass
 class PrepareTiming:
-    """A batch that is under way at the cut is worthless after the step, so the cut waits for it if it is short.
+    """Says when to prepare. A batch that is under way then is worthless after the step, so a short one is waited for.
 
     The leader is told of that batch in advance, which keeps a step from overshooting by a batch for every trainer.
     """

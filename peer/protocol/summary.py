@@ -10,7 +10,9 @@ from potluck.peer.protocol.history import Amount, Count, Finite, History, PeerId
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Attendee, Metrics
 
-MOST_INCIDENTS, _MOST_LEADERS = 20, 100
+MOST_INCIDENTS = 20
+MOST_CHARACTERS = 400  # of a Text
+_MOST_LEADERS = 100
 _PACE_STEPS = 16
 
 Condition = Literal["training", "waiting", "stalled", "diverged", "complete"]
@@ -59,6 +61,7 @@ class Summary(Struct, frozen=True):
     incidents: Annotated[list[Incident], Meta(max_length=MOST_INCIDENTS)]  # the newest first
     join: str  # never with the invite
     divergence: Text | None = None  # its cause and its remedy
+    reason: Text | None = None  # why a run that is waiting or has stalled makes no step
 
 
 def leaderboard(run: Run, history: History) -> list[Credit]:

@@ -1,4 +1,4 @@
-"""Which run this peer belongs to: the one in its folder, the one that its initial peers are in, or a new one."""
+"""Joining: from an output folder and some settings to a replica that stands at the head of its run."""
 
 import contextlib
 import logging
@@ -6,9 +6,10 @@ import secrets
 import shutil
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Protocol, Self
 
 from msgspec.structs import replace
 
@@ -18,12 +19,19 @@ from potluck.peer.auth.keyring import FOUNDER, GUEST, Keyring, stated_invite
 from potluck.peer.checkpoint import backups
 from potluck.peer.checkpoint.archive import Archive
 from potluck.peer.checkpoint.folder import Folder
-from potluck.peer.config.arguments import AuxiliaryPeerArguments, BasePeerArguments, CollaborativeArguments
+from potluck.peer.config import multiaddrs
+from potluck.peer.config.arguments import (
+    AuxiliaryPeerArguments,
+    BasePeerArguments,
+    CollaborativeArguments,
+    TrainingPeerArguments,
+)
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.network.link import Link
 from potluck.peer.protocol import notes
 from potluck.peer.protocol.changes import Change
+from potluck.peer.protocol.history import History
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import (
     PROTOCOL_VERSION,
@@ -34,51 +42,94 @@ from potluck.peer.protocol.manifest import (
     OptimizerSpec,
     Run,
 )
-from potluck.peer.protocol.messages import Profile
+from potluck.peer.protocol.messages import Fingerprint, Profile
 from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL
+from potluck.peer.protocol.signing import Signed
 from potluck.peer.storage import files, hub
-from potluck.peer.telemetry.events import Events, logger, printable
+from potluck.peer.telemetry import console
+from potluck.peer.telemetry.events import Events, printable
+from potluck.peer.telemetry.status import ReplicaView
+from potluck.peer.telemetry.step_log import describe_change
 
 _NONCE_BYTES = 8
 _MOST_RESTARTS, _RESTART_WINDOW = 5, 600
 
 
+class Joinable(ReplicaView, Protocol):
+    """What joining needs of a replica."""
+
+    known_history: History | None
+    weights: Fingerprint | None
+
+    def found(self, profile: Profile) -> None: ...
+
+    def resume(self, stored: backups.Stored) -> None: ...
+
+    def back_up(self, limit: int) -> None: ...
+
+
+class Follower(Protocol):
+    """What joining needs of the engine."""
+
+    @property
+    def ended(self) -> bool: ...
+
+    def caught_up(self) -> contextlib.AbstractContextManager[None]: ...
+
+
 class Bootstrap:
-    """Starts the network process at once, and without torch, so that the two start-ups run side by side."""
+    """Takes a peer into its run: the one in its folder, the one that its initial peers are in, or a new one.
+
+    The constructor claims the folder and starts the network process. It needs no torch, so that the two start-ups run
+    side by side. Then, in this order:
+
+        connect   reaches the swarm, and gives the run if there is one
+        propose   (a founder) states the settings and files that follow from its model and data
+        found     (a founder) signs the first manifest
+        join      loads the state, keeps the invite and the manifest, and waits for the head of the run
+
+    A relay has no replica, and calls `relay` in place of all these. A peer with initial peers never founds a run.
+    Afterwards `handle` takes the network process's notes that do not concern the replica, and replaces that process
+    if it is lost. No other class writes this one's attributes.
+    """
 
     def __init__(self, peer_args: BasePeerArguments, collab_args: CollaborativeArguments, *, trains: bool) -> None:
-        self.peer_args, self.collab_args = peer_args, collab_args
+        self.peer_args = peer_args
+        self.collab_args = collab_args
+        self.trainer_args = peer_args if trains and isinstance(peer_args, TrainingPeerArguments) else None
         self.folder = Folder(peer_args)
         aux = peer_args if isinstance(peer_args, AuxiliaryPeerArguments) else None
         assists, relays = bool(aux and aux.assist_in_averaging), bool(aux and aux.relay_only)
         self.profile = Profile(trains, not peer_args.client_mode, assists, collab_args.bandwidth, relays=relays)
-        self.maddrs: list[str] = []
+        self._maddrs: list[str] = []
         self.entrances: list[str] = []
         self._relay: str | None = None
         self.guest_invite: Invite | None = None
-        self.extra_settings: dict[str, Any] = {}  # a founder's, for the manifest
-        self.extra_files: list[str] = []  # likewise; they are in folder.run_files
+        self._proposed_settings: Mapping[str, Any] = {}
+        self._proposed_files: Sequence[str] = ()
         self._connected = False
         self._keyring = Keyring(self.folder)
         self._heartbeat = min(aux.assist_refresh, HEARTBEAT_INTERVAL) if aux else HEARTBEAT_INTERVAL
         self._restarts: deque[float] = deque(maxlen=_MOST_RESTARTS)
-        self.invite = stated_invite(peer_args) if self.joining or peer_args.invite else None
+        self._invite = stated_invite(peer_args) if self.joining or peer_args.invite else None
+        console.open_closed_descriptors()
         with contextlib.ExitStack() as cleanup:
             if peer_args.log_level:
-                cleanup.callback(logger.setLevel, logger.level)
-                logger.setLevel(peer_args.log_level.upper())
+                cleanup.enter_context(console.at_level(peer_args.log_level))
             cleanup.enter_context(self.folder.claim())
             self.folder.journal.clear_spools()
             cleanup.callback(self.folder.journal.clear_spools)
             self.events = Events(self.folder.events)
             cleanup.callback(self.events.close)
+            self._download_bar = console.DownloadBar()
+            cleanup.callback(self._download_bar.close)
             self.key = self._keyring.identity()
-            self.stored = backups.stored_state(self.folder, self.events)
-            self.run = self._stored_run()
+            self._stored = backups.stored_state(self.folder, self.events)
+            self.run = self._run_in_folder()
             self.link = Link(self.folder.network_log)
             cleanup.callback(self.link.close)
             self._cleanup = cleanup.pop_all()
-        if self.joining and self.stored and self.run and self.run.ends_by(step := self.stored.newest.history.step):
+        if self.joining and self._stored and self.run and self.run.ends_by(step := self._stored.newest.history.step):
             self.events.say(f"This run was complete at step {step}. Asking its peers whether it goes on; Ctrl-C stops")
         self._start_network()
 
@@ -89,15 +140,15 @@ class Bootstrap:
                 collab_settings=self.collab_args.stated(),
                 profile=self.profile,
                 heartbeat=self._heartbeat,
-                invite=self.invite.token if self.invite else None,
+                invite=self._invite.token if self._invite else None,
                 manifest=self.run.signed if self.run else None,
                 errand="rejoin" if self._connected else "join",
                 relay=self._relay,
-                trace=logger.isEnabledFor(logging.DEBUG),
+                trace=console.logger.isEnabledFor(logging.DEBUG),
             )
         )
 
-    def replace_network(self, loss: notes.Lost) -> None:
+    def _replace_network(self, loss: notes.Lost) -> None:
         now, cause = time.monotonic(), loss.cause
         if loss.relay:
             self._relay = loss.relay
@@ -125,25 +176,25 @@ class Bootstrap:
     def joining(self) -> bool:
         return bool(self.peer_args.initial_peers) or self.profile.relays
 
-    def _stored_run(self) -> Run | None:
-        if self.stored is None:
+    def _run_in_folder(self) -> Run | None:
+        if self._stored is None:
             if self.profile.relays:
                 return self._relayed_run()
             if self.joining:
                 return None
-            if self.invite or self.peer_args.client_mode:
-                flag = "invite" if self.invite else "client_mode"
+            if self._invite or self.peer_args.client_mode:
+                flag = "invite" if self._invite else "client_mode"
                 raise UsageError(f"{flag} is for joining a run, but initial_peers is not set")
             self.collab_args.settled()
             return None
-        run = self.stored.newest.run
-        for other in (self.folder.kept_run(), self.stored.backup and self.stored.backup.run):
+        run = self._stored.newest.run
+        for other in (self.folder.kept_run(), self._stored.backup and self._stored.backup.run):
             run = run.merged(other) if other else run
-        self._unpack_files(self.stored.backup or self.stored.newest, run)
-        if self.invite and self.invite.run_id != run.id:
-            raise UsageError(f"the invite is for another run than {self.stored.newest.path}: use a new output_dir")
-        self.invite = self.invite or self._keyring.own_invite(run)
-        if self.invite or run.public:
+        self._unpack_files(self._stored.backup or self._stored.newest, run)
+        if self._invite and self._invite.run_id != run.id:
+            raise UsageError(f"the invite is for another run than {self._stored.newest.path}: use a new output_dir")
+        self._invite = self._invite or self._keyring.own_invite(run)
+        if self._invite or run.public:
             return run
         founder = self._keyring.key_of(run)
         if not founder and not self.joining:
@@ -154,17 +205,17 @@ class Bootstrap:
             text = (
                 "Found a backup, but neither its run's founder.key nor an invite. It goes on under a new key and line"
             )
-            self.events.emit("refounded", text, warning=True, step=self.stored.newest.history.step)
+            self.events.emit("refounded", text, warning=True, step=self._stored.newest.history.step)
         if founder:
-            self.invite = self._keyring.issue(founder, run, FOUNDER, keep=False)
+            self._invite = self._keyring.issue(founder, run, FOUNDER, keep=False)
         return run
 
     def _relayed_run(self) -> Run | None:
         run = self.folder.kept_run()
-        if run and self.invite and self.invite.run_id != run.id:
+        if run and self._invite and self._invite.run_id != run.id:
             raise UsageError(f"the invite is for another run than {self.folder.manifest}: use a new output_dir")
-        self.invite = self.invite or (self._keyring.own_invite(run) if run else None)
-        if not (run or self.invite or self.peer_args.initial_peers):
+        self._invite = self._invite or (self._keyring.own_invite(run) if run else None)
+        if not (run or self._invite or self.peer_args.initial_peers):
             raise UsageError("relay_only needs to know its run: pass --invite, with a token from potluck invite")
         return run
 
@@ -183,48 +234,54 @@ class Bootstrap:
         while not self._connected:
             note = self.link.inbox.get()
             if isinstance(note, ipc.Connected):
-                self._connected, self.profile = True, note.profile
-                self.maddrs, self.entrances = note.maddrs, note.entrances
+                self._connected = True
+                self.profile = note.profile
+                self._maddrs, self.entrances = note.maddrs, note.entrances
                 self.run = Run.open(note.manifest) if note.manifest else None
             elif note:
-                self.report(note)
+                self.handle(note)
         if run := self.run:
             end = run.total_steps
             longer = total_steps and end and total_steps > end and not run.has_had("total_steps", total_steps)
             if longer and (founder := self._keyring.key_of(run)):
                 amendments = (*run.manifest.amendments, Amendment(0, {"total_steps": total_steps}, lengthens=True))
                 self.run = run.revised(founder, time.time_ns() // 10**6, amendments=amendments)
-                change = Change(run, self.run, self.stored.newest.history.step if self.stored else 0)
+                change = Change(run, self.run, self._stored.newest.history.step if self._stored else 0)
                 self.events.say(f"Lengthening the run: {'; '.join(change.lines())}")
             run.complete(self.peer_args)
             self.collab_args = run.complete(self.collab_args)
         return self.run
 
-    def report(self, note: ipc.ToMain) -> None:
-        """Passes on what the network process has to tell the user."""
+    def handle(self, note: ipc.ToMain) -> None:
         match note:
             case notes.Notice():
                 self.events.emit(note.event, note.text, warning=note.warning, **note.details)
             case notes.Trace():
-                logger.debug("%s", printable(note.text))
+                console.log(logging.DEBUG, f"{datetime.now().time().isoformat('milliseconds')} {printable(note.text)}")
             case ipc.Downloading():
-                self.events.show_download(note.what, note.done, note.total)
+                self._download_bar.update(note.what, note.done, note.total)
             case notes.Lost():
-                self.replace_network(note)
+                self._replace_network(note)
             case ipc.Failed():
                 raise (UsageError if note.usage else PotluckError)(note.text)
+
+    def propose(self, rules: Mapping[str, Any], settings: Mapping[str, Any], run_files: Sequence[str] = ()) -> None:
+        """`rules` are fields of `collab_args`. The others go into the manifest, and the files lie in run-files/."""
+        self.collab_args = self.collab_args.pick(self.collab_args.stated() | dict(rules))
+        self._proposed_settings = settings
+        self._proposed_files = run_files
 
     def found(self, settings: Mapping[str, Any], model: ModelSpec, optimizer: OptimizerSpec) -> Run:
         if self.peer_args.invite_repo:
             hub.prepare_invite_repo(self.peer_args.invite_repo)
         self.collab_args = self.collab_args.settled()
-        paths: dict[str, Path] = {name: self.folder.run_files / name for name in self.extra_files}
+        paths: dict[str, Path] = {name: self.folder.run_files / name for name in self._proposed_files}
         founder = self._keyring.founding_key()
         manifest = Manifest(
             PROTOCOL_VERSION,
             nonce=secrets.token_bytes(_NONCE_BYTES),
             revision=0,
-            settings={**self.extra_settings, **settings, **self.peer_args.shared(), **self.collab_args.shared()},
+            settings={**self._proposed_settings, **settings, **self.peer_args.shared(), **self.collab_args.shared()},
             model=model,
             optimizer=optimizer,
             files={name: FileSpec(path.stat().st_size, files.hash_of(path)) for name, path in paths.items()},
@@ -232,16 +289,77 @@ class Bootstrap:
         )
         self.run = Run.open(founder.sign_value(manifest))
         if not self.run.public:
-            self.invite = self._keyring.issue(founder, self.run, FOUNDER, keep=False)
+            self._invite = self._keyring.issue(founder, self.run, FOUNDER, keep=False)
         return self.run
 
-    def settle_in(self) -> None:
+    def join(self, replica: Joinable, engine: Follower) -> None:
+        """Returns once the replica stands at the head of the run."""
+        if stored := self._stored:
+            replica.resume(stored)
+            if stored.newest.run.id != replica.run.id:
+                replica.back_up(self.peer_args.save_total_limit)
+            self.report_state(replica, "resumed", f"Resumed at step {replica.history.step} from {stored.newest.path}")
+        elif not self.joining:
+            replica.found(self.profile)
+        self._keep_admission()
+        self.begin(replica)
+        with engine.caught_up():
+            self.report_state(replica, "ready", None, maddrs=self._maddrs, peer_id=self.key.peer_id, ended=engine.ended)
+
+    def relay(self) -> NoReturn:
+        """Joins with no replica, and stays until it is interrupted."""
+        if not self.connect():
+            where = " ".join(multiaddrs.furthest(self._maddrs))
+            text = f"Waiting for a member. Restart the founder's peer with: --initial_peers {where}"
+            self.events.emit("waiting", text, warning=True, maddrs=self._maddrs)
+        while not self.run:
+            self._relay_note()
+        self.begin(None)
+        self._keep_admission()
+        self.events.emit("ready", maddrs=self._maddrs, peer_id=self.key.peer_id)
+        self.invitation().show()
+        while True:
+            self._relay_note()
+
+    def _relay_note(self) -> None:
+        note, has_begun = self.link.inbox.get(), self.run is not None
+        if isinstance(note, notes.Amended | ipc.Connected) and note.manifest:
+            self.adopt(note.manifest)
+            if has_begun and isinstance(note, ipc.Connected):
+                self.begin(None)
+        elif note:
+            self.handle(note)
+
+    def begin(self, replica: Joinable | None) -> None:
+        """Tells the network process where this peer stands. A process that replaces a lost one is told again."""
+        assert self.run is not None
+        history = replica.history.save() if replica and replica.known_history else None
+        rules = self.collab_args.stated() if replica else {}
+        self.link.send(ipc.Begin(self.run.signed, self._invite.token if self._invite else None, history, rules))
+        if replica and history and not (replica.weights or replica.divergence):
+            self.link.send(notes.NeedState())
+
+    def adopt(self, manifest: Signed) -> Run | None:
+        """Gives the run with this manifest's changes, or None if it has none that are new."""
+        run = self.run.merged(Run.open(manifest)) if self.run else Run.open(manifest)
+        if run is self.run:
+            return None
+        if self.run and not self.profile.relays:
+            self.events.emit("amended", describe_change(self.run, run), revision=run.manifest.revision)
+        self.run = run
+        return run
+
+    def report_state(self, replica: Joinable, event: str, text: str | None, **more: Any) -> None:
+        digest = replica.weights.digest if replica.weights else None
+        self.events.emit(event, text, step=replica.history.step, digest=digest, **more)
+
+    def _keep_admission(self) -> None:
         """Keeps what this peer needs to come back, and makes the invite that its line passes on."""
         assert self.run is not None
         self.folder.keep_manifest(self.run.signed)
-        if self.invite:
-            self._keyring.keep_own(self.invite)
-        self.guest_invite = None if self.run.public else self.invite
+        if self._invite:
+            self._keyring.keep_own(self._invite)
+        self.guest_invite = None if self.run.public else self._invite
         if not self.run.public and (founder := self._keyring.key_of(self.run)):
             # Not the founder's own, so that revoking it does not remove the founder too.
             guest = self._keyring.issued(self.run, GUEST)

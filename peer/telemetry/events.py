@@ -1,58 +1,40 @@
-"""events.jsonl, and the log lines and progress bars that go with it."""
+"""A peer's record of what has happened."""
 
-import json
 import logging
-import sys
-import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from tqdm import tqdm
-
-from potluck.peer.storage.files import write_failure
-
-logger = logging.getLogger("potluck")
+from potluck.peer.telemetry import console
+from potluck.peer.telemetry.incidents import Incidents, incident_text
+from potluck.peer.telemetry.log_files import EventFile
 
 
 class Events:
+    """Records events in events.jsonl and in the log, from any thread.
+
+    Recording sets nothing else in motion, and never waits for the console. What must act on a step or a change is an
+    `Observer` of the engine.
+    """
+
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._lock = threading.Lock()
-        self.listeners: list[Callable[[dict[str, Any]], None]] = []
-        self._bar: tqdm[NoReturn] | None = None
+        self._file = EventFile(path)
+        self.incidents = Incidents()
 
     def emit(self, event: str, text: str | None = None, *, warning: bool = False, **fields: Any) -> None:
-        entry = {"event": event, "time": time.time(), **fields, **({"message": text} if text else {})}
-        try:
-            with self._lock, self._path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(entry) + "\n")
-        except OSError as error:
-            raise write_failure(self._path, error) from error
+        now = time.time()
+        self._file.append({"event": event, "time": now, **fields, **({"message": text} if text else {})})
         if text:
             self.say(text, warning=warning)
-        for listener in self.listeners:
-            listener(entry)
+        if incident := incident_text(event, text):
+            self.incidents.add(now, printable(incident))
 
     def say(self, text: str, *, warning: bool = False) -> None:
-        logger.log(logging.WARNING if warning else logging.INFO, "%s", printable(text))
-
-    def show_download(self, what: str, done: int, total: int) -> None:
-        if done == 0 or self._bar is None:
-            self.close()
-            redraw = 0.1 if sys.stderr.isatty() else 10.0  # each redraw is a line in a log file
-            self._bar = tqdm(
-                desc=f"Downloading {what}", total=total, initial=done, unit="B", unit_scale=True, mininterval=redraw
-            )
-        self._bar.update(done - self._bar.n)
-        if done >= total:
-            self.close()
+        console.log(logging.WARNING if warning else logging.INFO, printable(text))
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-            self._bar = None
+        self._file.close()
+        console.drain()
 
 
 def printable(text: str) -> str:

@@ -25,6 +25,8 @@ class RoundTimes:
 
 
 class Hints:
+    """Names the cause and a remedy, at most every ten minutes, when a trainer waits for much of its time."""
+
     def __init__(self) -> None:
         self._rounds: deque[RoundTimes] = deque(maxlen=_STEPS)
         self._quiet_until = -math.inf

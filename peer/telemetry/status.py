@@ -1,84 +1,119 @@
 """What a peer knows about how its run is going."""
 
-import dataclasses
-import math
 import time
-from collections import deque
-from typing import Any
+from typing import Protocol
 
-from potluck.peer.network import ipc
-from potluck.peer.optim.replica import Replica
+from potluck.peer.config.arguments import CollaborativeArguments
 from potluck.peer.protocol import summary
 from potluck.peer.protocol.divergence import Divergence
+from potluck.peer.protocol.history import History
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.messages import Metrics, Roster
 from potluck.peer.protocol.summary import Condition, HeldOut, Incident, Summary
-from potluck.peer.runtime.bootstrap import Bootstrap
-from potluck.peer.telemetry.incidents import incident_in
+from potluck.peer.telemetry.step_log import duration
 
-STALL_SECONDS = 300
+STALL_SECONDS = 300  # where nothing is known of the run's pace
+_LATE_STEPS, _LATE_WAITS = 3, 4
+
+
+class ReplicaView(Protocol):
+    """As much of a replica as is read in order to report on it."""
+
+    @property
+    def run(self) -> Run: ...
+
+    @property
+    def history(self) -> History: ...
+
+    @property
+    def rules(self) -> CollaborativeArguments: ...
+
+    @property
+    def divergence(self) -> Divergence | None: ...
 
 
 class StatusTracker:
-    """Like the replica, it is used only by whoever has the engine's turn."""
+    """Works out the state of a run, and why it makes no step. It is used only under the engine's lock.
 
-    def __init__(self, bootstrap: Bootstrap, replica: Replica) -> None:
-        self._bootstrap, self._replica = bootstrap, replica
-        self.incidents: deque[Incident] = deque(maxlen=summary.MOST_INCIDENTS)
+    A run is training while it moves on: it makes a step, or has more of the next step's samples than it has had
+    before. So samples that are collected and thrown away count once. It has stalled if it has trainers enough, and has
+    not moved on for several times as long as a step should take.
+    """
+
+    def __init__(self, replica: ReplicaView, straggler_seconds: float) -> None:
+        self._replica = replica
+        self._straggler_seconds = straggler_seconds
         self.held_out: HeldOut | None = None
-        self.gathered = ipc.Gathered({}, None)
-        self._gathered_at_step = 0
-        self._stepped = False  # between the last two gatherings, so that the roster may be of another step
-        self._active_at = time.monotonic()
-        bootstrap.events.listeners.append(self._hear)
+        self._roster: Roster | None = {}  # None if no leader answers
+        self._metrics: dict[str, Metrics] = {}
+        self._waiting: str | None = None
+        self._stepped = False  # since the last gathering, which is then out of date
+        self._most_collected = 0  # towards the next step
+        self._trainers = 0
+        self._moved_at = self._gathered_at = time.monotonic()
 
-    def _hear(self, event: dict[str, Any]) -> None:
-        if incident := incident_in(event):
-            self.incidents.append(incident)
-        if event["event"] == "eval" and math.isfinite(event["loss"]):
-            self.held_out = HeldOut(event["step"], event["loss"])
-        elif event["event"] == "step":
-            self._active_at = time.monotonic()
-        elif event["event"] == "fork":
-            self.held_out = None
+    def take_step(self) -> None:
+        self._stepped = True
+        self.start_clock()
 
-    def take(self, gathered: ipc.Gathered) -> None:
-        before, self.gathered = self._collected(), gathered
-        step = self._replica.history.step if self._replica.known_history else 0
-        self._stepped, self._gathered_at_step = step != self._gathered_at_step, step
-        if self._collected() > before or (gathered.roster is not None and not self._enough_trainers()):
-            self._active_at = time.monotonic()
+    def start_clock(self) -> None:
+        self._most_collected = 0
+        self._moved_at = time.monotonic()
 
-    def trainers_verdict(self) -> Divergence | None:
-        """Only trainers learn that sound-looking weights give no finite loss, so an auxiliary peer takes their word."""
-        replica, roster = self._replica, self.gathered.roster or {}
-        trainers = [attendee for attendee in roster.values() if attendee.profile.trains]
-        heeds = replica.weights and not (replica.mode.trains or self._stepped) and replica.rules.detect_divergence
-        if heeds and replica.run.accepts(replica.history.head) and trainers and all(t.diverged for t in trainers):
-            return Divergence.at(replica.history, "its trainers get no finite loss")
-        return None
+    def take_held_out(self, held_out: HeldOut | None) -> None:
+        self.held_out = held_out
+
+    def take_trainers(self, count: int) -> None:
+        """Time spent waiting for trainers does not count towards a stall."""
+        if self._trainers < self._replica.rules.min_trainers <= count:
+            self.start_clock()
+        self._trainers = count
+
+    def take_gathering(self, roster: Roster | None, metrics: dict[str, Metrics], waiting: str | None) -> None:
+        self._roster, self._metrics, self._waiting = roster, metrics, waiting
+        self._stepped = False
+        if roster is not None:
+            self.take_trainers(sum(attendee.profile.trains for attendee in roster.values()))
+        if self._collected() > self._most_collected:
+            self._most_collected = self._collected()
+            # A trainer gathers only when it is asked, so the rise may be as old as the gathering before.
+            self._moved_at = max(self._moved_at, self._gathered_at)
+        self._gathered_at = time.monotonic()
 
     def _collected(self) -> int:
-        return sum(attendee.samples for attendee in (self.gathered.roster or {}).values())
+        samples = sum(attendee.samples for attendee in (self._roster or {}).values())
+        return min(samples, self._replica.rules.target_batch_size)
 
-    def _enough_trainers(self) -> bool:
-        present = sum(attendee.profile.trains for attendee in (self.gathered.roster or {}).values())
-        return present >= self._replica.rules.min_trainers
+    def _stall_seconds(self) -> float:
+        rate = sum(attendee.rate for attendee in (self._roster or {}).values() if attendee.profile.trains)
+        computing = self._replica.rules.target_batch_size / rate if rate else 0.0
+        pace = summary.pace(self._replica.history)
+        late = _LATE_STEPS * max(computing, pace[0] if pace else 0.0) + _LATE_WAITS * self._straggler_seconds
+        return late if pace else max(late, STALL_SECONDS)  # the first batch may be compiled, and its exchange slow
 
-    def _state(self) -> Condition:
-        step = self._replica.history.step
-        if self._replica.divergence:
-            return "diverged"
-        if self._replica.run.ends_by(step):
-            return "complete"
-        if time.monotonic() - self._active_at > STALL_SECONDS:
-            return "stalled"
-        return "training" if self._enough_trainers() or step > self._gathered_at_step else "waiting"
+    def _state(self) -> tuple[Condition, str | None]:
+        replica, idle = self._replica, time.monotonic() - self._moved_at
+        if replica.divergence:
+            return "diverged", None
+        if replica.run.ends_by(replica.history.step):
+            return "complete", None
+        reason, needed = None if self._stepped else self._waiting, replica.rules.min_trainers
+        if not self._stepped and self._roster is None:
+            reason = reason or "No leader answers"
+        elif not self._stepped and self._trainers < needed:
+            few = f"Only {self._trainers} of the {needed} trainers that min_trainers asks for are present"
+            return "waiting", reason or (few if self._trainers else "No trainer is present")
+        if idle <= self._stall_seconds():
+            return "waiting" if reason else "training", reason
+        cause = "samples are computed, but no step takes them" if self._most_collected else "no sample is computed"
+        return "stalled", reason or f"For {duration(idle)}, {cause}"
 
-    def summary(self) -> Summary:
-        run, history, state = self._replica.run, self._replica.history, self._state()
+    def summary(self, incidents: list[Incident], join: str) -> Summary:
+        run, history = self._replica.run, self._replica.history
+        state, reason = self._state()
         head, total = history.head.record, run.at(history.step + 1).update.total_steps
         step_seconds, speed = (state == "training" and summary.pace(history)) or (None, None)
-        share = min(self._collected() / self._replica.target, 1.0) if self._gathered_at_step == head.step else 0.0
-        invitation = self._bootstrap.invitation()
+        share = 0.0 if self._stepped else self._collected() / self._replica.rules.target_batch_size
         return Summary(
             name=str(run.manifest.settings.get("experiment_prefix")),
             state=state,
@@ -91,11 +126,12 @@ class StatusTracker:
             samples_per_second=speed,
             seconds_left=step_seconds * max(total - head.step - share, 0) if total and step_seconds else None,
             peers=[
-                summary.describe_peer(peer, attendee, self.gathered.metrics.get(peer), history)
-                for peer, attendee in sorted((self.gathered.roster or {}).items())
+                summary.describe_peer(peer, attendee, self._metrics.get(peer), history)
+                for peer, attendee in sorted((self._roster or {}).items())
             ],
             leaderboard=summary.leaderboard(run, history),
-            incidents=list(reversed(self.incidents)),
-            join=dataclasses.replace(invitation, token=invitation.token and "YOUR_INVITE").line,
+            incidents=incidents,
+            join=join,
             divergence=str(self._replica.divergence) if self._replica.divergence else None,
+            reason=reason and reason[: summary.MOST_CHARACTERS],
         )

@@ -53,8 +53,12 @@ def describe_change(old: Run, new: Run) -> str:
 
 
 class StepLog:
+    """Records the events of each step, and its line in the log."""
+
     def __init__(self, events: Events, me: str, full_rate: float) -> None:
-        self._events, self._me, self._full_rate = events, me, full_rate
+        self._events = events
+        self._me = me
+        self._full_rate = full_rate
         self._times: deque[float] = deque(maxlen=32)
         self._alone = False
         self._offenders: set[str] = set()

@@ -17,7 +17,7 @@ from potluck.peer.tasks.base import Sample, Task
 from potluck.peer.tasks.causal import CausalLM
 from potluck.peer.tasks.datasets import open_dataset, surveyed
 from potluck.peer.tasks.registry import find_task
-from potluck.peer.telemetry.events import logger
+from potluck.peer.telemetry.console import logger
 from potluck.peer.training.evaluation import Score, evaluate
 from potluck.peer.training.samples import HeldOut, Samples
 

@@ -173,8 +173,7 @@ class CollaborativeTrainer(Trainer):
                     raise contradiction(name, getattr(args, name), order[name])
         else:
             own_batch = args.train_batch_size * args.gradient_accumulation_steps
-            bootstrap.collab_args = self.collab_args.pick({"target_batch_size": own_batch} | self.collab_args.stated())
-            bootstrap.extra_settings |= order
+            bootstrap.propose({"target_batch_size": own_batch} | self.collab_args.stated(), order)
         samples = _Samples(loader, order["data_seed"], shuffled=args.train_sampling_strategy == "random")
         target = (run.rules if run else bootstrap.collab_args).target_batch_size
         self._reports.clear()

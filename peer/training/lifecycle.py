@@ -13,7 +13,8 @@ from potluck.peer.optim.replica import Replica
 from potluck.peer.optim.session import Session
 from potluck.peer.protocol.divergence import Divergence, is_ruined, is_ruinous, last_proven
 from potluck.peer.protocol.history import History
-from potluck.peer.training.evaluation import evaluate, report
+from potluck.peer.protocol.summary import HeldOut
+from potluck.peer.training.evaluation import Score, evaluate, report
 from potluck.peer.training.exporter import Best, Exporter
 from potluck.peer.training.workload import LATEST, Workload
 
@@ -22,13 +23,23 @@ _SPARE_SECONDS, _SPARE_SHARE = 1.0, 0.05
 
 
 class Lifecycle:
+    """Measures the held-out loss and exports the model when that is due. Ruined weights replace no earlier export."""
+
     def __init__(self, workload: Workload, model: Any, hardware: Hardware, runnable: Callable[[], Any] | None) -> None:
         """`runnable` gives a model with the weights of `model` that computes. Without it, nothing is evaluated."""
-        self._workload, self._model, self._hardware, self._runnable = workload, model, hardware, runnable
-        self._bootstrap, self._schedule = workload.bootstrap, workload.schedule
-        self._events, self._exported, self._evaluated = workload.bootstrap.events, 0, 0
-        self._exporter, self._is_founder = Exporter(workload), False
-        self._began, self._unasked_seconds = time.monotonic(), 0.0
+        self._workload = workload
+        self._model = model
+        self._hardware = hardware
+        self._runnable = runnable
+        self._bootstrap = workload.bootstrap
+        self._events = workload.bootstrap.events
+        self._schedule = workload.schedule
+        self._exporter = Exporter(workload)
+        self.on_held_out: list[Callable[[HeldOut], None]] = []  # each is given every finite measurement
+        self._exported = self._evaluated = 0
+        self._is_founder = False
+        self._began = time.monotonic()
+        self._unasked_seconds = 0.0
         self._eval_seconds: float | None = None  # that the last one took
 
     @property
@@ -49,7 +60,9 @@ class Lifecycle:
 
     def arrive(self, session: Session) -> None:
         bootstrap = self._bootstrap
-        self._is_founder, self._began = bootstrap.is_founder, time.monotonic()
+        self._is_founder = bootstrap.is_founder
+        self._began = time.monotonic()
+        self.on_held_out.append(session.reporter.status.take_held_out)
         hosts = isinstance(bootstrap.peer_args, AuxiliaryPeerArguments) or self._is_founder
         if hosts and self._workload.args.do_train and bootstrap.entrances and not session.engine.ended:
             self._workload.invitation().show()
@@ -138,8 +151,14 @@ class Lifecycle:
         samples, task, began = self._workload.held_out(step), self._workload.factory.task, time.monotonic()
         score = evaluate(task, self._runnable(), samples, self._hardware, step)
         self._eval_seconds = time.monotonic() - began
-        report(self._events, step, score)
+        self.record(step, score)
         return score.loss if score.weight else None
+
+    def record(self, step: int, score: Score) -> None:
+        report(self._events, step, score)
+        if math.isfinite(score.loss):
+            for subscriber in self.on_held_out:
+                subscriber(HeldOut(step, score.loss))
 
     def _offer(self, step: int, loss: float | None, replica: Replica | None) -> None:
         if loss is not None:

@@ -20,7 +20,7 @@ from potluck.peer.optim.tensors import shared_tensors, trainable_in
 from potluck.peer.runtime.launcher import Place
 from potluck.peer.tasks.base import Sample
 from potluck.peer.tasks.datasets import open_dataset
-from potluck.peer.telemetry.events import logger
+from potluck.peer.telemetry.console import logger
 from potluck.peer.training.forward_backward import BatchResult, ForwardBackward, prepare
 from potluck.peer.training.samples import study
 

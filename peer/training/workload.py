@@ -40,6 +40,8 @@ class Workload:
     def __init__(self, factory: ModelFactory, own: Corpus | None, bootstrap: Bootstrap) -> None:
         self.factory, self.own_corpus, self.bootstrap = factory, own, bootstrap
         self.founding_model: Any = None
+        self._founding_settings: dict[str, Any] = {}
+        self._founding_files: list[str] = []
         self._own_dataset: DatasetCache | None = None
         self._evaluation: Samples | None = None
         self._current: tuple[sharing.Described, Samples, bool] | None = None
@@ -59,7 +61,7 @@ class Workload:
         _tell(new_run.findings, bootstrap.events)
         described, _ = sharing.describe(new_run.dataset, args.share_data, 0, folder.run_files)
         derived = new_run.derived(peer_config.collab_args)
-        rules = bootstrap.collab_args = peer_config.collab_args.pick(peer_config.collab_args.stated() | derived)
+        rules = peer_config.collab_args.pick(peer_config.collab_args.stated() | derived)
         args = new_run.factory.args.changed(**derived)
         schedule = Schedule.of(args, run_length(args, rules.target_batch_size, new_run.samples.count))
         args = args.changed(total_steps=schedule.total_steps, warmup_steps=schedule.warmup_steps)
@@ -75,8 +77,8 @@ class Workload:
         self._own_dataset = new_run.dataset
         samples = Samples(self.factory.task, new_run.dataset, args.seed)
         self._current = (sharing.Described.within(described), samples, True)
-        bootstrap.extra_files = sorted(path.name for path in folder.run_files.iterdir() if path.is_file())
-        bootstrap.extra_settings = {
+        self._founding_files = sorted(path.name for path in folder.run_files.iterdir() if path.is_file())
+        self._founding_settings = {
             **args.shared(),
             **described,
             "model_name_or_path": Path(peer_config.sources.weights).name if peer_config.sources.weights else None,
@@ -87,6 +89,7 @@ class Workload:
             "task_digest": found.digest,
             "task_installed": found.installed,
         }
+        bootstrap.propose(rules.stated(), self._founding_settings, self._founding_files)
         return self
 
     @classmethod
@@ -151,7 +154,7 @@ class Workload:
     @property
     def _file_names(self) -> list[str]:
         run = self.bootstrap.run
-        return list(run.manifest.files) if run else self.bootstrap.extra_files
+        return list(run.manifest.files) if run else self._founding_files
 
     def _as_read(self, corpus: Corpus, described: sharing.Described) -> Corpus:
         return described.as_read(corpus, self._file_names, self.factory.run_files, self.args.seq_length)
@@ -170,7 +173,7 @@ class Workload:
 
     def _described(self, step: int) -> sharing.Described:
         run = self.bootstrap.run
-        return sharing.Described.within(run.at(step).settings if run else self.bootstrap.extra_settings)
+        return sharing.Described.within(run.at(step).settings if run else self._founding_settings)
 
     def brings_own_data(self, step: int) -> bool:
         return self._described(step).dataset == OWN_DATA

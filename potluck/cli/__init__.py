@@ -32,10 +32,12 @@ from potluck.peer.config.parsing import ALL_SETTINGS, Parser, UnknownSettingErro
 from potluck.peer.errors import PotluckError, UsageError, reading
 from potluck.peer.runtime.signals import PARENT_VARIABLE, Stop
 from potluck.peer.tasks.settings import arguments_class
+from potluck.peer.telemetry import console
 
 _HELP = {"-h", "--help"}
 _CONFIG = ("[CONFIG]", "A YAML file whose keys are the flags below, or the name of a bundled one, such as tiny-lm")
 _SHARED_GROUPS = (BasePeerArguments, HFTrainerArguments, CollaborativeArguments)
+_LONG_RUNNING = ("peer", "aux", "local")  # the output of the others is their result, so they wait for its reader
 _FOUNDER_GROUPS = (AdminArguments, *_SHARED_GROUPS)
 
 
@@ -210,17 +212,16 @@ def _listing(program: str, summary: str, commands: Mapping[str, Command | Comman
     return f"usage: {program} COMMAND [--help]\n\n{summary}.\n\ncommands:\n{lines}"
 
 
-def _overview() -> str:
+def _usage() -> str:
     return _listing("potluck", "Train one model together, over the internet", {**COMMANDS, **_installed_groups()})
 
 
-def _log_to_console() -> None:
+def _log_to_console(level: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model's sample can hold any character
-    logger, handler = logging.getLogger("potluck"), logging.StreamHandler(sys.stdout)
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = logging.raiseExceptions = False  # a closed terminal is no reason to stop training
+    console.logger.addHandler(logging.StreamHandler(sys.stdout))
+    console.logger.setLevel(level.upper())
+    console.logger.propagate = logging.raiseExceptions = False
 
 
 def _nobody_reads_output() -> bool:
@@ -231,16 +232,16 @@ def _nobody_reads_output() -> bool:
 
 def _run(argv: Sequence[str]) -> int:
     if not argv or argv[0] in (*_HELP, "--version"):
-        print(f"potluck {importlib.metadata.version('potluck')}" if "--version" in argv else _overview())
+        print(f"potluck {importlib.metadata.version('potluck')}" if "--version" in argv else _usage())
         return 0 if argv else UsageError.exit_status
     stop = Stop()
     try:
         command, values = read_command(argv)
         _configure_libraries(command, values)
-        _log_to_console()
+        _log_to_console(values.get("log_level") or "info")
         command.run(values, stop)
     except KeyboardInterrupt:
-        logging.getLogger("potluck").info("Stopped on request")
+        console.log(logging.INFO, "Stopped on request")
     except (PotluckError, OSError) as error:
         if isinstance(error, BrokenPipeError) and _nobody_reads_output():
             return 1  # as under `head`, whose user has seen enough
@@ -256,8 +257,13 @@ def _run(argv: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    console.open_closed_descriptors()
+    if sys.argv[1:] and sys.argv[1] in _LONG_RUNNING:
+        console.queue_streams()
     status = _run(sys.argv[1:])
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):
-            stream.flush()
+    with contextlib.suppress(KeyboardInterrupt):
+        console.drain()
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with contextlib.suppress(OSError):
+                stream.flush()
     os._exit(status)  # all is saved, and a thread that reads ahead in Arrow can crash Python's own shutdown

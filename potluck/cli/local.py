@@ -1,7 +1,6 @@
 """`potluck local`: a whole swarm on one machine, each peer a process of its own."""
 
 import contextlib
-import json
 import os
 import queue
 import signal
@@ -22,6 +21,7 @@ from potluck.peer.runtime.signals import PARENT_VARIABLE, Stop
 from potluck.peer.startup import slow_imports
 from potluck.peer.tasks.settings import arguments_class
 from potluck.peer.telemetry.events import printable
+from potluck.peer.telemetry.log_files import read_events
 from potluck.peer.training.peer_config import PeerConfig
 
 _LEAVING_SECONDS = 60  # for a peer to end in, or to write more of its backup and its model
@@ -33,7 +33,9 @@ class _Child:
     def __init__(
         self, name: str, command: str, values: dict[str, Any], env: dict[str, str], ended: "queue.Queue[_Child]"
     ) -> None:
-        self.name, self.error, self._folder = name, "", Path(values["output_dir"])
+        self.name = name
+        self.error = ""
+        self._folder = Path(values["output_dir"])
         self.heard = False  # whether its end has been acted on
         words = [f"--{key}={word}" for key, value in values.items() for word in as_words(value)]
         self.process = subprocess.Popen(
@@ -55,9 +57,7 @@ class _Child:
             if line.startswith(_ERROR_PREFIX):
                 self.error = line.removeprefix(_ERROR_PREFIX).strip()
             elif line.strip() and (self.name == "aux" or not line.startswith(("step ", "At step "))):  # same for all
-                with contextlib.suppress(OSError):
-                    sys.stdout.write(f"{self.name:>9} | {line}")
-                    sys.stdout.flush()
+                sys.stdout.write(f"{self.name:>9} | {line}")
         self.process.wait()
         ended.put(self)
 
@@ -107,10 +107,10 @@ def run_swarm(values: dict[str, Any], stop: Stop) -> None:
     threads = max(1, (os.cpu_count() or 1) // count)
     env = {"OMP_NUM_THREADS": str(threads), **os.environ, PARENT_VARIABLE: str(os.getpid())}
     ended: queue.Queue[_Child] = queue.Queue()
-    skip = len(_events(folder))
+    earlier = list(read_events(folder.events, "ready"))
     children = [_Child("aux", "aux", aux_values, env, ended)]
     try:
-        if maddrs := _when_ready(children[0], folder, skip):
+        if maddrs := _when_ready(children[0], folder, earlier):
             trainer_values = {key: value for key, value in values.items() if key in (PEER_FLAGS | own) - {"eval_steps"}}
             trainer_values |= {"initial_peers": maddrs, "wait_for_trainers": count}
             guest = folder.invites / GUEST
@@ -128,20 +128,11 @@ def run_swarm(values: dict[str, Any], stop: Stop) -> None:
     _print_results(folder, values)
 
 
-def _events(folder: Folder) -> list[dict[str, Any]]:
-    events = []
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        for line in folder.events.read_bytes().splitlines():
-            with contextlib.suppress(ValueError):  # the last may be half written
-                events.append(json.loads(line))
-    return events
-
-
-def _when_ready(aux: _Child, folder: Folder, skip: int) -> list[str] | None:
+def _when_ready(aux: _Child, folder: Folder, earlier: list[dict[str, Any]]) -> list[str] | None:
     """The auxiliary peer's addresses, or None if it has no run to offer."""
     while aux.process.poll() is None:
-        for event in _events(folder)[skip:]:
-            if event["event"] == "ready":
+        for event in read_events(folder.events, "ready"):
+            if event not in earlier:
                 return None if event["ended"] else list(event["maddrs"])
         time.sleep(0.1)
     return None
@@ -200,7 +191,7 @@ def _print_results(folder: Folder, values: dict[str, Any]) -> None:
     own = {name: values[name] for name in values.keys() & {"task_file", "device", *PRECISION_FLAGS}}
     with Exported(folder.model, own, folder.cache) as exported:
         score, sample = exported.evaluate(), exported.sample_text()
-    before = [event["loss"] for event in _events(folder) if event["event"] == "eval" and event["step"] == 0]
+    before = [event["loss"] for event in read_events(folder.events, "eval") if event["step"] == 0]
     if sample:
         print("\nA sample of what the model writes:\n")
         print("\n".join(f"    {printable(line)}" for line in sample.splitlines()))

@@ -82,13 +82,12 @@ def _peer_row(peer: PeerSummary) -> list[str]:
 
 def _lines(run: Summary) -> list[str]:
     total = f" of {run.total_steps} ({100 * run.step // run.total_steps}%)" if run.total_steps else ""
-    state = "waiting for trainers" if run.state == "waiting" else run.state
     left = f", {duration(run.seconds_left)} left" if run.seconds_left else ""
     held_out = f", held-out {run.held_out.loss:.4f} at step {run.held_out.step}" if run.held_out else ""
     incidents = [[time.strftime("%Y-%m-%d %H:%M", time.localtime(i.time)), i.text] for i in run.incidents]
     return [
-        f"{run.name}: {state}, at step {run.step}{total}{left}",
-        *([run.divergence] if run.divergence else []),
+        f"{run.name}: {run.state}, at step {run.step}{total}{left}",
+        *filter(None, [run.reason, run.divergence]),
         f"Loss {_shown(run.loss, '.4f')}{held_out}",
         f"{run.samples:,} samples so far, {_shown(run.samples_per_second, '.1f')} a second",
         *table(

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from potluck.aux.dashboard import server
 from potluck.aux.metrics_store import MetricsStore, curves, opened
 from potluck.peer.protocol.history import History
-from potluck.peer.protocol.summary import Credit, Incident, PeerSummary, Summary
+from potluck.peer.protocol.summary import Credit, HeldOut, Incident, PeerSummary, Summary
 from potluck.peer.telemetry.events import Events
 from potluck.testing.runs import A, make_run, make_step, member
 from potluck.testing.swarm import POTLUCK, flags
@@ -55,7 +55,8 @@ def test_a_real_run_is_shown_live_and_its_history_outlasts_a_restart(swarm, page
     aux = swarm.command("aux", "aux", "tiny-lm", **settings)
     url, line = aux.wait_for("dashboard")["url"], aux.printed_line
     page.goto(url)
-    expect(page.locator("#state")).to_have_text("waiting for trainers")
+    expect(page.locator("#state")).to_have_text("waiting")
+    expect(page.locator("#reason")).to_have_text("No trainer is present")
     assert (url.startswith("http://127.0.0.1:"), get(url, Host="rebound.example")[0]) == (True, 400)
 
     trainer = swarm.command("trainer", *line[1:], nickname="Zoë")
@@ -80,7 +81,7 @@ def test_a_real_run_is_shown_live_and_its_history_outlasts_a_restart(swarm, page
     assert (printed["step"], printed["held_out"]["step"] % 5) == (step, 0)
     gauges = {f.name: f.samples[0].value for f in text_string_to_metric_families(get(f"{url}metrics")[1]) if f.samples}
     assert (gauges["potluck_step"], gauges["potluck_credit"], gauges["potluck_trainers"]) == (step, samples, 0)
-    assert get(f"{url}health") == (200, f'{{"state":"waiting","step":{step}}}')
+    assert get(f"{url}health") == (200, f'{{"state":"waiting","step":{step},"reason":"No trainer is present"}}')
     assert line[-1] not in page.content() + status.output
 
     aux.stop()
@@ -118,7 +119,9 @@ def test_a_long_run_with_hostile_names_is_quick_and_fits_a_phone(tmp_path, page,
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
     monkeypatch.setattr(server, "STALL_SECONDS", 0)
-    assert get(f"{board.url}health") == (503, '{"state":"stalled","step":100000}')
+    status, health = get(f"{board.url}health")
+    assert (status, json.loads(health)["state"]) == (503, "stalled")
+    expect(page.locator("#reason")).to_contain_text("has stopped following")
 
 
 def test_the_history_drops_undone_steps_and_survives_damage(tmp_path):
@@ -134,5 +137,5 @@ def test_the_history_drops_undone_steps_and_survives_damage(tmp_path):
             editor.execute("BEGIN IMMEDIATE")
             metrics_store.follow(history, 1.0, make_run().rollbacks_by)  # fails, and is made up for
         metrics_store.follow(history, 1.0, make_run().rollbacks_by)
-        events.emit("eval", step=len(sizes) // 4 * 4 or 2, loss=1.0)
+        metrics_store.add_held_out(HeldOut(len(sizes) // 4 * 4 or 2, 1.0))
     assert (curves(path)["training"]["steps"], curves(path)["held_out"]["steps"]) == ([1, 2, 3], [2])

@@ -153,6 +153,7 @@ def test_a_best_model_that_cannot_be_written_costs_only_a_warning(workload, leav
     folder.best.with_name("best.partial").touch()
     assert leave([3] * 5, 2.0) == f"The run is complete at step 5; the model is in {folder.model}"
     assert (step_in(folder.model), step_in(folder.best)) == (5, 3)
+    workload.bootstrap.events.close()
     assert "but is not kept: cannot write" in caplog.text
 
 

@@ -2,7 +2,7 @@
 "use strict";
 
 const REFRESH_MS = 2000;
-const STATES = { waiting: "waiting for trainers", unreachable: "the auxiliary peer does not answer" };
+const STATES = { unreachable: "the auxiliary peer does not answer" };
 const byId = (id) => document.getElementById(id);
 const orDash = (value, format) => (value === null || value === undefined ? "–" : format(value));
 const count = (value) => value.toLocaleString("en");
@@ -42,7 +42,9 @@ function fillTable(id, headings, rows, whenEmpty) {
   if (byId(id).textContent !== parts.map((part) => part.textContent).join("")) byId(id).replaceChildren(...parts);
 }
 
-function showState(state) {
+function showState(state, reason) {
+  setText("reason", reason ?? "");
+  byId("reason").hidden = !reason;
   setText("state", STATES[state] ?? state);
   byId("state").className = state;
 }
@@ -62,7 +64,7 @@ function peerRow(peer) {
 function showSummary(run) {
   document.title = `${run.name} · Potluck`;
   setText("name", run.name);
-  showState(run.state);
+  showState(run.state, run.reason ?? run.divergence);
   const total = run.total_steps ? ` of ${count(run.total_steps)} (${percent(run.step / run.total_steps)})` : "";
   const next = run.state === "training" && run.next_step_share ? `; the next is ${percent(run.next_step_share)} full` : "";
   setText("progress-text", `Step ${count(run.step)}${total}${next}`);

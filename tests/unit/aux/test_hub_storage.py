@@ -146,7 +146,8 @@ def publisher_of(root, ended=False, **settings):
     session = SimpleNamespace(
         replica=SimpleNamespace(run=make_run(), history=history, weights=True, in_doubt=True, save_copy=save_copy),
         bootstrap=SimpleNamespace(folder=folder, events=Events(folder.events), collab_args=CollaborativeArguments()),
-        engine=SimpleNamespace(ended=ended, status_tracker=SimpleNamespace(held_out=None)),
+        engine=SimpleNamespace(ended=ended),
+        reporter=SimpleNamespace(status=SimpleNamespace(held_out=None)),
     )
     return Publisher(args, None, session)
 
