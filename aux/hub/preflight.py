@@ -17,12 +17,12 @@ from potluck.peer.protocol.signing import digest
 from potluck.peer.storage import files
 from potluck.peer.telemetry.console import logger
 
-_PATIENCE = 15
+_TIMEOUT = 15
 
 
 class Preflight:
     def __init__(self, args: AuxiliaryPeerArguments) -> None:
-        self._args, self._repository = args, Repository(str(args.repo_url), _PATIENCE, public=args.public_repo)
+        self._args, self._repository = args, Repository(str(args.repo_url), _TIMEOUT, public=args.public_repo)
         self._hub_is_down = False
         logger.info("Checking %s on the Hub", self._repository.id)
 
@@ -57,7 +57,7 @@ class Preflight:
         logger.info("Fetching step %d from %s", history.step, repository.id)
         with folder.claim(), tempfile.TemporaryDirectory(dir=folder.root) as scratch:
             archive = Archive.open(repository.download(revision, STATE, Path(scratch))).verified()
-            if (archive.run.signed, archive.history.head.id) != (run.signed, history.head.id):
+            if not run.includes(archive.run) or archive.history.head.id != history.head.id:
                 raise DamagedError(f"repo_url: {STATE} in {repository.id} is not the checkpoint that its index names")
             for name, spec in run.manifest.files.items():
                 data = repository.download(revision, f"{FILES}/{name}", Path(scratch)).read_bytes()
@@ -65,6 +65,7 @@ class Preflight:
                 if digest(data) != spec.hash:
                     raise DamagedError(f"repo_url: {FILES}/{name} in {repository.id} does not match the run's manifest")
                 files.write(folder.run_files / name, data)
+            folder.keep_manifest(run.signed)
             folder.journal.snapshot.parent.mkdir(exist_ok=True)
             archive.path.replace(folder.journal.snapshot)
 

@@ -18,7 +18,7 @@ from potluck.peer.auth import encryption
 from potluck.peer.checkpoint.archive import Archive
 from potluck.peer.errors import DamagedError, PotluckError, UsageError
 from potluck.peer.protocol.forks import supersedes
-from potluck.peer.protocol.manifest import DATA_PREFIX
+from potluck.peer.protocol.manifest import DATA_PREFIX, Run
 from potluck.peer.protocol.summary import HeldOut
 from potluck.peer.startup import slow_imports
 from potluck.peer.storage import files
@@ -69,16 +69,19 @@ def _write_model(archive: Archive, order: UploadOrder) -> None:
     )
 
 
-def _write_the_rest(archive: Archive, order: UploadOrder, repository: Repository, revision: Revision) -> None:
-    folder, run = Path(order.folder), archive.run
+def _write_the_rest(
+    archive: Archive, order: UploadOrder, repository: Repository, revision: Revision, theirs: Run
+) -> None:
+    """The index keeps the founder's changes that only the repository's run, `theirs`, has."""
+    folder, run = Path(order.folder), archive.run.merged(theirs)
     files.write(folder / INDEX, msgspec.json.encode(Index(FORMAT_VERSION, run.signed, archive.index.history)))
     shutil.rmtree(folder / FILES, ignore_errors=True)
-    for name in run.manifest.files:
-        if f"{FILES}/{name}" not in revision.names:
+    for name, spec in run.manifest.files.items() & archive.run.manifest.files.items():
+        if f"{FILES}/{name}" not in revision.names or theirs.manifest.files.get(name) != spec:
             data = (Path(order.run_files) / name).read_bytes()
             # A repository can be made public later, and keeps its history.
-            sealed = encryption.encrypt(data, run.manifest.sealing_key) if name.startswith(DATA_PREFIX) else data
-            files.write(folder / FILES / name, sealed, durable=False)
+            encrypted = encryption.encrypt(data, run.manifest.sealing_key) if name.startswith(DATA_PREFIX) else data
+            files.write(folder / FILES / name, encrypted, durable=False)
     has_card = "README.md" in revision.names
     existing = repository.read(revision, "README.md").decode("utf-8-sig", "replace") if has_card else None
     text = card(run, archive.history, order.held_out, existing)
@@ -96,11 +99,13 @@ def _attempt(archive: Archive, order: UploadOrder) -> Outcome:
     keep = order.keep if order.keep_is_stated or ledger.keep == 0 else ledger.keep
     # The stage is emptied for each upload, so the note of unfinished ones lies beside it.
     pruner = Pruner(repository, keep, folder.with_suffix(".json"))
-    if theirs and not supersedes((archive.run, archive.history), theirs):
+    their_run = theirs[0] if theirs else archive.run
+    run = archive.run if their_run.amends(archive.run) else archive.run.merged(their_run)
+    if theirs and not supersedes((run, archive.history), theirs):
         same = theirs[1].head.id == archive.history.head.id
         return Outcome(True, pruner.prune(ledger)) if same else Outcome(False)
 
-    _write_the_rest(archive, order, repository, revision)
+    _write_the_rest(archive, order, repository, revision, their_run)
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     additions = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in paths]
     ledger = replace(pruner.enter(ledger, archive, additions, revision), keep=keep)

@@ -34,13 +34,14 @@ def known_peers(folder: Folder) -> list[str]:
 
 
 @contextlib.contextmanager
-def errand(
+def admin_link(
     kind: ipc.Purpose,
     settings: dict[str, Any],
     invite: Invite | None,
     manifest: Signed | None = None,
     run_files: Path | None = None,
 ) -> Iterator[Link]:
+    """Starts that process for one purpose. It serves, and adds to, the files in `run_files`."""
     with tempfile.TemporaryDirectory() as scratch:
         args = BasePeerArguments.pick(settings | {"output_dir": scratch, "invite": None})
         if run_files:

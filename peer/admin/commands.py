@@ -2,35 +2,40 @@
 
 import contextlib
 import shutil
-import time
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
-from potluck.peer.admin.client import answer, errand, known_peers
+from potluck.peer.admin.checkpoints import Checkpoints
+from potluck.peer.admin.client import admin_link, answer, known_peers
 from potluck.peer.admin.invitation import Invitation, words_to_fill_in
-from potluck.peer.auth.keyring import FOUNDER, Keyring
-from potluck.peer.checkpoint import backups
+from potluck.peer.auth.keyring import FOUNDER, Keyring, milliseconds
 from potluck.peer.checkpoint.archive import Archive
 from potluck.peer.checkpoint.folder import Folder
 from potluck.peer.config import multiaddrs
 from potluck.peer.config.arguments import BasePeerArguments
 from potluck.peer.config.schedule import check_decay
-from potluck.peer.errors import DamagedError, PotluckError, UsageError
+from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.network.addresses import AddressBook
 from potluck.peer.network.link import Link
+from potluck.peer.protocol.branches import rollback_to
 from potluck.peer.protocol.changes import Change, rollback_risks
-from potluck.peer.protocol.history import History
-from potluck.peer.protocol.manifest import Amendment, FileSpec, Rollback, Run, Values, check_has_end
+from potluck.peer.protocol.manifest import Amendment, FileSpec, Run, Values, check_has_end
 from potluck.peer.storage import files
 
 
+class UndeliveredError(PotluckError):
+    """A change has been signed and kept, but has reached no peer of a run that may be going on."""
+
+    exit_status = 3
+
+
 class Admin:
-    """Works whether or not the founder's own peer is running, and never takes its folder's lock."""
+    """The founder's commands work whether or not its own peer is running.
+
+    A change is signed on top of all that the peers which answer know of, kept in the folder, and then delivered.
+    """
 
     def __init__(self, args: BasePeerArguments) -> None:
         self._args = args
@@ -43,7 +48,8 @@ class Admin:
         key = self._keyring.key_of(run)
         if key is None:
             raise UsageError(f"only the founder can do this, and {folder.founder_key} is not this run's key")
-        self.run, self._key = run, key
+        self.run = run
+        self._key = key
         self._book = AddressBook(folder.addresses)
         self._steps: dict[str, int] = {}
         self._trainers = 0
@@ -63,8 +69,11 @@ class Admin:
             raise UsageError(f"no invite is known under the name {name!r}; there are: {', '.join(known)}")
         last = self._keyring.issued(self.run, name)
         with self._in_touch() as link:
-            until = max(time.time_ns() // 10**6, last.issued if last else 0)
-            return self._send(link, revoked=self.run.manifest.revoked | {name: until})
+            # A restored founder's clock can be behind what it has signed before.
+            manifest = self.run.manifest
+            signed_at = [*manifest.revoked.values(), *(order for order, _ in manifest.changes)]
+            until = max(milliseconds(), last.issued if last else 0, *signed_at)
+            return self._send(link, [], revoked=manifest.revoked | {name: until})
 
     def amend(self, settings: Values, from_step: int | None, new_files: list[Path], *, force: bool = False) -> str:
         with self._in_touch() as link:
@@ -84,65 +93,68 @@ class Admin:
             for path in new_files:
                 specs[path.name] = FileSpec(path.stat().st_size, files.hash_of(path))
                 shutil.move(path, self.folder.run_files / path.name)
-            return "\n".join([*change.lines(), self._send(link, amendments=amendments, files=manifest.files | specs)])
+            return self._send(link, change.lines(), amendments=amendments, files=manifest.files | specs)
 
-    def roll_back(self, step: int | None, *, force: bool = False) -> str:
-        history = self.folder.journal.history()
-        kept, divergence = self._checkpoints(history), self.folder.journal.divergence_at(history.head)
-        sound = sorted(each for each in kept if not divergence or each <= divergence.last_good)
-        if step is None or step not in kept:
-            fault = "name the step to go back to" if step is None else f"no checkpoint of step {step} is kept"
-            raise UsageError(f"{fault}; there are: {', '.join(map(str, sound or sorted(kept))) or 'none'}")
-        with kept[step].open("rb") as source, self._in_touch() as link:
+    def roll_back(self, choice: str | None, *, force: bool = False) -> str:
+        """To the checkpoint with that step, name or path, on whichever branch it is."""
+        checkpoints = Checkpoints(self.folder, self.run, self.folder.journal.history())
+        chosen = checkpoints.choose(choice, backup_is_named="state_path" in self._args.stated())
+        step = chosen.history.step
+        with chosen.path.open("rb") as source, self._in_touch() as link:
             # The others would stop and wait for the checkpoint, so they hear of it only from the peer that has it.
             own = {multiaddrs.split_peer(maddr)[1] for maddr in self._book.maddrs()[0]}
             if self._steps and not own & self._steps.keys():
                 raise UsageError(
                     "the run is going on without the founder's peer: start that first, to hand the checkpoint out"
                 )
-            now = max([history.step, *self._steps.values()])
+            now = max([self.folder.journal.history().step, *self._steps.values()])
             self._steps = {peer: at for peer, at in self._steps.items() if peer in own}
-            if (chosen := Archive.open(kept[step], source)).history.step != step:
+            if Archive.open(chosen.path, source).verified(source).history.head.id != chosen.history.head.id:
                 raise PotluckError("the checkpoint was replaced by a newer one just now: look again at which are kept")
             change = f"step: {now} -> {step}"
+            sound = [each for each in checkpoints.sound_steps if each != step] + [step] * checkpoints.is_sound(chosen)
             _refuse_unless(force, change, rollback_risks(self.run, chosen.run, now, step, sound))
             source.seek(0)
             with files.atomically(self.folder.rollback, mode=0o600) as copy:
                 shutil.copyfileobj(source, copy)
-            checkpoint, history = Archive.open(self.folder.rollback).verified().history, self.folder.journal.history()
-            earlier = list(self.run.manifest.rollbacks)
-            if not self.run.accepts(history.head):  # the last has not been carried out, and undoes the same work
-                earlier[-1] = replace(earlier[-1], credit={})
-            undone = history.credit - Counter(checkpoint.credit)
-            sent = self._send(link, rollbacks=(*earlier, Rollback(step, checkpoint.head.id, dict(undone))))
-            return f"{change}\n{sent}"
-
-    def _checkpoints(self, history: History) -> dict[int, Path]:
-        found, journal = {}, self.folder.journal
-        for path in (journal.earlier, journal.snapshot, *backups.older_than(self.folder.backup), self.folder.backup):
-            with contextlib.suppress(DamagedError, FileNotFoundError):
-                saved = Archive.open(path).history
-                if history.holds(saved.step, saved.head.id):
-                    found[saved.step] = path
-        return found
+            rollback = rollback_to(chosen.history, self.run, self.folder.journal.history(), chosen.index.fork)
+            return self._send(link, [change], rollbacks=(*self.run.manifest.rollbacks, rollback))
 
     @contextlib.contextmanager
     def _in_touch(self) -> Iterator[Link]:
-        """Learns the newest manifest, and which peers answer."""
+        """Learns the changes that this folder lacks, and which peers answer."""
         settings = {"client_mode": True, "initial_peers": known_peers(self.folder)}
         invite = self._keyring.issue(self._key, self.run, FOUNDER, keep=False)
-        with errand("carry", settings, invite, self.run.signed, self.folder.run_files) as link:
+        with admin_link("carry", settings, invite, self.run.signed, self.folder.run_files) as link:
             survey = answer(link, ipc.Surveyed)
-            self.run, self._steps, self._trainers = Run.open(survey.manifest), survey.steps, survey.trainers
+            self.run = Run.open(survey.manifest)
+            self._steps = survey.steps
+            self._trainers = survey.trainers
             yield link
 
-    def _send(self, link: Link, **changes: Any) -> str:
-        self.run = self.run.revised(self._key, **changes)
+    def _send(self, link: Link, shown: list[str], **changes: Any) -> str:
+        at_rest = self._is_at_rest()
+        self.run = self.run.revised(self._key, milliseconds(), **changes)
         self.folder.keep_manifest(self.run.signed)
         link.send(ipc.Deliver(self.run.signed, list(self._steps)))
         if count := answer(link, ipc.Delivered).peers:
-            return f"Delivered to {count} peer{'s' * (count > 1)}; the others hear of it from there"
-        return "No peer has it yet: it takes effect when the founder's peer next starts"
+            outcome = f"Delivered to {count} peer{'s' * (count > 1)}; the others hear of it from there"
+        elif at_rest:
+            outcome = "No peer has it yet: it takes effect when the founder's peer next starts"
+        else:
+            outcome = (
+                "No peer has taken the change, so any that are running go on without it. It is kept in "
+                f"{self.folder.manifest}, and takes effect when the founder's peer next starts and reaches them"
+            )
+            raise UndeliveredError(". ".join([*shown, outcome]))
+        return "\n".join([*shown, outcome])
+
+    def _is_at_rest(self) -> bool:
+        """Whether the folder shows that no peer can be running: its own is not, and it was alone or has finished."""
+        history = self.folder.journal.history()
+        members = {*history.past_trainers(), *(member.peer for member in history.head.record.members)}
+        alone = len(members) == 1 and not self._book.peers()
+        return not self.folder.is_in_use() and (alone or self.run.ends_by(history.step))
 
 
 def _refuse_unless(force: bool, change: str, risks: list[str]) -> None:

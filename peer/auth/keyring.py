@@ -20,6 +20,11 @@ FOUNDER, GUEST = "founder", "guest"
 _NAME = re.compile(NAME)
 
 
+def milliseconds() -> int:
+    """The time, as the founder signs it."""
+    return time.time_ns() // 10**6
+
+
 def load_key(path: Path, variable: str | None = None) -> Key:
     """The key whose file is in the environment `variable` as base64, or else in `path`, which is made if missing."""
     try:
@@ -84,9 +89,9 @@ class Keyring:
         return sorted(path.name for path in self._folder.invites.glob("*"))
 
     def issue(self, founder: Key, run: Run, name: str, seconds: float | None = None, *, keep: bool = True) -> Invite:
-        now = max(time.time_ns() // 10**6, run.manifest.revoked.get(name, 0) + 1)
-        expires = None if seconds is None else now + int(1000 * seconds)
-        invite = Invite.issue(founder, run.manifest.nonce, name, now, expires, secrets.token_bytes(32))
+        issued = max(milliseconds(), run.manifest.revoked.get(name, 0) + 1)
+        expires = None if seconds is None else milliseconds() + int(1000 * seconds)
+        invite = Invite.issue(founder, run.manifest.nonce, name, issued, expires, secrets.token_bytes(32))
         if keep:
             _write(self._folder.invites / name, invite)
         return invite

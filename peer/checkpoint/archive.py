@@ -15,6 +15,7 @@ import msgspec
 from blake3 import blake3
 
 from potluck.peer.errors import DamagedError, UsageError, one_line
+from potluck.peer.protocol.branches import ForkPoint
 from potluck.peer.protocol.history import Hash, History, SavedHistory
 from potluck.peer.protocol.manifest import Run, TensorSpec
 from potluck.peer.protocol.messages import Fingerprint
@@ -55,6 +56,7 @@ class Index(msgspec.Struct):
     tensors: dict[str, tuple[TensorSpec, ...]] = {}  # by section, as they lie in its shards
     weights: Fingerprint | None = None  # by which the shards of unlike devices are known to be near each other
     mixed: bool = False  # it has such shards of several donors, so its weights are only near `weights` and `digest`
+    fork: ForkPoint | None = None  # of a branch that was given up
 
 
 def write_archive(path: Path, index: Index, entries: Iterable[tuple[str, bytes | memoryview | Path]]) -> None:
@@ -116,9 +118,9 @@ class Archive:
             index = msgspec.json.decode(text, type=Index)
             return cls(path, index, Run.open(index.manifest), History.restore(index.history))
 
-    def verified(self) -> Self:
+    def verified(self, file: IO[bytes] | None = None) -> Self:
         kind = _HASHES[self.index.format_version]
-        with _opened(self.path) as archive:
+        with _opened(self.path, file) as archive:
             for name, expected in self.index.entries.items():
                 with archive.open(name) as entry:
                     if hashlib.file_digest(entry, kind).hexdigest() != expected:  # type: ignore[call-overload]

@@ -56,6 +56,7 @@ class Folder:
         self.network_log = self.root / "network.log"
         self.jobs_log = self.root / "jobs.log"
         self.metrics_store = self.root / "history.sqlite"
+        self._lock = self.root / ".lock"
         self.journal = Journal(self.root / "journal")
         inside = Path(os.path.relpath(self.backup, self.root)).parts
         if inside and _OWN_NAMES.fullmatch(inside[0]):
@@ -64,11 +65,18 @@ class Folder:
     def holds_state(self) -> bool:
         return self.backup.exists() or self.journal.snapshot.exists()
 
+    def is_in_use(self) -> bool:
+        try:
+            with filelock.FileLock(self._lock, blocking=False):
+                return False
+        except filelock.Timeout:
+            return True
+
     def claim(self) -> contextlib.ExitStack:
         """Makes the folder and the identity ours until the result is closed or this process ends."""
         if self.backup.is_dir():
             raise UsageError(f"state_path: {self.backup} is a folder; name a file")
-        places = [("output_dir", self.root, self.root / ".lock")]
+        places = [("output_dir", self.root, self._lock)]
         if self.identity.parent != self.root and os.access(self.identity.parent, os.W_OK):
             places.append(("identity_path", self.identity, self.identity.with_name(f".{self.identity.name}.lock")))
         with contextlib.ExitStack() as locks:

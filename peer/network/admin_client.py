@@ -1,43 +1,92 @@
-"""Errands in a run for a command that is not a peer itself: steering, `potluck status` and `potluck doctor`."""
+"""The network side of the commands that visit a run without joining it: the founder's, `status` and `doctor`."""
 
 import asyncio
 import contextlib
 import time
 
-from potluck.peer.errors import DamagedError, PotluckError, RefusedError, UnreachableError, UsageError
+from potluck.peer.errors import PotluckError, RefusedError, UnreachableError, UsageError
 from potluck.peer.network import ipc
-from potluck.peer.network.scout import SURVEY_SECONDS, SURVEY_SIZE
 from potluck.peer.network.service import Service
 from potluck.peer.network.state import State
+from potluck.peer.network.state_transfer.fetcher import Fetcher
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Announce, AskManifest, AskRoster, AskSummary, DialBack, Roster, Status
 from potluck.peer.protocol.signing import Signed
 from potluck.peer.protocol.summary import Summary
 
 DELIVERY_SECONDS = 3600  # a peer answers once it has fetched any new text
+_ANSWER_SECONDS = 4.0
+_WAVE_SIZE = 64
+_MOST_WAVES = 12  # a full address book, and then the peers that its last ones name
+_THOROUGH_SECONDS = 6.0  # for which a change goes on through the book although it has found the run
+
+_Answers = dict[str, Status | UnreachableError]
+
+
+def _current(answers: _Answers) -> dict[str, Status]:
+    return {peer: status for peer, status in answers.items() if isinstance(status, Status) and status.current}
 
 
 class AdminClient:
+    """It finds a run through any peer that is in the address book or that an answer names, within a bounded time."""
+
     def __init__(self, state: State, service: Service) -> None:
-        self._state, self._service = state, service
-        self._steps: dict[str, int] = {}
-        self._trainers: set[str] = set()
+        self._state = state
+        self._service = service
+
+    async def _search(self, *, thorough: bool) -> _Answers:
+        """A `thorough` search does not settle for the first peer that answers, which may be cut off from the others."""
+        book, began = self._service.transport.book, time.monotonic()
+        answers: _Answers = {}
+        asked_at: dict[str, tuple[str, ...]] = {}
+        named: list[str] = []
+
+        async def ask(peer: str) -> None:
+            asked_at[peer] = book.of(peer)
+            try:
+                status = await self._service.ask(peer, Status(self._state.profile), Status, _ANSWER_SECONDS)
+            except UnreachableError as error:
+                answers[peer] = error
+            else:
+                answers[peer] = status
+                book.learn(status.addresses)
+                named.extend(status.addresses)
+
+        for _ in range(_MOST_WAVES):
+            found = _current(answers)
+            if not thorough and any(not status.profile.trains for status in found.values()):
+                break
+            goes_on = not found or (thorough and time.monotonic() - began < _THOROUGH_SECONDS)
+            wanted = dict.fromkeys([*named, *(book.peers() if goes_on else ())])
+            unanswered = (peer for peer in wanted if not isinstance(answers.get(peer), Status))
+            if not (wave := [peer for peer in unanswered if asked_at.get(peer) != book.of(peer)][:_WAVE_SIZE]):
+                break
+            await asyncio.gather(*map(ask, wave))
+        return answers
 
     async def look_around(self) -> ipc.Surveyed:
-        await asyncio.gather(*map(self._visit, self._service.transport.book.peers()[:SURVEY_SIZE]))
-        return ipc.Surveyed(self._state.run.signed, self._steps, len(self._trainers))
+        """Merges the manifests of the peers that answer."""
+        answers = (await self._search(thorough=True)).items()
+        statuses = {peer: status for peer, status in answers if isinstance(status, Status) and any(status.version)}
+        trainers = {peer for peer, status in statuses.items() if status.profile.trains}
+        merged = {self._state.run.version}
+        for peer, status in statuses.items():
+            with contextlib.suppress(PotluckError):  # a change that is signed without this peer's still merges with it
+                if status.version not in merged:
+                    await self._merge_manifest_of(peer)
+                    merged.add(status.version)
+                if status.leader == peer:  # only it knows of those that cannot be dialled
+                    roster = await self._service.ask(peer, AskRoster(), Roster | None, _ANSWER_SECONDS)
+                    trainers |= {other for other, attendee in (roster or {}).items() if attendee.profile.trains}
+        steps = {peer: status.step for peer, status in statuses.items()}
+        return ipc.Surveyed(self._state.run.signed, steps, len(trainers))
 
-    async def _visit(self, peer: str) -> None:
+    async def _merge_manifest_of(self, peer: str) -> None:
         state = self._state
-        with contextlib.suppress(UnreachableError, UsageError, DamagedError):
-            status = await self._service.ask(peer, Status(state.profile), Status, SURVEY_SECONDS)
-            run = Run.open(await self._service.ask(peer, AskManifest(), Signed, SURVEY_SECONDS))
-            state.adopt_run(state.run.merged(run))
-            self._steps[peer] = status.step
-            self._trainers |= {peer} if status.profile.trains else set()
-            if status.leader == peer:  # only it knows of those that cannot be dialled
-                roster = await self._service.ask(peer, AskRoster(), Roster | None, SURVEY_SECONDS)
-                self._trainers |= {other for other, attendee in (roster or {}).items() if attendee.profile.trains}
+        run = state.run.merged(Run.open(await self._service.ask(peer, AskManifest(), Signed, _ANSWER_SECONDS)))
+        if run.manifest.files != state.run.manifest.files:  # whoever keeps a manifest has its files, and serves them
+            await Fetcher(state, self._service).files(run, peer)
+        state.adopt_run(run)
 
     async def deliver(self, note: ipc.Deliver) -> ipc.Delivered:
         self._state.adopt_run(Run.open(note.manifest))
@@ -51,27 +100,14 @@ class AdminClient:
 
     async def fetch_summary(self) -> ipc.Summarised:
         """From an auxiliary peer if there is one, since only those know the held-out loss."""
-        book, found = self._service.transport.book, dict[str, Status | UnreachableError]()
-
-        async def ask(peer: str) -> None:
-            try:
-                found[peer] = status = await self._service.ask(
-                    peer, Status(self._state.profile), Status, SURVEY_SECONDS
-                )
-                book.learn(status.addresses)
-            except UnreachableError as error:
-                found[peer] = error
-
-        for _ in ("those that we know", "those that they name"):
-            if not any(isinstance(s, Status) and s.current and not s.profile.trains for s in found.values()):
-                await asyncio.gather(*(ask(peer) for peer in book.peers()[:SURVEY_SIZE] if peer not in found))
-        current = {peer: status for peer, status in found.items() if isinstance(status, Status) and status.current}
+        answers = await self._search(thorough=False)
+        current = _current(answers)
         for peer in sorted(current, key=lambda peer: current[peer].profile.trains):
             with contextlib.suppress(UnreachableError):
                 return ipc.Summarised(
                     await self._service.ask(peer, AskSummary(), Summary, 2 * self._state.failure_timeout)
                 )
-        first = found[book.peers()[0]]
+        first = answers[self._service.transport.book.peers()[0]]
         cause = "no peer that holds the run answers" if isinstance(first, Status) else first
         raise (UsageError if isinstance(first, RefusedError) else PotluckError)(
             f"cannot read the run's status: {cause}"

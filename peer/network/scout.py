@@ -228,6 +228,7 @@ class Scout:
         while True:
             await asyncio.sleep(min(_SEEK_SECONDS, state.args.max_refresh_period))
             await transport.forget_departed()
+            self._book.touch(transport.admitted)
             self._check_not_expelled()
             offsets = list(transport.clock_offsets.values())
             if offsets and abs(offset := statistics.median_low(offsets)) > MOST_CLOCK_SKEW:

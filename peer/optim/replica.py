@@ -13,6 +13,7 @@ from torch import Tensor
 from potluck.peer.checkpoint import backups
 from potluck.peer.checkpoint.archive import FORMAT_VERSION, Archive, Index
 from potluck.peer.checkpoint.folder import Folder
+from potluck.peer.checkpoint.forks import Forks
 from potluck.peer.checkpoint.journal import MOST_STEPS, room_for_steps, steps_kept
 from potluck.peer.config.arguments import CollaborativeArguments
 from potluck.peer.errors import DamagedError, UsageError, is_out_of_memory
@@ -24,6 +25,7 @@ from potluck.peer.optim.saving import NonFiniteError, Save, Saver, Section
 from potluck.peer.optim.tensors import all_finite
 from potluck.peer.optim.work import Contribution, Tally, Workbook
 from potluck.peer.protocol import spans
+from potluck.peer.protocol.branches import ForkPoint
 from potluck.peer.protocol.divergence import Divergence, find_divergence, last_proven, rate_is_untried, spike_length
 from potluck.peer.protocol.history import History, Member, Record, Step
 from potluck.peer.protocol.manifest import Run
@@ -40,8 +42,13 @@ class Replica:
     """Not thread-safe: its callers take turns."""
 
     def __init__(self, mode: Mode, key: Key, folder: Folder, events: Events, *, is_founder: bool = False) -> None:
-        self.mode, self.work = mode, Workbook()
-        self._key, self._folder, self._events, self._is_founder = key, folder, events, is_founder
+        self.mode = mode
+        self.work = Workbook()
+        self._key = key
+        self._folder = folder
+        self._events = events
+        self._is_founder = is_founder
+        self._forks = Forks(folder, key.peer_id, events, is_founder=is_founder)
         self.known_history: History | None = None
         self.weights: Fingerprint | None = None  # None while the shared state is missing, half changed or ruined
         self.divergence: Divergence | None = None  # the weights are ruined, and only a rollback mends them
@@ -256,16 +263,8 @@ class Replica:
     def load_download(self, *, abandons_branch: bool) -> None:
         journal = self._folder.journal
         if abandons_branch and self.weights:
-            step = self.history.step
-            path = self._folder.forks / f"step-{step}-{self.history.head.id[:8]}.zip"
             with contextlib.suppress(NonFiniteError):
-                self.saver.begin(self._save(path, backup=True, then=lambda: None))
-                self.saver.collect(wait=True)
-                cause = (
-                    "had forked, and the other branch wins" if self.run.accepts(self.history.head) else "is rolled back"
-                )
-                text = f"The run {cause}. This peer's state at step {step} is kept in {path}"
-                self._events.emit("fork", text, warning=True, step=step, path=str(path))
+                self._forks.give_up(self.run, self.history, self._save_branch)
         elif abandons_branch and self.divergence:  # there is nothing worth keeping
             self._events.emit("fork", "The run is rolled back, and goes on", step=self.history.step, path=None)
         if self.known_history:
@@ -279,15 +278,18 @@ class Replica:
                 self.restore()
             raise
         self._snapshot_step = self.history.step
-        if (archive.index.owner, archive.run.epoch, archive.index.format_version) == (
-            None,
-            self.run.epoch,
-            FORMAT_VERSION,
-        ):
+        index = archive.index
+        if (index.owner, archive.run.epoch, index.format_version) == (None, self.run.epoch, FORMAT_VERSION):
             journal.download.replace(journal.snapshot)
         else:  # not as others should be sent it
             self.save_snapshot()
             self.saver.collect(wait=True)
+
+    def _save_branch(self, path: Path, fork: ForkPoint) -> None:
+        save = self._save(path, backup=True, then=lambda: None)
+        save.index.fork = fork
+        self.saver.begin(save)
+        self.saver.collect(wait=True)
 
     def save_snapshot(self, then: Callable[[], None] = lambda: None) -> None:
         step = self.history.step

@@ -1,11 +1,11 @@
 """How a run stands: what the dashboard shows, and `potluck status` prints."""
 
-from collections import Counter
 from statistics import median
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from potluck.peer.protocol.branches import total_credit
 from potluck.peer.protocol.history import Amount, Count, Finite, History, PeerId, Text
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Attendee, Metrics
@@ -65,7 +65,7 @@ class Summary(Struct, frozen=True):
 
 
 def leaderboard(run: Run, history: History) -> list[Credit]:
-    credit = sum((Counter(rollback.credit) for rollback in run.manifest.rollbacks), history.credit)
+    credit = total_credit(run, history)
     return [Credit(name, samples) for name, samples in credit.most_common(_MOST_LEADERS)]
 
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from potluck.peer.admin.invitation import Invitation, words_to_fill_in
 from potluck.peer.auth import encryption
-from potluck.peer.auth.keyring import FOUNDER, GUEST, Keyring, stated_invite
+from potluck.peer.auth.keyring import FOUNDER, GUEST, Keyring, milliseconds, stated_invite
 from potluck.peer.checkpoint import backups
 from potluck.peer.checkpoint.archive import Archive
 from potluck.peer.checkpoint.folder import Folder
@@ -245,7 +245,7 @@ class Bootstrap:
             longer = total_steps and end and total_steps > end and not run.has_had("total_steps", total_steps)
             if longer and (founder := self._keyring.key_of(run)):
                 amendments = (*run.manifest.amendments, Amendment(0, {"total_steps": total_steps}, lengthens=True))
-                self.run = run.revised(founder, time.time_ns() // 10**6, amendments=amendments)
+                self.run = run.revised(founder, milliseconds(), amendments=amendments)
                 change = Change(run, self.run, self._stored.newest.history.step if self._stored else 0)
                 self.events.say(f"Lengthening the run: {'; '.join(change.lines())}")
             run.complete(self.peer_args)

@@ -135,7 +135,7 @@ COMMANDS = {
         _lazy("admin", "rollback"),
         _FOUNDER_GROUPS,
         roles.ROLLBACK_FLAGS,
-        ("STEP", "The step of a backup. Without one, the choices are listed"),
+        ("STEP", "The step, name or file of a checkpoint. Without one, they are listed"),
     ),
 }
 

@@ -46,5 +46,4 @@ def amend(values: dict[str, Any]) -> None:
 
 
 def rollback(values: dict[str, Any]) -> None:
-    step = values["operand"] or ""
-    print(_admin(values).roll_back(int(step) if step.isdecimal() else None, force=AdminArguments.pick(values).force))
+    print(_admin(values).roll_back(values["operand"] or None, force=AdminArguments.pick(values).force))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from potluck.peer.admin.client import answer, errand
+from potluck.peer.admin.client import admin_link, answer
 from potluck.peer.admin.invitation import YOUR_COPY
 from potluck.peer.auth.keyring import stated_invite
 from potluck.peer.checkpoint.folder import Folder
@@ -136,7 +136,7 @@ def _data(corpus: Corpus, args: HFTrainerArguments) -> Finding:
 
 def _network(values: dict[str, Any], args: BasePeerArguments) -> Iterator[Finding]:
     try:
-        with errand("probe", values, stated_invite(args)) as link:
+        with admin_link("probe", values, stated_invite(args)) as link:
             probed = answer(link, ipc.Probed)
     except PotluckError as error:
         taken = "host_maddrs" in str(error)

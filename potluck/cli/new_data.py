@@ -5,6 +5,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from potluck.peer.admin.commands import Admin
+from potluck.peer.auth.keyring import milliseconds
 from potluck.peer.config.arguments import HFTrainerArguments
 from potluck.peer.data import sharing, streams
 from potluck.peer.data.corpus import Corpus
@@ -43,4 +44,5 @@ def new_data(corpus: Corpus, args: HFTrainerArguments, admin: Admin, folder: Pat
     samples.first(1)  # a fault in this, or in the held-out samples, would end every peer
     if not evaluation:
         samples.held_out()
-    return sharing.describe(dataset, args.share_data, manifest.revision + 1, folder)
+    # The number is in the files' names, so another copy of the founder must not choose the same.
+    return sharing.describe(dataset, args.share_data, milliseconds(), folder)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from potluck.aux import metrics_store
-from potluck.peer.admin.client import answer, errand, known_peers
+from potluck.peer.admin.client import admin_link, answer, known_peers
 from potluck.peer.auth.keyring import Keyring, stated_invite
 from potluck.peer.checkpoint.folder import Folder
 from potluck.peer.config.arguments import BasePeerArguments
@@ -32,7 +32,7 @@ def status(values: dict[str, Any]) -> None:
     summary = _if_at_rest(run, history, folder) if run and history and not args.initial_peers else None
     if not summary or summary.divergence:  # the peers of a complete run have left
         try:
-            with errand("status", values | {"initial_peers": peers, "client_mode": True}, invite) as link:
+            with admin_link("status", values | {"initial_peers": peers, "client_mode": True}, invite) as link:
                 summary = answer(link, ipc.Summarised).summary
         except PotluckError:
             if not summary:

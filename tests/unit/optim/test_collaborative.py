@@ -199,8 +199,8 @@ def test_a_diverged_run_is_rolled_back_with_default_settings(tmp_path):
     admin = Admin(TrainingPeerArguments(output_dir=tmp_path))
     admin.amend({"learning_rate": 1e-2}, None, [])
     for _ in range(2):
-        assert "next starts" in admin.roll_back(0)
-    assert sum(rollback.credit.get("founder", 0) for rollback in admin.run.manifest.rollbacks) == 8
+        assert "next starts" in admin.roll_back("0")
+    assert admin.run.manifest.rollbacks[-1].credit == {"founder": 8}
 
     with collaborate(model := Toy(), tmp_path, explosive) as optimizer:
         assert optimizer.global_step == 0

@@ -1,0 +1,82 @@
+"""What two branches of a run have in common, and the credit for work when a rollback moves from one to the other.
+
+Work that has once been credited stays so, and counts once, whichever branch the run is on.
+"""
+
+import bisect
+from collections import Counter
+from typing import Self
+
+from msgspec import Struct
+
+from potluck.peer.protocol.history import RECENT_RECORDS, Count, History, Record
+from potluck.peer.protocol.manifest import Rollback, Run, Undone
+
+
+def last_shared_step(one: History, other: History) -> int:
+    steps = range(min(one.step, other.step) + 1)
+    return bisect.bisect_left(steps, True, key=lambda step: one.id_at(step) != other.id_at(step)) - 1
+
+
+def _records_after(history: History, step: int) -> list[Record]:
+    return [record for record in history.last_records(RECENT_RECORDS) if record.step > step]
+
+
+def samples_after(history: History, step: int) -> int:
+    """Steps that are older than its records are taken to be as large as those."""
+    records = _records_after(history, step)
+    return sum(record.samples for record in records) * (history.step - step) // max(len(records), 1)
+
+
+class ForkPoint(Struct, frozen=True):
+    """The last step that two branches share, and the credit up to it."""
+
+    step: Count
+    credit: dict[str, Count]
+
+    @classmethod
+    def of(cls, one: History, other: History, noted: Self | None = None) -> Self:
+        """The credit is exact if either's records reach back so far, or for a name that has worked on one side only.
+
+        Otherwise it is too high. So a peer notes the fork point when it gives a branch up, while the other is young.
+        """
+        step = last_shared_step(one, other)
+        credit = _rewound(one, step) & _rewound(other, step)
+        return cls(step, dict(credit & Counter(noted.credit) if noted and noted.step >= step else credit))
+
+
+def _rewound(history: History, step: int) -> Counter[str]:
+    credit = history.credit.copy()
+    for record in _records_after(history, step):
+        for member in record.members:
+            if member.work and member.name:
+                credit[member.name] -= member.work.samples
+    return credit
+
+
+def _carried_out(run: Run, history: History) -> tuple[Rollback, ...]:
+    rollbacks, head = run.manifest.rollbacks, history.head
+    done = (n for n, each in enumerate(rollbacks, 1) if each.order <= head.record.epoch or each.id == head.id)
+    return rollbacks[: max(done, default=0)]
+
+
+def total_credit(run: Run, history: History) -> Counter[str]:
+    """The samples of each name, in the history and in the steps that rollbacks have undone."""
+    undone = Counter[str]()
+    for rollback in {each.order: each for each in _carried_out(run, history)}.values():
+        undone = Counter(rollback.credit) + (Counter() if rollback.undone else undone)
+    return history.credit + undone
+
+
+def rollback_to(checkpoint: History, run: Run, history: History, noted: ForkPoint | None = None) -> Rollback:
+    """From `history` to a checkpoint on any branch. `noted` is the fork point that the checkpoint holds."""
+    fork = ForkPoint.of(history, checkpoint, noted)
+    credited = Counter(fork.credit)  # the part of the checkpoint's work that has its credit already
+    for earlier in _carried_out(run, history):
+        if earlier.undone and checkpoint.holds(earlier.undone.step, earlier.undone.id):
+            credited |= checkpoint.credit & Counter(earlier.undone.credit)
+        elif not earlier.undone and checkpoint.holds(earlier.step, earlier.id):
+            credited |= checkpoint.credit if checkpoint.head.record.epoch < earlier.order else Counter()
+    first = min(fork.step + 1, history.step)
+    undone = Undone(first, history.id_at(first) or history.head.id, dict(history.credit))
+    return Rollback(checkpoint.step, checkpoint.head.id, dict(total_credit(run, history) - credited), undone)
