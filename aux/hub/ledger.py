@@ -45,6 +45,8 @@ class Upload(Struct, frozen=True):
 
 
 class Ledger(Struct, frozen=True):
+    """The ledger is committed with each upload, so any peer that uploads next knows what it may delete."""
+
     uploads: tuple[Upload, ...] = ()  # those that are kept, the oldest first
     objects: dict[str, Sent] = {}  # by SHA-256. One that is in none of the uploads is due to be deleted
     keep: int | None = 0  # the limit of the last upload. None keeps all, and 0 is not known

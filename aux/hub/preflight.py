@@ -21,8 +21,11 @@ _TIMEOUT = 15
 
 
 class Preflight:
+    """These checks stop a peer whose repository is wrong, but not one that merely cannot reach the Hub."""
+
     def __init__(self, args: AuxiliaryPeerArguments) -> None:
-        self._args, self._repository = args, Repository(str(args.repo_url), _TIMEOUT, public=args.public_repo)
+        self._args = args
+        self._repository = Repository(str(args.repo_url), _TIMEOUT, public=args.public_repo)
         self._hub_is_down = False
         logger.info("Checking %s on the Hub", self._repository.id)
 

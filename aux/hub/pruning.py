@@ -20,10 +20,15 @@ _MAIN = "refs/heads/main"
 
 
 class Pruner:
-    """`unfinished` names the files of uploads that were begun, which take storage even if no commit follows."""
+    """The pruner deletes only files that the ledger lists as ours, and that no kept checkpoint or other commit needs.
+
+    `unfinished` names the files of uploads that were begun, which take storage even if no commit follows.
+    """
 
     def __init__(self, repository: Repository, limit: int | None, unfinished: Path) -> None:
-        self._repository, self._limit, self._path = repository, limit, unfinished
+        self._repository = repository
+        self._limit = limit
+        self._path = unfinished
         self._unfinished: dict[str, Sent] = {}
         with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
             by_repository = msgspec.json.decode(unfinished.read_bytes(), type=dict[str, dict[str, Sent]])

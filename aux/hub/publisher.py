@@ -25,11 +25,16 @@ _SLOWEST_BYTES_PER_SECOND = 25_000
 
 
 class Publisher(Observer):
+    """The publisher uploads checkpoints in a background job, so that the Hub never holds up a round."""
+
     def __init__(self, args: AuxiliaryPeerArguments, trainer_args: HFTrainerArguments | None, session: Session) -> None:
         self._settings = trainer_args.stated() if trainer_args else None
-        self._args, self._session, self._replica = args, session, session.replica
-        self._repo, bootstrap = repo_id_of(str(args.repo_url)), session.bootstrap
-        self._folder, self._events = bootstrap.folder, bootstrap.events
+        self._args = args
+        self._session = session
+        self._replica = session.replica
+        self._repo = repo_id_of(str(args.repo_url))
+        self._folder = session.bootstrap.folder
+        self._events = session.bootstrap.events
         self._stage = self._folder.root / Path(args.local_path).expanduser() / UPLOAD_FOLDER
         self._interval = _USUAL_INTERVAL if args.upload_interval is None else args.upload_interval
         self._every = in_steps(args.save_checkpoint_step_interval, self._replica.run.total_steps)
@@ -38,7 +43,7 @@ class Publisher(Observer):
         self._step: Step | None = None  # of the last upload that was begun
         self._failure: Answer | None = None  # of that upload
         self._version: Version | None = None  # of that upload's manifest
-        self._due = self._settled = False
+        self._due = self._uploaded = False
         self._not_before = self._deadline = 0.0
         self._welcome_at = 0.0  # the Hub has asked to be left alone until then
 
@@ -66,9 +71,10 @@ class Publisher(Observer):
             self._begin()
 
     def _begin(self) -> None:
-        self._settled = False
+        self._uploaded = False
         shutil.rmtree(self._stage, ignore_errors=True)
-        self._step, self._failure = self._replica.history.head, None
+        self._step = self._replica.history.head
+        self._failure = None
         self._version = self._replica.run.version
         self._due = False
         try:
@@ -113,7 +119,8 @@ class Publisher(Observer):
         if answer is None:
             return
         self.close()
-        step, self._settled = self._step.record.step, not answer.failure
+        step = self._step.record.step
+        self._uploaded = not answer.failure
         if answer.failure:
             return self._failed(answer)
         outcome = msgspec.convert(answer.value, Outcome)
@@ -129,7 +136,8 @@ class Publisher(Observer):
 
     def _failed(self, answer: Answer) -> None:
         self._welcome_at = time.monotonic() + answer.wait
-        self._failure, self._not_before = answer, time.monotonic() + max(_RETRY_SECONDS, self._interval * answer.usage)
+        self._failure = answer
+        self._not_before = time.monotonic() + max(_RETRY_SECONDS, self._interval * answer.usage)
         self._events.emit("upload_failed", f"An upload failed: {answer.failure}", warning=True)
 
     def finish(self) -> None:
@@ -139,7 +147,7 @@ class Publisher(Observer):
             return
         now = (self._replica.history.head.id, self._replica.run.version)
         # Ctrl-C may have cut the start of an upload short, so only a running or answered one counts.
-        if self._step is None or (self._step.id, self._version) != now or not (self._job or self._settled):
+        if self._step is None or (self._step.id, self._version) != now or not (self._job or self._uploaded):
             self.close()
             wait = min(max(self._welcome_at - time.monotonic(), 0), LONGEST_PAUSE)
             when = f" in {wait:.0f} s, for the Hub's rate limit" if wait else ""

@@ -54,8 +54,12 @@ def repo_id_of(repo_url: str) -> str:
 
 
 class Repository:
+    """A repository makes the calls to the Hub. A commit succeeds only on top of the revision that was read."""
+
     def __init__(self, repo_url: str, timeout: float, *, public: bool) -> None:
-        self.id, self._api, self._public = repo_id_of(repo_url), HfApi(), public
+        self.id = repo_id_of(repo_url)
+        self._api = HfApi()
+        self._public = public
         huggingface_hub.get_session().timeout = timeout  # it has none
 
     def make_writable(self) -> None:

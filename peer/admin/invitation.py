@@ -34,6 +34,8 @@ def words_to_fill_in(run: Run, model: str = YOUR_COPY, dataset: Sequence[str] = 
 
 @dataclass(frozen=True)
 class Invitation:
+    """An invitation gives the addresses and the invite with which others join, as a command or as settings."""
+
     entrances: list[str]
     args: BasePeerArguments
     token: str | None

@@ -12,6 +12,8 @@ from potluck.peer.protocol.signing import Signed
 
 @dataclass
 class Credentials:
+    """Credentials say what a peer shows in a greeting, and why it refuses another's."""
+
     me: str
     invite: Invite | None
     run: Run | None

@@ -1,4 +1,7 @@
-"""Encrypts the run's shared text so that only the founder's key opens it. Any peer can encrypt."""
+"""Encrypts the run's shared text so that only the founder's key opens it. Any peer can encrypt.
+
+The method is HPKE (RFC 9180).
+"""
 
 import hashlib
 
@@ -29,4 +32,4 @@ def decrypt(data: bytes, founder: Key) -> bytes:
     try:
         return _SUITE.decrypt(data, _private(founder))
     except (InvalidTag, ValueError):
-        raise DamagedError("a sealed file is damaged, or is not for this founder") from None
+        raise DamagedError("an encrypted file is damaged, or is not for this founder") from None

@@ -51,6 +51,8 @@ def stated_invite(args: BasePeerArguments) -> Invite | None:
 
 
 class Keyring:
+    """The keyring reads and writes a folder's secrets, in files that only their owner can read."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
 

@@ -102,6 +102,8 @@ def places_in(path: Path, file: IO[bytes]) -> dict[str, range]:
 
 @dataclass(frozen=True)
 class Archive:
+    """An archive is a backup or snapshot whose manifest and history have been checked. `verified` checks the rest."""
+
     path: Path
     index: Index
     run: Run

@@ -55,10 +55,12 @@ def _changing(path: Path, offset: int) -> Iterator[BinaryIO]:
 
 
 class Download:
-    """Its methods block, and its callers take turns."""
+    """A download fills a snapshot's file piece by piece. Its methods block, and only one may run at a time."""
 
     def __init__(self, path: Path, listing: Listing) -> None:
-        self._path, self._table, self.listing = path, _files_of(path)[1], listing
+        self._path = path
+        self._table = _files_of(path)[1]
+        self.listing = listing
         self._places: dict[str, _Place] = {}
         self._checked: dict[str, str] = {}
         self._end = rows = 0

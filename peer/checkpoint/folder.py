@@ -36,6 +36,8 @@ def is_a_peers_file(path: Path) -> bool:
 
 
 class Folder:
+    """A folder names every file that a peer keeps, and admits one peer at a time."""
+
     def __init__(self, args: BasePeerArguments) -> None:
         self.root = Path(args.output_dir).expanduser().resolve()
         self.backup = self.root / Path(args.state_path).expanduser()

@@ -70,6 +70,8 @@ def _read_table(path: Path) -> _Table:
 
 
 class Journal:
+    """The journal is a write-ahead log: a step is in it before it is applied, so a kill loses none."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self.snapshot = root / "snapshot.zip"

@@ -69,7 +69,8 @@ class OpenSnapshot:
     """An open file stays as it is when a newer one takes its name, and is gone if its process dies."""
 
     def __init__(self, path: Path) -> None:
-        self._file, self._lock = path.open("rb"), threading.Lock()
+        self._file = path.open("rb")
+        self._lock = threading.Lock()
         try:
             index, places = Archive.open(path, self._file).index, places_in(path, self._file)
             # A checkpoint from the Hub can stand in for a snapshot, and has more in it.

@@ -39,7 +39,10 @@ _MOST_TIME_LOST = 0.01  # to saving, while putting a snapshot off can help
 
 
 class Replica:
-    """Not thread-safe: its callers take turns."""
+    """A replica applies the run's steps in order, and keeps enough on disk to come back to its head after a kill.
+
+    Its weights are either those of its history's head, or marked as missing. It is not thread-safe.
+    """
 
     def __init__(self, mode: Mode, key: Key, folder: Folder, events: Events, *, is_founder: bool = False) -> None:
         self.mode = mode
@@ -57,7 +60,8 @@ class Replica:
         self.saver = Saver(mode.lane, copies_aside=mode.trains)
         self._snapshot_step = 0  # of the last that is whole on disk
         self.pinned_step: int | None = None  # of the oldest that other peers are fetching
-        self._snapshot_began, self._lost_by_then = time.monotonic(), 0.0
+        self._snapshot_began = time.monotonic()
+        self._lost_by_then = 0.0
         self.on_non_finite: Callable[[], None] = lambda: None
         mode.give_up = lambda: self.drop_work("an update of the model was interrupted")
 
@@ -88,7 +92,8 @@ class Replica:
 
     def halt(self, divergence: Divergence) -> None:
         """Without weights, a replica neither trains nor saves."""
-        self.divergence, self.weights = divergence, None
+        self.divergence = divergence
+        self.weights = None
         self.drop_work(None)
         if self.mode.trains and not self.mode.changes_model:  # no rollback would replace this peer's own moments
             self.mode.inner.optimizer.state.clear()
@@ -181,7 +186,7 @@ class Replica:
             self.mode.acknowledge(contribution.encoded)
             work.unsent, work.steps_missed = work.unsent.minus(contribution.tally), 0
             if work.unsent.samples and self.mode.changes_model and not self.run.rules.overlap:
-                self.drop_work(None)  # a long batch that was under way at the cut
+                self.drop_work(None)  # a long batch that was under way when the contribution was prepared
         elif named:  # from before a restart: what is left of it cannot be told apart, and must not count twice
             work.clear()
             self.mode.drop_unsent()
@@ -196,8 +201,9 @@ class Replica:
         If the steps themselves ruin the weights, the fault is not this peer's, and it halts, unless it is `trusting`.
         """
         history = self.history
-        self.drop_work("this peer's weights were spoilt")
-        self.divergence, self.trusted = None, history.head.id if trusting else self.trusted
+        self.drop_work("this peer's weights were not finite")
+        self.divergence = None
+        self.trusted = history.head.id if trusting else self.trusted
         self._folder.journal.forget_divergence()
         self.finish_saves()
         for path in (self._folder.journal.snapshot, self._folder.backup):
@@ -213,7 +219,8 @@ class Replica:
                     break
             if self.weights and self.history.head.id == history.head.id:
                 return path
-        self.known_history, self.weights = history, None
+        self.known_history = history
+        self.weights = None
         return None
 
     def finish_saves(self) -> None:
@@ -248,7 +255,8 @@ class Replica:
             if not (weights and _matches(weights, archive.index) and _finite(shared)):
                 raise DamagedError(f"{archive.path} holds weights that are not finite, or do not match their digest")
             tensors.reset_buffers()
-        self.known_history, self.weights = History.restore(archive.index.history), weights
+        self.known_history = History.restore(archive.index.history)
+        self.weights = weights
 
     def _load_own(self, backup: Archive) -> None:
         state = backup.index.state
@@ -298,7 +306,8 @@ class Replica:
             self._snapshot_step = step
             then()
 
-        self._snapshot_began, self._lost_by_then = time.monotonic(), self.saver.lost_seconds
+        self._snapshot_began = time.monotonic()
+        self._lost_by_then = self.saver.lost_seconds
         save = self._save(self._folder.journal.snapshot, backup=False, then=saved)
         if self._is_founder:  # under default settings, it has no other checkpoint to roll back to
             proven = last_proven(self.run, self.history)
@@ -341,7 +350,7 @@ class Replica:
         if self.divergence:
             raise NonFiniteError("the run has diverged")
         with mode.lane.working():
-            # Looked at afresh, so that state that was spoilt since the last step never replaces a good file.
+            # Looked at afresh, so that state that has become non-finite since the last step never replaces a good file.
             if not (self.weights and _finite(sections["weights"]) and _finite(shared)):
                 self.weights = None
                 self.on_non_finite()

@@ -12,6 +12,8 @@ from msgspec import Struct
 from potluck.peer.protocol.history import RECENT_RECORDS, Count, History, Record
 from potluck.peer.protocol.manifest import Rollback, Run, Undone
 
+_MOST_IDS = 32  # by which a later rollback recognises the branch that this one leaves
+
 
 def last_shared_step(one: History, other: History) -> int:
     steps = range(min(one.step, other.step) + 1)
@@ -73,10 +75,24 @@ def rollback_to(checkpoint: History, run: Run, history: History, noted: ForkPoin
     fork = ForkPoint.of(history, checkpoint, noted)
     credited = Counter(fork.credit)  # the part of the checkpoint's work that has its credit already
     for earlier in _carried_out(run, history):
-        if earlier.undone and checkpoint.holds(earlier.undone.step, earlier.undone.id):
-            credited |= checkpoint.credit & Counter(earlier.undone.credit)
-        elif not earlier.undone and checkpoint.holds(earlier.step, earlier.id):
-            credited |= checkpoint.credit if checkpoint.head.record.epoch < earlier.order else Counter()
-    first = min(fork.step + 1, history.step)
-    undone = Undone(first, history.id_at(first) or history.head.id, dict(history.credit))
-    return Rollback(checkpoint.step, checkpoint.head.id, dict(total_credit(run, history) - credited), undone)
+        credited |= _credited_by(earlier, checkpoint)
+    steps = range(fork.step + 1, history.step + 1)
+    ids = {step: _short_id(history, step) for step in steps[:: len(steps) // _MOST_IDS + 1]}
+    credit = dict(total_credit(run, history) - credited)
+    return Rollback(checkpoint.step, checkpoint.head.id, credit, Undone(ids, dict(history.credit)))
+
+
+def _short_id(history: History, step: int) -> str:
+    return (history.id_at(step) or "")[:12]
+
+
+def _credited_by(rollback: Rollback, checkpoint: History) -> Counter[str]:
+    """The work that the checkpoint shares with the branch that the rollback left. In doubt, it is taken to be more."""
+    if not rollback.undone:  # 0.1.0 went back only along the history
+        left = checkpoint.holds(rollback.step, rollback.id) and checkpoint.head.record.epoch < rollback.order
+        return checkpoint.credit if left else Counter()
+    ids = rollback.undone.ids
+    lacking = [step for step, id in ids.items() if _short_id(checkpoint, step) != id]
+    if len(lacking) == len(ids):
+        return Counter()
+    return _rewound(checkpoint, min(lacking) - 1 if lacking else checkpoint.step) & Counter(rollback.undone.credit)

@@ -40,6 +40,8 @@ class Pass(msgspec.Struct, frozen=True):
 
 
 class Invite(msgspec.Struct, frozen=True, array_like=True):
+    """An invite admits any number of peers under one name, until it expires or that name is revoked."""
+
     founder: bytes
     nonce: bytes
     name: str

@@ -99,8 +99,7 @@ class Amendment(Struct, frozen=True, omit_defaults=True):
 class Undone(Struct, frozen=True):
     """The branch that a rollback leaves."""
 
-    step: Count  # the first that the checkpoint lacks
-    id: Hash
+    ids: dict[Count, Text]  # how those of some of its steps begin, from the first that the checkpoint lacks
     credit: dict[str, Count]  # at its head
 
 

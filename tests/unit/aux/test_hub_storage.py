@@ -370,3 +370,13 @@ def test_an_invite_goes_only_where_somebody_decides_who_gets_it(hub, api, privat
         hub.private, hub.gated = False, "auto"
         with pytest.raises(UsageError, match="potluck revoke guest"):
             publish_invite(REPO, "secret")
+
+
+def test_an_upload_keeps_a_change_that_only_the_repository_has(hub, peer):
+    founded = peer.run
+    peer.amend(revoked={"ada": 1}).go(1)
+    peer.run = founded  # a restored copy
+    peer.amend(revoked={"bob": 1}).go(1)
+    repository = Repository(REPO, 10, public=False)
+    run, history = repository.checkpoint(repository.latest())
+    assert (run.manifest.revoked.keys(), history.step) == ({"ada", "bob"}, 2)
