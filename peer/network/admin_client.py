@@ -6,16 +6,15 @@ import time
 
 from potluck.peer.errors import PotluckError, RefusedError, UnreachableError, UsageError
 from potluck.peer.network import ipc
+from potluck.peer.network.host import Host
 from potluck.peer.network.service import Service
-from potluck.peer.network.state import State
 from potluck.peer.network.state_transfer.fetcher import Fetcher
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Announce, AskManifest, AskRoster, AskSummary, DialBack, Roster, Status
+from potluck.peer.protocol.pacing import DELIVERY_SECONDS, SURVEY_SECONDS
 from potluck.peer.protocol.signing import Signed
 from potluck.peer.protocol.summary import Summary
 
-DELIVERY_SECONDS = 3600  # a peer answers once it has fetched any new text
-_ANSWER_SECONDS = 4.0
 _WAVE_SIZE = 64
 _MOST_WAVES = 12  # a full address book, and then the peers that its last ones name
 _THOROUGH_SECONDS = 6.0  # for which a change goes on through the book although it has found the run
@@ -30,8 +29,9 @@ def _current(answers: _Answers) -> dict[str, Status]:
 class AdminClient:
     """It finds a run through any peer that is in the address book or that an answer names, within a bounded time."""
 
-    def __init__(self, state: State, service: Service) -> None:
-        self._state = state
+    def __init__(self, host: Host, service: Service) -> None:
+        self._host = host
+        self._state = host.state
         self._service = service
 
     async def _search(self, *, thorough: bool) -> _Answers:
@@ -44,7 +44,7 @@ class AdminClient:
         async def ask(peer: str) -> None:
             asked_at[peer] = book.of(peer)
             try:
-                status = await self._service.ask(peer, Status(self._state.profile), Status, _ANSWER_SECONDS)
+                status = await self._service.ask(peer, Status(self._state.profile), Status, SURVEY_SECONDS)
             except UnreachableError as error:
                 answers[peer] = error
             else:
@@ -76,16 +76,16 @@ class AdminClient:
                     await self._merge_manifest_of(peer)
                     merged.add(status.version)
                 if status.leader == peer:  # only it knows of those that cannot be dialled
-                    roster = await self._service.ask(peer, AskRoster(), Roster | None, _ANSWER_SECONDS)
+                    roster = await self._service.ask(peer, AskRoster(), Roster | None, SURVEY_SECONDS)
                     trainers |= {other for other, attendee in (roster or {}).items() if attendee.profile.trains}
         steps = {peer: status.step for peer, status in statuses.items()}
         return ipc.Surveyed(self._state.run.signed, steps, len(trainers))
 
     async def _merge_manifest_of(self, peer: str) -> None:
         state = self._state
-        run = state.run.merged(Run.open(await self._service.ask(peer, AskManifest(), Signed, _ANSWER_SECONDS)))
+        run = state.run.merged(Run.open(await self._service.ask(peer, AskManifest(), Signed, SURVEY_SECONDS)))
         if run.manifest.files != state.run.manifest.files:  # whoever keeps a manifest has its files, and serves them
-            await Fetcher(state, self._service).files(run, peer)
+            await Fetcher(self._host, self._service, lambda _: None).files(run, peer)
         state.adopt_run(run)
 
     async def deliver(self, note: ipc.Deliver) -> ipc.Delivered:

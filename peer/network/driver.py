@@ -1,213 +1,154 @@
-"""Puts the parts of the network process together."""
+"""Runs a protocol node on asyncio: calls and transfers go out as it asks, and come back to it as events."""
 
 import asyncio
-import contextlib
-import importlib.metadata
-from collections.abc import Callable
-from pathlib import Path
+import math
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from potluck.peer.auth.admission import Credentials
-from potluck.peer.auth.keyring import load_key
-from potluck.peer.checkpoint.folder import Folder
-from potluck.peer.config import multiaddrs
-from potluck.peer.config.arguments import BasePeerArguments, CollaborativeArguments
-from potluck.peer.network import daemon, ipc
-from potluck.peer.network.addresses import AddressBook
-from potluck.peer.network.admin_client import AdminClient
+from potluck.peer.errors import DamagedError, UnreachableError, UsageError
+from potluck.peer.network.allreduce import AllReduce
 from potluck.peer.network.dht import Dht
-from potluck.peer.network.participant import Participant
+from potluck.peer.network.host import Host
+from potluck.peer.network.nat import Nat
 from potluck.peer.network.service import Service
-from potluck.peer.network.state import Signal, State, Tasks
-from potluck.peer.network.transport import PEER_FAULTS, Transport
-from potluck.peer.protocol import notes
-from potluck.peer.protocol.history import History, Proof
-from potluck.peer.protocol.invites import Invite
-from potluck.peer.protocol.manifest import Run
+from potluck.peer.network.state_transfer.fetcher import Fetcher
+from potluck.peer.network.state_transfer.loader import StateLoader
+from potluck.peer.protocol import effects, events, notes, validation
+from potluck.peer.protocol.messages import Outcome, Question, RoundState, Status
+from potluck.peer.protocol.node import Node
 from potluck.peer.storage.spool import Spool
 
-_METRICS_SPACING = 10.0  # storing them in the DHT costs as many bytes as the calls of a whole round
 
+class Driver:
+    """Makes no decision of the protocol's. It gives the node one event at a time, and carries out effects in order."""
 
-class Node:
-    _state: State
-    _participant: Participant
+    def __init__(self, host: Host, service: Service, nat: Nat, on_connected: Callable[[], None]) -> None:
+        self._host, self._service, self._nat, self._on_connected = host, service, nat, on_connected
+        self._node = Node(host.state)
+        self._fetcher = Fetcher(host, service, lambda step: self.dispatch(events.Fetching(step)))
+        self.loader = StateLoader(host, service, self._fetcher)
+        self.dht: Dht | None = None
+        self.left = asyncio.Event()
+        self._operations: dict[effects.Operation, asyncio.Task[None]] = {}
+        self._replies: dict[events.Request, asyncio.Future[object]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._tick()
 
-    def __init__(self, tell: Callable[[ipc.ToMain], None]) -> None:
-        self._tell = tell
-        self.tasks = Tasks()
-        loop = asyncio.get_running_loop()
-        self._start: asyncio.Future[ipc.Start] = loop.create_future()
-        self._begin: asyncio.Future[ipc.Begin] = loop.create_future()
-        self._deliver: asyncio.Future[ipc.Deliver] = loop.create_future()
-        self._leave: asyncio.Future[ipc.Leave] = loop.create_future()
-        self._transport: Transport | None = None
-        self._taking_part: asyncio.Task[None] | None = None
-        self._metrics: ipc.Publish | None = None
-        self._metrics_changed = Signal()
-
-    def handle(self, note: ipc.ToNetwork) -> None:
-        match note:
-            case ipc.Start():
-                return self._start.set_result(note)
-            case ipc.Begin():
-                return self._begin.set_result(note)
-            case ipc.Deliver():
-                return self._deliver.set_result(note)
-            case ipc.Leave():
-                return None if self._leave.done() else self._leave.set_result(note)
-            case ipc.Publish():
-                self._metrics = note
-                return self._metrics_changed.fire()
-            case ipc.GatherMetrics():
-                self.tasks.spawn(self._participant.lookout.gather())
-            case ipc.Summarised():
-                self._participant.lookout.take(note.summary)
-            case notes.Progress():
-                self._state.progress = note
-            case notes.Working():
-                self._state.ticks += 1
-            case ipc.Offered():
-                self._take_contribution(note)
-            case ipc.Loaded():
-                self._state.loaded = note
-            case ipc.SnapshotSaved():
-                self._state.snapshots_saved.append(note.step)
-            case notes.NeedState():
-                self._state.needs_state, self._state.current = True, False
-        self._state.changed.fire()
-
-    def _take_contribution(self, note: ipc.Offered) -> None:
-        state, progress, offer = self._state, self._state.progress, note.offer
+    def dispatch(self, event: events.Event) -> None:
+        host = self._host
+        if host.tasks.failure.done():
+            return
         try:
-            state.parts = Spool(Path(note.path), note.places) if note.path else ()
-        except FileNotFoundError:  # the main process has given that work up since
-            offer = replace(offer, work=None)
-        proof = Proof.by(state.key, progress.step + 1, progress.head) if offer.work and progress.head else None
-        state.contribution = replace(note, offer=replace(offer, proof=proof))
+            due = self._node.handle(event, time.monotonic())
+            host.follow_run()
+            for effect in due:
+                self._carry_out(effect)
+        except Exception as error:  # noqa: BLE001 - ends the process, whoever brought the event
+            return host.tasks.failure.set_exception(error)
+        self._wake_by(self._node.wake_at)
+        host.changed.fire()
 
-    async def live(self) -> None:
-        joining = self.tasks.spawn(self._join())
+    async def answer(self, peer: str, question: Question) -> object:
+        request = events.Request(peer, question)
+        self._replies[request] = reply = asyncio.get_running_loop().create_future()
+        self.dispatch(request)
+        return await reply
+
+    def _wake_by(self, deadline: float) -> None:
+        if deadline < (self._timer.when() if self._timer else math.inf):
+            if self._timer:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_at(deadline, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        self.dispatch(events.Tick(time.time()))
+
+    def _carry_out(self, effect: effects.Effect) -> None:
+        host, transport = self._host, self._service.transport
+        match effect:
+            case effects.Operation():
+                self._operations[effect] = host.tasks.spawn(self._complete(effect))
+            case effects.Cancel(operation):
+                self._operations.pop(operation).cancel()
+            case effects.Reply(request, answer):
+                if not (reply := self._replies.pop(request)).done():  # the caller may have given up
+                    reply.set_result(answer)
+            case effects.EndAllReduce():
+                self._service.route_parts_to(None)
+            case effects.Connected():
+                self._on_connected()
+            case effects.Left():
+                self.left.set()
+            case notes.Apply():
+                host.stepped_at.append(time.monotonic())
+                host.tell(replace(effect, sent_bytes=transport.sent_bytes, received_bytes=transport.received_bytes))
+            case _:
+                host.tell(effect)
+
+    async def _complete(self, operation: effects.Operation) -> None:
         try:
-            either: list[asyncio.Future[Any]] = [self._leave, self.tasks.failure]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if self.tasks.failure.done():
-                self.tasks.failure.result()
-            joining.cancel()
-            if self._taking_part and self._transport:
-                self._transport.book.save()
-                await self._participant.leave(self._taking_part, self._leave.result().linger)
-        finally:
-            self.tasks.cancel()
-            if self._transport:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._transport.shutdown(), 1)
+            completed = events.Completed(operation, await self._perform(operation))
+        except (UnreachableError, DamagedError) as error:
+            self.check_still_admitted()
+            completed = events.Completed(operation, error=error)
+        if self._operations.pop(operation, None):
+            self.dispatch(completed)
 
-    async def _join(self) -> None:
-        start = await self._start
-        peer_args = BasePeerArguments.pick(start.peer_settings)
-        folder = Folder(peer_args)
-        self._state = state = State(
-            load_key(folder.identity),
-            folder,
-            CollaborativeArguments.pick(start.collab_settings),
-            start.profile,
-            start.heartbeat,
-            self._tell,
-            self.tasks,
+    def check_still_admitted(self) -> None:
+        if self.dht and (lapse := self._service.transport.credentials.own_lapse(time.time())):
+            raise UsageError(f"this peer is no longer admitted: {lapse}")
+
+    async def _perform(self, operation: effects.Operation) -> Any:
+        folder = self._host.folder
+        match operation:
+            case effects.Call():
+                return await self._call(operation)
+            case effects.AllReduce():
+                return await self._all_reduce(operation)
+            case effects.StoreStep(step, Spool() as parts):
+                return await asyncio.to_thread(folder.journal.write, step, parts)
+            case effects.FetchStep(donor, parent):
+                return await self._fetcher.step(donor, parent.record.step + 1, parent.id)
+            case effects.FetchFiles(run, donor):
+                return await self._fetcher.files(run, donor)
+            case effects.SaveManifest(run):
+                return await asyncio.to_thread(folder.keep_manifest, run.signed)
+            case effects.CheckReachability(peer):
+                return await self._nat.check(peer)
+            case effects.Prefetch(donor):
+                return await self.loader.prefetch(donor)
+            case effects.FindCheckpoint():
+                return await asyncio.to_thread(self.loader.holds_checkpoint)
+            case effects.LoadSnapshot():
+                return await self.loader.load(operation)
+            case effects.DiscardDownload():
+                return await self.loader.client.discard()
+        raise TypeError(f"{operation} is no operation of a node's")
+
+    async def _call(self, call: effects.Call) -> Any:
+        answer = await self._service.ask(call.peer, call.question, call.answer_type, call.timeout)
+        if isinstance(answer, Status | RoundState):
+            others = {peer: found for peer, found in answer.addresses.items() if peer != self._host.state.me}
+            self._service.transport.book.learn(others)
+        if isinstance(answer, Status) and answer.profile.dialable and self.dht:
+            self._host.tasks.spawn(self.dht.introduce(call.peer))
+        return answer
+
+    async def _all_reduce(self, operation: effects.AllReduce) -> tuple[Outcome, Sequence[bytes]]:
+        host, works = self._host, [member.work for member in operation.group if member.work]
+        exchange = AllReduce(
+            self._service,
+            operation.attempt,
+            operation.group,
+            host.scheme,
+            parts=operation.parts,
+            folder=host.folder.journal.incoming,
+            stall_timeout=host.state.args.averaging_timeout,
+            largest_result=validation.largest_result(works, host.state.run.rules.compression),
         )
-        if start.manifest:
-            state.adopt_run(Run.open(start.manifest))
-        book = AddressBook(folder.addresses)
-        listen = [] if peer_args.client_mode else [book.with_port(address) for address in peer_args.host_maddrs]
-        transport = await self._open_transport(start, peer_args, book, listen)
-        service = Service(transport, state.args.averaging_timeout)
-        self._participant = participant = Participant(state, service, start.relay)
-        service.answer, service.serve = participant.answer, participant.donor.serve
-        await service.add_p2p_handlers(transport)
-        self.tasks.spawn(self._show_life(transport))
-        if start.errand not in ("join", "rejoin"):
-            return await self._run_errand(start.errand, AdminClient(state, service))
-        if start.errand == "join":
-            await participant.reach_swarm()
-        self.tasks.spawn(participant.reach.keep_relay())
-        self._report_connected(transport, peer_args, listen)
-        if state.known_run and not (start.manifest or state.profile.relays):  # it has no state of its own
-            participant.begin_early()
-
-        begin = await self._begin
-        run = Run.open(begin.manifest)
-        state.adopt_run(run.merged(state.run) if state.known_run else run)
-        if state.run.amends(run):
-            self._tell(notes.Amended(state.run.signed))
-        state.args = state.args.pick(begin.collab_settings)
-        state.known_history = History.restore(begin.history) if begin.history else None
-        transport.credentials.invite = Invite.parse(begin.invite) if begin.invite else None
-        participant.scout.dht = dht = await Dht.create(transport, state.key, state.run, not state.profile.dialable)
-        if not state.profile.relays:
-            self._taking_part = self.tasks.spawn(participant.take_part())
-            self.tasks.spawn(participant.donor.pins.keep_sweeping())
-        self.tasks.spawn(participant.scout.keep_watch(dht))
-        self.tasks.spawn(self._publish_metrics(dht))
-        self.tasks.spawn(participant.scout.seek_the_lost())
-
-    async def _run_errand(self, errand: ipc.Purpose, client: AdminClient) -> None:
-        if errand == "carry":
-            self._tell(await client.look_around())
-            self._tell(await client.deliver(await self._deliver))
-        else:
-            self._tell(await (client.fetch_summary() if errand == "status" else client.probe()))
-
-    def _report_connected(self, transport: Transport, args: BasePeerArguments, listen: list[str]) -> None:
-        state = self._state
-        if not state.profile.dialable:
-            transport.addresses = ()
-        maddrs = [
-            f"{address}/p2p/{state.me}" for address in sorted(transport.addresses, key=multiaddrs.reach, reverse=True)
-        ]
-        choices = [maddrs if not state.profile.relayed else [], args.initial_peers]
-        entrances = max(choices, key=lambda choice: max(map(multiaddrs.reach, choice), default=-1))
-        # The founder's commands run on this machine, which may not reach its own public address.
-        nearby = [f"{multiaddrs.on_this_machine(address)}/p2p/{state.me}" for address in listen]
-        transport.book.note_own([*nearby, *maddrs], entrances)
-        self._tell(ipc.Connected(maddrs, entrances, state.profile, state.known_run.signed if state.known_run else None))
-
-    async def _show_life(self, transport: Transport) -> None:
-        """The main process replaces us when this falls silent, as it does if either our loop or p2pd hangs."""
-        broken = self.tasks.spawn(transport.wait_until_broken())
-        while not broken.done():
-            with contextlib.suppress(*PEER_FAULTS):
-                await transport.list_peers()
-                self._tell(ipc.Alive())
-            await asyncio.wait([broken], timeout=1)
-        self._tell(notes.Lost("p2pd has ended"))
-
-    async def _open_transport(
-        self, start: ipc.Start, args: BasePeerArguments, book: AddressBook, listen: list[str]
-    ) -> Transport:
-        state, invite = self._state, Invite.parse(start.invite) if start.invite else None
-        for address, peer in map(multiaddrs.split_peer, args.initial_peers):
-            book.initial[peer] = (*book.initial.get(peer, ()), address)
-        identity, version = str(state.folder.identity), importlib.metadata.version("potluck")
-        self._transport = transport = await daemon.start(
-            args, identity, listen, relays=state.profile.relays, relay=start.relay
-        )
-        await transport.open_transport(Credentials(state.me, invite, None, version, args.nickname), book)
-
-        def follow_run() -> None:
-            transport.follow(state.run)
-            transport.longest_message = state.scheme.longest_message(state.run.rules.target_group_size)
-
-        state.on_run = follow_run
-        if state.known_run:
-            follow_run()
-        return transport
-
-    async def _publish_metrics(self, dht: Dht) -> None:
-        while await self._metrics_changed.until(lambda: self._metrics, None):
-            note, self._metrics = self._metrics, None
-            assert note is not None
-            await dht.publish(note.metrics, note.lifetime)
-            await asyncio.sleep(min(_METRICS_SPACING, note.lifetime / 2))
+        self._service.route_parts_to(exchange)
+        return await exchange.complete(), exchange.result

@@ -7,35 +7,38 @@ from msgspec.structs import replace
 
 from potluck.peer.config import multiaddrs
 from potluck.peer.errors import UnreachableError
-from potluck.peer.network.scout import SURVEY_SECONDS
+from potluck.peer.network.host import Host
 from potluck.peer.network.service import Service
-from potluck.peer.network.state import State
 from potluck.peer.protocol import notes
-from potluck.peer.protocol.messages import DialBack, Ping, Status
+from potluck.peer.protocol.messages import DialBack, Ping, Profile, Status
+from potluck.peer.protocol.pacing import SURVEY_SECONDS
 
 _WATCH_SECONDS = 5.0
 
 
 class Nat:
-    def __init__(self, state: State, service: Service, relay: str | None) -> None:
-        self._state, self._service, self._relay = state, service, relay
+    """Tests by a dial-back whether others can reach this peer, and moves it behind a libp2p circuit relay if not."""
+
+    def __init__(self, host: Host, service: Service, relay: str | None) -> None:
+        self._host, self._state = host, host.state
+        self._service, self._relay = service, relay
         if relay:
             service.transport.addresses = (f"{relay}/p2p-circuit",)
-            state.profile = replace(state.profile, dialable=True, relayed=True)
 
-    async def check(self, host: str) -> None:
-        state, transport = self._state, self._service.transport
-        if self._relay or not state.profile.dialable:
-            return
-        if await self._service.ask(host, DialBack(), bool, state.failure_timeout):
-            return
+    async def check(self, peer: str) -> Profile:
+        profile, transport = self._state.profile, self._service.transport
+        if self._relay or not profile.dialable:
+            return profile
+        if await self._service.ask(peer, DialBack(), bool, self._state.failure_timeout):
+            return profile
         text = f"This peer cannot be dialled at {', '.join(multiaddrs.furthest(list(transport.addresses)))}"
         remedy = "forward a port to it and set announce_maddrs"
-        if state.profile.relays:
-            return state.notice("undialable", f"{text}, so it can relay for nobody: {remedy}", warning=True)
+        if profile.relays:
+            self._host.notice("undialable", f"{text}, so it can relay for nobody: {remedy}", warning=True)
+            return profile
         await self._move_to_relay()
-        state.notice("undialable", f"{text}, so it works through those that can. To share the averaging, {remedy}")
-        state.profile = replace(state.profile, dialable=False)
+        self._host.notice("undialable", f"{text}, so it works through those that can. To share the averaging, {remedy}")
+        return replace(profile, dialable=False)
 
     async def _move_to_relay(self) -> None:
         """Returns only if no initial peer is a relay."""
@@ -47,7 +50,7 @@ class Nat:
                     await self._start_again(f"{addresses[0]}/p2p/{peer}")
 
     async def _start_again(self, relay: str) -> None:
-        self._state.tell(notes.Lost("it needs a place at its relay", relay))
+        self._host.tell(notes.Lost("it needs a place at its relay", relay))
         await asyncio.Event().wait()
 
     async def keep_relay(self) -> None:

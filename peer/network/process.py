@@ -17,6 +17,7 @@ import msgspec
 from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.network import ipc
 from potluck.peer.protocol import notes
+from potluck.peer.protocol.notes import Note
 from potluck.peer.startup import slow_imports
 
 _ORPHAN_GRACE_SECONDS = 3
@@ -32,12 +33,12 @@ def _end_with(parent: int) -> None:
 
 async def _serve(connection: socket.socket) -> None:
     with slow_imports():  # and so they come after the watch on the parent
-        from potluck.peer.network.driver import Node
+        from potluck.peer.network.main import NetworkProcess
 
     reader, writer = await asyncio.open_unix_connection(sock=connection)
     decoder = msgspec.msgpack.Decoder(ipc.ToNetwork)
 
-    def tell(note: ipc.ToMain) -> None:
+    def tell(note: Note) -> None:
         if not writer.is_closing():
             writer.write(ipc.frame(note))
 
@@ -48,10 +49,10 @@ async def _serve(connection: socket.socket) -> None:
                 handle(decoder.decode(await reader.readexactly(size)))
         handle(ipc.Leave(linger=0))
 
-    node = Node(tell)
-    node.tasks.spawn(listen(node.handle))
+    process = NetworkProcess(tell)
+    process.tasks.spawn(listen(process.handle))
     try:
-        await node.live()
+        await process.live()
     except PotluckError as error:
         tell(ipc.Failed(str(error), usage=isinstance(error, UsageError)))
     except Exception as error:  # noqa: BLE001 - a bug, of which the main process must hear

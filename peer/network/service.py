@@ -14,7 +14,7 @@ from hivemind.proto.averaging_pb2 import AveragingData
 from hivemind.utils.asyncio import achain, as_aiter
 
 from potluck.peer.errors import SilentError, UnreachableError, one_line
-from potluck.peer.network.state import Signal
+from potluck.peer.network.host import Signal
 from potluck.peer.network.transport import PEER_FAULTS, Transport
 from potluck.peer.protocol.messages import Ping, Question, Want
 from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL

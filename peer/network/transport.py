@@ -79,7 +79,7 @@ class Transport(P2P):  # type: ignore[misc]
         self._dropping: set[asyncio.Task[None]] = set()
         self._greetings: dict[str, asyncio.Task[None]] = {}
 
-    async def open_transport(self, credentials: Credentials, book: AddressBook) -> None:
+    async def open(self, credentials: Credentials, book: AddressBook) -> None:
         self.credentials, self.book = credentials, book
         self.addresses = tuple(str(address) for address in self._visible_maddrs)[:16]
         await super()._add_protobuf_unary_handler(_GREETING, self._on_hello, BytesValue)

@@ -1,4 +1,9 @@
-"""Whether to give up our history for another peer's."""
+"""The fork rule: whether to give up our history for another peer's.
+
+A branch with clearly more work wins. A claim to work cannot be checked, so it is believed only as far as the speeds
+that the other side has witnessed allow. Otherwise the branch with more trainers wins, and then that with more samples.
+Each side tells the other how much it believes, so both reach the same verdict.
+"""
 
 import bisect
 from collections.abc import Iterable
@@ -9,16 +14,46 @@ from potluck.peer.errors import DamagedError
 from potluck.peer.protocol.history import Evidence, History, Step
 from potluck.peer.protocol.manifest import Run
 
+_CLEARLY_MORE = 1.5  # times the other side's samples
+_STEPS_IN_HAND = 2  # that the other side is credited with, for the work that it has not committed yet
+_SPEED_UP = 2.0  # a trainer that is alone waits for nobody
 _YOUNG_BRANCH_STEPS = 4
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Branch:
-    """One side of a fork. The greater one wins, so a fast peer on its own cannot erase a majority's work."""
+    """One side of a fork, since the last step that both have."""
 
     trainers: int
-    total_samples: int  # both sides count the samples before the fork, so these cancel
+    samples: int  # as its holder says
+    believed: int  # the most samples that the other side finds possible
     id: str
+
+    def beats(self, other: "Branch", step_samples: int) -> bool:
+        for first, second in ((self, other), (other, self)):
+            if min(first.samples, first.believed) > _CLEARLY_MORE * (second.samples + _STEPS_IN_HAND * step_samples):
+                return first is self
+        return (self.trainers, self.samples, self.id) > (other.trainers, other.samples, other.id)
+
+
+def possible_samples(ours: History, shared: int, trainers: Iterable[str], now: float) -> int:
+    """What these trainers could have computed elsewhere since the step `shared`, while they did not work with us."""
+    total = 0.0
+    for trainer in set(trainers):
+        last = min(max(ours.last_step_of(trainer) or 0, shared), ours.step)
+        total += _SPEED_UP * ours.speed_of(trainer) * max(now - ours.time_at(last), 0.0)
+    return int(min(total, 2**62)) if total > 0 else 0
+
+
+def evidence(ours: History, shared: int, their_trainers: Iterable[str], now: float) -> Evidence:
+    following = ours.after(ours.id_at(shared) or "")
+    return Evidence(
+        ours.head.id,
+        ours.head.record.total_samples,
+        ours.proofs_after(shared),
+        following.signed if following else None,
+        possible_samples(ours, shared, their_trainers, now),
+    )
 
 
 @dataclass(frozen=True)
@@ -31,30 +66,37 @@ class Claim:
     against: str  # our head when it was examined
     forks: bool
     branch: Branch
+    believes: int  # of our side
     witnessed: bool  # it goes on from our head with a result that we received ourselves
 
     @classmethod
-    def examine(cls, ours: History, peer: str, step: int, shared: int, evidence: Evidence, held: str | None) -> Self:
+    def examine(
+        cls, ours: History, peer: str, step: int, shared: int, shown: Evidence, held: str | None, now: float
+    ) -> Self:
         # A signature on a parent that we have too may have been given to our own branch, and copied from there.
-        trainers = sum(
-            proof.step > shared and not ours.holds(proof.step - 1, proof.parent) and proof.is_by(trainer)
-            for trainer, proof in evidence.proofs.items()
-        )
+        trainers = [
+            trainer
+            for trainer, proof in shown.proofs.items()
+            if proof.step > shared and not ours.holds(proof.step - 1, proof.parent) and proof.is_by(trainer)
+        ]
         forks, witnessed = shared < ours.step, False
-        if evidence.next and not forks:
+        if shown.next and not forks:
             try:
-                witnessed = Step.open(evidence.next).record.result == held
+                witnessed = Step.open(shown.next).record.result == held
             except DamagedError:
-                trainers = 0
-        branch = Branch(trainers, evidence.total_samples, evidence.head)
-        return cls(peer, step, shared, ours.head.id, forks, branch, witnessed)
+                trainers = []
+        samples = shown.total_samples - ours.samples_at(shared)
+        branch = Branch(len(trainers), samples, possible_samples(ours, shared, trainers, now), shown.head)
+        return cls(peer, step, shared, ours.head.id, forks, branch, shown.believes, witnessed)
 
-    def beats(self, ours: History, active_trainers: int) -> bool:
-        """`company` is the trainers at work on our head. Two or more are a branch before they have made a step."""
+    def beats(self, run: Run, ours: History, active_trainers: int) -> bool:
+        """Two or more trainers that are at work on our head are a branch before they have made a step."""
         # Not for long, or an idle trainer would count on its own side only, and neither side would yield.
         young = active_trainers > 1 and ours.step - self.shared <= _YOUNG_BRANCH_STEPS
-        trainers = max(ours.trainers_since(self.shared + 1), active_trainers if young else 0)
-        return self.branch > Branch(trainers, ours.head.record.total_samples, ours.head.id)
+        trainers = max(len(ours.proofs_after(self.shared + 1)), active_trainers if young else 0)
+        samples = ours.head.record.total_samples - ours.samples_at(self.shared)
+        own = Branch(trainers, samples, self.believes, ours.head.id)
+        return self.branch.beats(own, run.at(self.shared + 1).target_batch_size)
 
 
 @dataclass(frozen=True)
@@ -66,10 +108,12 @@ class Lead:
     forks: bool
 
 
-def choose(ours: History, claims: Iterable[Claim], active_trainers: int) -> Lead | None:
+def choose(run: Run, ours: History, claims: Iterable[Claim], active_trainers: int) -> Lead | None:
     live = [claim for claim in claims if claim.forks or claim.against == ours.head.id]
-    if winners := [claim for claim in live if claim.beats(ours, active_trainers)]:
-        best = max(winners, key=lambda claim: claim.branch)
+    if winners := [claim for claim in live if claim.beats(run, ours, active_trainers)]:
+        best = max(
+            winners, key=lambda c: (ours.samples_at(c.shared) + min(c.branch.samples, c.branch.believed), c.step)
+        )
         return Lead(best.peer, best.step, best.forks)
     return next((Lead(claim.peer, ours.step + 1, forks=False) for claim in live if claim.witnessed), None)
 
@@ -77,7 +121,7 @@ def choose(ours: History, claims: Iterable[Claim], active_trainers: int) -> Lead
 def supersedes(newer: tuple[Run, History], older: tuple[Run, History]) -> bool:
     """The fork rule, for two checkpoints of one run. None of the founder's changes is given up for it."""
     (new_run, new), (old_run, old) = newer, older
-    if old_run.amends(new_run):
+    if not new_run.includes(old_run):
         return False
     if new.head.id == old.head.id:
         return new_run.amends(old_run)
@@ -86,6 +130,11 @@ def supersedes(newer: tuple[Run, History], older: tuple[Run, History]) -> bool:
     if old.holds(new.step, new.head.id) or new.holds(old.step, old.head.id):
         return new.step > old.step
     steps = range(min(new.step, old.step) + 1)
-    parted = bisect.bisect_left(steps, True, key=lambda step: new.id_at(step) != old.id_at(step))
-    ours, theirs = (Branch(h.trainers_since(parted), h.head.record.total_samples, h.head.id) for h in (new, old))
-    return ours > theirs
+    shared = max(bisect.bisect_left(steps, True, key=lambda step: new.id_at(step) != old.id_at(step)) - 1, 0)
+
+    def branch(history: History, other: History) -> Branch:
+        trainers, samples = history.proofs_after(shared + 1), history.samples_at(history.step) - new.samples_at(shared)
+        believed = possible_samples(other, shared, trainers, history.time_at(history.step))
+        return Branch(len(trainers), samples, believed, history.head.id)
+
+    return branch(new, old).beats(branch(old, new), new_run.at(shared + 1).target_batch_size)

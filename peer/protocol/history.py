@@ -1,8 +1,10 @@
 """Step records, and the chain that they form."""
 
+import struct
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import median_high
 from typing import Annotated, ClassVar, Self
 
 from msgspec import Meta, Struct, field
@@ -22,7 +24,9 @@ Text = Annotated[str, Meta(max_length=400)]
 
 RECENT_RECORDS = 64
 _ID_BYTES = 32
-_MOST_PROOFS = 2048
+MOST_PROOFS = 2048
+_MARK = struct.Struct("<Qd")  # a step's total_samples and time
+_SPEEDS_KEPT = 5
 
 
 class Work(Struct, frozen=True):
@@ -102,6 +106,7 @@ class Record(Struct, frozen=True):
     norm: Amount | None = None  # of the result, so that all clip it alike, and in one pass
     parent_digest: Hash | None = None  # of the weights that most members held before this step
     data: Count = 0  # the changes of data before it
+    time: Amount = 0.0  # Unix time, by its leader's clock
 
     @property
     def works(self) -> dict[str, Work]:
@@ -141,6 +146,9 @@ class SavedHistory(Struct, frozen=True):
     recent: tuple[Signed, ...]
     last_worked: dict[PeerId, Proof]
     credit: dict[str, Count]
+    # Format 1 had neither.
+    marks: bytes = b""
+    speeds: dict[PeerId, Annotated[tuple[Amount, ...], Meta(min_length=1, max_length=_SPEEDS_KEPT)]] = {}
 
 
 class Evidence(Struct, frozen=True):
@@ -148,40 +156,59 @@ class Evidence(Struct, frozen=True):
 
     head: Hash
     total_samples: Count
-    proofs: Annotated[dict[PeerId, Proof], Meta(max_length=_MOST_PROOFS)]
+    proofs: Annotated[dict[PeerId, Proof], Meta(max_length=MOST_PROOFS)]
     next: Signed | None  # the record after the last shared step
+    believes: Count = 0  # the most samples that it finds possible on the caller's side
 
 
 class History:
-    """The id of every step since the founding, the records of the latest ones, and each trainer's last step."""
+    """A hash chain of steps: the id, samples and time of each since the founding, and the records of the latest ones.
 
-    def __init__(
-        self, ids: bytes, recent: Iterable[Step], last_worked: Mapping[str, Proof], credit: Mapping[str, int]
-    ) -> None:
-        self._last_worked = dict(last_worked)  # in the order of their steps
-        self.credit = Counter(credit)  # samples, by the name on the invite
-        self._ids = bytearray(ids)
+    It also keeps each trainer's last step and its speed. Only a record that follows the head can be appended.
+    """
+
+    def __init__(self, saved: SavedHistory, recent: Iterable[Step]) -> None:
+        self._ids = bytearray(saved.ids)
+        self._marks = bytearray(saved.marks)
         self._recent = deque(recent, maxlen=RECENT_RECORDS)
+        self._last_worked = dict(saved.last_worked)  # in the order of their steps
+        self._speeds = dict(saved.speeds)  # samples a second, in each one's last few steps
+        self.credit = Counter(saved.credit)  # samples, by the name on the invite
 
     @classmethod
     def starting_with(cls, founding: Step) -> Self:
-        return cls(bytes.fromhex(founding.id), [founding], {}, {})
+        return cls(
+            SavedHistory(bytes.fromhex(founding.id), (), {}, {}, _MARK.pack(0, founding.record.time)), [founding]
+        )
 
     @classmethod
     def restore(cls, saved: SavedHistory) -> Self:
         steps: Sequence[Step] = [Step.open(signed) for signed in saved.recent]
-        history = cls(saved.ids, steps, saved.last_worked, saved.credit)
+        history, count = cls(saved, steps), len(saved.ids) // _ID_BYTES
         whole = bool(steps) and len(saved.ids) == (history.step + 1) * _ID_BYTES
-        for number, step in enumerate(steps, start=len(saved.ids) // _ID_BYTES - len(steps)):
+        for number, step in enumerate(steps, start=count - len(steps)):
             linked = number == 0 or history.id_at(number - 1) == step.record.parent
             whole = whole and linked and step.record.step == number and history.id_at(number) == step.id
-        if not whole:
+        if not whole or len(saved.marks) not in (0, count * _MARK.size):
             raise DamagedError("its step records do not form a chain")
+        if not saved.marks:
+            history._estimate_marks()
         return history
 
+    def _estimate_marks(self) -> None:
+        """For a history of format 1, whose older steps are taken to have been of one size."""
+        first = self._recent[0].record
+        for number in range(first.step + 1):
+            self._marks += _MARK.pack(first.total_samples * number // max(first.step, 1), 0.0)
+        for step in self.latest()[1:]:
+            self._mark(step.record, 0.0)
+
     def save(self) -> SavedHistory:
-        recent = tuple(step.signed for step in self._recent)
-        return SavedHistory(bytes(self._ids), recent, dict(self._last_worked), dict(self.credit))
+        recent, proofs = tuple(step.signed for step in self._recent), dict(self._last_worked)
+        return SavedHistory(bytes(self._ids), recent, proofs, dict(self.credit), bytes(self._marks), dict(self._speeds))
+
+    def copy(self) -> Self:
+        return type(self)(self.save(), self._recent)
 
     @property
     def head(self) -> Step:
@@ -200,19 +227,41 @@ class History:
     def after(self, id: str) -> Step | None:
         return next((step for step in reversed(self._recent) if step.record.parent == id), None)
 
-    def append(self, step: Step) -> None:
+    def samples_at(self, step: int) -> int:
+        return int(_MARK.unpack_from(self._marks, step * _MARK.size)[0])
+
+    def time_at(self, step: int) -> float:
+        return float(_MARK.unpack_from(self._marks, step * _MARK.size)[1])
+
+    def append(self, step: Step, seen_at: float | None = None) -> None:
+        """A peer that saw the step being made dates it by its own clock, and not by its leader's word."""
         if (step.record.parent, step.record.step) != (self.head.id, self.step + 1):
             raise DamagedError(f"the record of step {step.record.step} does not follow step {self.step}")
         self._ids += bytes.fromhex(step.id)
         self._recent.append(step)
+        self._mark(step.record, step.record.time if seen_at is None else seen_at)
         for member in step.record.members:
             if member.work and member.name:
                 self.credit[member.name] += member.work.samples
             if member.work and member.proof:
                 self._last_worked.pop(member.peer, None)
                 self._last_worked[member.peer] = member.proof
-        while len(self._last_worked) > _MOST_PROOFS:
-            del self._last_worked[next(iter(self._last_worked))]
+        while len(self._last_worked) > MOST_PROOFS:
+            del self._last_worked[oldest := next(iter(self._last_worked))]
+            self._speeds.pop(oldest, None)
+
+    def _mark(self, record: Record, time: float) -> None:
+        before = self.time_at(record.step - 1)
+        seconds = max(record.seconds, time - before if before else 0.0, 1e-3)
+        self._marks += _MARK.pack(record.total_samples, time)
+        for member in record.members:
+            if member.work and member.proof:
+                speeds = (*self._speeds.get(member.peer, ()), member.work.samples / seconds)
+                self._speeds[member.peer] = speeds[-_SPEEDS_KEPT:]
+
+    def speed_of(self, trainer: str) -> float:
+        """The samples a second that it has been seen to put into steps. A median, since a round can span a night."""
+        return median_high(self._speeds.get(trainer, (0.0,)))
 
     def last_records(self, count: int) -> list[Record]:
         return [step.record for step in self.latest()[-count:]]
@@ -227,10 +276,5 @@ class History:
         """The most recent first."""
         return list(reversed(self._last_worked))
 
-    def trainers_since(self, step: int) -> int:
-        return sum(proof.step > step for proof in self._last_worked.values())
-
-    def evidence_since(self, shared: int) -> Evidence:
-        proofs = {peer: proof for peer, proof in self._last_worked.items() if proof.step > shared}
-        following = self.after(self.id_at(shared) or "")
-        return Evidence(self.head.id, self.head.record.total_samples, proofs, following.signed if following else None)
+    def proofs_after(self, step: int) -> dict[str, Proof]:
+        return {peer: proof for peer, proof in self._last_worked.items() if proof.step > step}

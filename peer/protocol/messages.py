@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from potluck.peer.config.arguments import NAME
-from potluck.peer.protocol.history import Amount, Count, Finite, Hash, Member, PeerId, Proof, Text, Work
+from potluck.peer.protocol.history import MOST_PROOFS, Amount, Count, Finite, Hash, Member, PeerId, Proof, Text, Work
 from potluck.peer.protocol.invites import Pass
 from potluck.peer.protocol.manifest import FileName, Version
 from potluck.peer.protocol.signing import Signed
@@ -82,6 +82,21 @@ class Outcome(Struct, frozen=True):
     products: Annotated[tuple[Finite, ...], Meta(max_length=1024)] = ()  # see Scheme.products, in the parts it reduced
 
 
+class Eviction(Struct, frozen=True, array_like=True):
+    """A process's signed word that a later one with the same key must stop."""
+
+    process: Count
+    signature: Annotated[bytes, Meta(max_length=1024)]
+
+
+class Twins(Struct, frozen=True, array_like=True):
+    """What a peer knows of two processes with one identity. twins.py explains it."""
+
+    newest: Count = 0  # of the last two that it has heard under the receiver's id
+    evicted: Eviction | None = None  # by one of those
+    evicts: Eviction | None = None  # by the sender, of its own twin
+
+
 class Heartbeat(Message, frozen=True, tag="Heartbeat"):
     """All that the leader needs to know of a member. Each one replaces the last, so none has to arrive."""
 
@@ -90,7 +105,7 @@ class Heartbeat(Message, frozen=True, tag="Heartbeat"):
     parent: Hash
     profile: Profile
     hold: Annotated[float, Meta(ge=0, le=60)]  # how long the leader may keep the answer back, if it has no news
-    started: Count = 0  # tells two processes with one identity apart
+    process: Count = 0  # tells two processes with one identity apart
     ready: bool = False  # its replica has applied `parent`
     samples: Count = 0  # that it would offer if asked now
     beats: Count = 0  # rises whenever its training loop shows life
@@ -107,6 +122,7 @@ class Heartbeat(Message, frozen=True, tag="Heartbeat"):
     outcome: Outcome | None = None
     leaving: bool = False
     diverged: bool = False
+    twins: Twins | None = None
 
 
 class RoundState(Message, frozen=True, tag="RoundState"):
@@ -126,6 +142,8 @@ class RoundState(Message, frozen=True, tag="RoundState"):
     repair_from: PeerId | None = None
     last_failure: Text | None = None
     waiting: Text | None = None  # why the round cannot go on, if more than computing is missing
+    process: Count = 0  # the leader's. Serials rise only within one
+    twins: Twins | None = None
 
 
 class Committed(Message, frozen=True, tag="Committed"):
@@ -140,11 +158,7 @@ class NoPlace(Message, frozen=True, tag="NoPlace"):
     pass
 
 
-class Twin(Message, frozen=True, tag="Twin"):
-    """Another process with the caller's identity was here first."""
-
-
-Verdict = RoundState | Committed | NotLeading | NoPlace | Twin
+Verdict = RoundState | Committed | NotLeading | NoPlace
 
 
 class Status(Message, frozen=True, tag="Status"):
@@ -158,6 +172,8 @@ class Status(Message, frozen=True, tag="Status"):
     version: Version = (0, "")
     epoch: Count = 0
     addresses: AddressBook = {}
+    process: Count = 0
+    twins: Twins | None = None
 
 
 class Ping(Message, frozen=True, tag="Ping"):
@@ -192,6 +208,7 @@ class AskId(Message, frozen=True, tag="AskId"):
 
 class AskEvidence(Message, frozen=True, tag="AskEvidence"):
     shared: Count
+    trainers: Annotated[tuple[PeerId, ...], Meta(max_length=MOST_PROOFS)]  # on the caller's side
 
 
 class AskSnapshots(Message, frozen=True, tag="AskSnapshots"):

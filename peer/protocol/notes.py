@@ -11,6 +11,8 @@ class Note(msgspec.Struct, frozen=True, tag=True):
 
 
 class Progress(Note, frozen=True):
+    """Where the replica stands, and what it has computed. Heartbeat explains the fields."""
+
     step: int = 0
     head: str | None = None
     samples: int = 0
@@ -27,7 +29,7 @@ class Working(Note, frozen=True):
 
 
 class NeedState(Note, frozen=True):
-    pass
+    """The replica has lost its weights, and cannot rebuild them from its own disk."""
 
 
 class Joined(Note, frozen=True):
@@ -38,12 +40,14 @@ class Joined(Note, frozen=True):
 
 
 class Prepare(Note, frozen=True):
+    """The leader calls for offers."""
+
     attempt: str
     samples: int  # that the leader counts on
 
 
 class Resume(Note, frozen=True):
-    """The last cut will not be exchanged."""
+    """The last offer will not be exchanged."""
 
 
 class Reject(Note, frozen=True):
@@ -55,7 +59,7 @@ class Reject(Note, frozen=True):
 class Apply(Note, frozen=True):
     """The step after the replica's own is in the journal."""
 
-    sent_bytes: int
+    sent_bytes: int  # the driver fills in these two
     received_bytes: int
     straggler_seconds: float  # from this peer's offer to the group's closing
     exchange_seconds: float  # from there to the record; both are 0 for a step that is replayed
@@ -83,7 +87,7 @@ class Trace(Note, frozen=True):
 
 
 class Lost(Note, frozen=True):
-    """They have died or hung, and can be replaced."""
+    """The network process or p2pd has failed, and both should be replaced."""
 
     cause: str
     relay: str | None = None  # they have asked for it, since p2pd takes a relay only when it starts

@@ -121,7 +121,7 @@ class Round:
             return self.lose(peer, now)
         slot = self._slots.setdefault(peer, _Slot(now, late=True))
         before = slot.heartbeat
-        if before and before.started == heartbeat.started and before.serial >= heartbeat.serial:
+        if before and before.process == heartbeat.process and before.serial >= heartbeat.serial:
             return
         slot.heard, slot.heartbeat, self._names[peer] = now, heartbeat, name
         if before and heartbeat.ticks != before.ticks:

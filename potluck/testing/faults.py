@@ -10,13 +10,34 @@ import random
 import signal
 import threading
 import time
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from potluck.peer.auth import admission
+from potluck.peer.checkpoint import download
+from potluck.peer.checkpoint.archive import Archive, write_archive
+from potluck.peer.compression.base import bundle
+from potluck.peer.compression.scheme import Scheme
+from potluck.peer.network import allreduce, driver, transport
+from potluck.peer.network.state_transfer import pins, server
+from potluck.peer.protocol import effects, events, messages
+from potluck.peer.protocol.history import History
+from potluck.peer.protocol.messages import Offer
+from potluck.peer.storage import files
+from potluck.peer.storage.hashing import piece_hash, root_hash
+from potluck.testing import forgery
+
+Fault = dict[str, Any]
 
 
-def armed(*kinds, **where):
+def armed(*kinds: str, **where: object) -> Fault | None:
     path = Path(os.environ["FAULT_FOLDER"]) / "fault"
     try:
-        fault = json.loads(path.read_text())
+        fault: Fault = json.loads(path.read_text())
     except (FileNotFoundError, ValueError):
         return None
     if fault["kind"] not in kinds or any(fault.get(key) != value for key, value in where.items()):
@@ -30,26 +51,24 @@ def armed(*kinds, **where):
     return fault
 
 
-def strike(phase):
+def strike(phase: str) -> None:
     if fault := armed("kill", "freeze", phase=phase):
         number = signal.SIGKILL if fault["kind"] == "kill" else signal.SIGSTOP
         os.kill(os.getppid(), number)
         os.killpg(0, number)
 
 
-def wrap(owner, name):
-    def install(wrapper):
+def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
+    def install(wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
         setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
     return install
 
 
-def spoil(offer, parts, scheme, fault):
-    import torch
-    from msgspec.structs import replace
-
-    work, parts, kind = offer.work, list(parts), fault["kind"]
+def spoil(offer: Offer, sound: Sequence[bytes], scheme: Scheme, fault: Fault) -> tuple[Offer, list[bytes]]:
+    work, parts, kind = offer.work, list(sound), fault["kind"]
+    assert work is not None
     if kind in ("scale", "noise"):
         pieces = list(map(scheme.codec.decode, parts, scheme.sizes))
         if kind == "noise":
@@ -60,7 +79,7 @@ def spoil(offer, parts, scheme, fault):
     elif kind == "claim":
         work = replace(work, **{fault["field"]: getattr(work, fault["field"]) * 10_000})
     else:
-        spoilt = {
+        spoilt: dict[str, Callable[[bytes], bytes]] = {
             "nan": lambda part: b"\xff" * len(part),
             "shape": lambda part: part[:-64],
             "oversized": lambda _: bytes(2**22),
@@ -69,26 +88,8 @@ def spoil(offer, parts, scheme, fault):
     return replace(offer, work=work), parts
 
 
-def forge(state):
-    """A hundred steps that name all the members, and that none of them made."""
-    from msgspec.structs import replace
-
-    from potluck.peer.protocol.history import History, Step
-
-    history = History.restore(state.history.save())
-    for _ in range(100):
-        head = history.head.record
-        members = tuple(replace(m, proof=m.proof and replace(m.proof, step=head.step + 1)) for m in head.members)
-        record = replace(head, step=head.step + 1, parent=history.head.id, leader=state.me, members=members)
-        history.append(Step.open(state.key.sign_value(replace(record, total_samples=head.total_samples + 10**6))))
-    return history
-
-
-def counterfeit(path):
+def counterfeit(path: Path) -> Path:
     """A snapshot with other weights, whose hashes and digest agree with them."""
-    from potluck.peer.checkpoint.archive import Archive, write_archive
-    from potluck.peer.storage.hashing import piece_hash, root_hash
-
     real, copy = Archive.open(path), path.with_name(f"counterfeit-{threading.get_ident()}.zip")
     shards = dict(zip(real.index.entries, real.read_all(""), strict=True))
     shards["weights/00001"] = bytes(len(shards["weights/00001"]))
@@ -97,14 +98,12 @@ def counterfeit(path):
     return copy
 
 
-def watch_disk():
+def watch_disk() -> None:
     """Logs the slow things that are done to files in disk.jsonl, and whether the event loop's thread did them."""
-    from potluck.peer.checkpoint import download
-    from potluck.peer.storage import files
 
-    def watch(owner, name, size):
+    def watch(owner: object, name: str, size: Callable[..., int]) -> None:
         @wrap(owner, name)
-        def _(original, *args, **kwargs):
+        def _(original: Any, *args: Any, **kwargs: Any) -> Any:
             on_loop = threading.current_thread() is threading.main_thread()
             with (Path(os.environ["FAULT_FOLDER"]) / "disk.jsonl").open("a") as log:
                 print(json.dumps({"call": name, "bytes": size(*args), "on_loop": on_loop}), file=log)
@@ -117,31 +116,29 @@ def watch_disk():
     watch(download.Download, "write", lambda *args: len(args[-1]))
 
 
-def install():
-    from msgspec.structs import replace
-
-    from potluck.peer.auth import admission
-    from potluck.peer.compression.base import bundle
-    from potluck.peer.network import allreduce, attendance, desk, driver, ipc, participant, transport
-    from potluck.peer.network.state_transfer import pins, server
-    from potluck.peer.protocol import messages
-
-    @wrap(driver.Node, "handle")
-    def _(handle, self, note):
-        handle(self, note)
+def install() -> None:
+    @wrap(driver.Driver, "dispatch")
+    def _(dispatch: Any, self: Any, event: Any) -> Any:
         kinds = ("scale", "noise", "claim", "nan", "shape", "oversized")
-        if isinstance(note, ipc.Offered) and self._state.contribution.offer.work and (fault := armed(*kinds)):
-            state = self._state
-            offer, state.parts = spoil(state.contribution.offer, state.parts, state.scheme, fault)
-            state.contribution = replace(state.contribution, offer=offer)
+        if isinstance(event, events.Offered) and event.offer.work and (fault := armed(*kinds)):
+            event = events.Offered(event.attempt, *spoil(event.offer, event.parts, self._host.scheme, fault))
+        if isinstance(event, events.Completed) and isinstance(event.result, messages.RoundState):
+            strike(event.result.phase)
+        return dispatch(self, event)
 
-    @wrap(attendance.Attendance, "_follow")
-    def _(follow, self, round_state):
-        strike(round_state.phase)
-        return follow(self, round_state)
+    @wrap(driver.Driver, "_perform")
+    async def _(perform: Any, self: Any, operation: Any) -> Any:
+        state = self._host.state
+        if isinstance(operation, effects.StoreStep) and state.leader == state.me:
+            strike("committed")  # the others may or may not have been told
+        if isinstance(operation, effects.StoreStep) and armed("forge"):
+            for peer in list(self._service.transport.admitted):
+                boast = messages.Status(state.profile, state.history.step + 100, "f" * 64, True)
+                self._host.tasks.spawn(self._service.ask(peer, boast, messages.Status, 30))
+        return await perform(self, operation)
 
     @wrap(allreduce.AllReduce, "_reduce_part")
-    def _(reduce, self, number, parts):
+    def _(reduce: Any, self: Any, number: Any, parts: Any) -> Any:
         reduced, scheme = reduce(self, number, parts), self._scheme
         strike("reducing")
         if not armed("reducer"):
@@ -152,20 +149,13 @@ def install():
         return scheme.reduce(number, [scheme.codec.encode(values * 1000)] * len(self._shares), self._shares).part
 
     @wrap(allreduce.AllReduce, "complete")
-    async def _(complete, self):
+    async def _(complete: Any, self: Any) -> Any:
         outcome = await complete(self)
         strike("exchanged")
         return messages.Outcome(failure="on purpose") if outcome.result and armed("fail") else outcome
 
-    @wrap(desk.Desk, "hear")
-    async def _(hear, self, peer, heartbeat):
-        verdict = await hear(self, peer, heartbeat)
-        if isinstance(verdict, messages.Committed) and peer == self._state.me:
-            strike("committed")  # the others may or may not have been told
-        return verdict
-
     @wrap(server.StateServer, "_shard")
-    async def _(shard, self, want):
+    async def _(shard: Any, self: Any, want: Any) -> AsyncIterator[bytes]:
         chunks = shard(self, want)
         yield await anext(chunks)  # the header
         async for chunk in chunks:
@@ -177,32 +167,23 @@ def install():
             yield bytes(len(chunk) - 1) + b"!" if armed("garble") else chunk
 
     @wrap(pins, "OpenSnapshot")
-    def _(open_snapshot, path):
+    def _(open_snapshot: Any, path: Any) -> Any:
         return open_snapshot(counterfeit(path) if armed("counterfeit") else path)
 
-    forged = []
+    forged: list[History] = []
 
-    @wrap(participant.Participant, "answer")
-    async def _(answer, self, peer, question):
-        if isinstance(question, messages.Status | messages.AskId | messages.AskEvidence) and armed("forge"):
-            forged[:] = forged or [forge(self._state)]
-            if isinstance(question, messages.Status):
-                return replace(self.scout.status(), step=forged[0].step, head=forged[0].head.id)
-            ask = forged[0].id_at if isinstance(question, messages.AskId) else forged[0].evidence_since
-            return ask(question.step if isinstance(question, messages.AskId) else question.shared)
-        return await answer(self, peer, question)
-
-    @wrap(attendance.Attendance, "attend")
-    async def _(attend, self):
-        if armed("forge"):
-            for peer in list(self._service.transport.admitted):
-                boast = messages.Status(self._state.profile, self._state.history.step + 100, "f" * 64, True)
-                self._state.tasks.spawn(self._service.ask(peer, boast, messages.Status, 30))
-        await attend(self)
+    @wrap(driver.Driver, "answer")
+    async def _(answer: Any, self: Any, peer: Any, question: Any) -> Any:
+        honest, state = await answer(self, peer, question), self._host.state
+        if isinstance(question, forgery.QUESTIONS) and armed("forge"):
+            forged[:] = forged or [forgery.forge(state.history, state.config.key)]
+            return forgery.lie(forged[0], question, honest)
+        return honest
 
     if os.environ.get("FAULT_WATCH_DISK"):
         watch_disk()
     if protocol := os.environ.get("FAULT_PROTOCOL"):
-        admission.PROTOCOL_VERSION = transport.PROTOCOL_VERSION = int(protocol)
+        for module in (admission, transport):
+            vars(module)["PROTOCOL_VERSION"] = int(protocol)
     if skew := os.environ.get("FAULT_CLOCK_SKEW"):
         wrap(time, "time")(lambda now: now() + float(skew))

@@ -34,7 +34,7 @@ async def guest_of(host, folder):
     quiet = {"nat_port_map": False, "auto_nat": False, "check_if_identity_free": False}
     transport = await Transport.create(identity_path=str(folder / "key"), host_maddrs=LOOPBACK, **quiet)
     try:
-        await transport.open_transport(Credentials(key.peer_id, Invite.parse(host.address["invite"]), run, "0"), book)
+        await transport.open(Credentials(key.peer_id, Invite.parse(host.address["invite"]), run, "0"), book)
         yield transport, key, run, peer
     finally:
         await transport.shutdown()

@@ -1,4 +1,3 @@
-import itertools
 import math
 
 import pytest
@@ -14,7 +13,6 @@ from potluck.peer.errors import DamagedError
 from potluck.peer.network.dht import OwnerValidator
 from potluck.peer.protocol import spans
 from potluck.peer.protocol.election import elect
-from potluck.peer.protocol.forks import Claim, choose
 from potluck.peer.protocol.history import History, Step, Work
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import lr_factor
@@ -38,37 +36,6 @@ def grown(history, steps, *members):
     for _ in range(steps):
         history.append(make_step(*members, after=history.head))
     return history
-
-
-def test_the_branch_with_more_trainers_wins_and_then_the_one_with_more_samples():
-    trunk = grown(History.starting_with(make_step(member(A))), 3, member(A, 1), member(B, 1), member(C, 1))
-    fast = grown(trunk, 100, member(A, 1000), member(D, trains=False))
-    majority, slow = grown(trunk, 2, member(B, 1), member(C, 1)), grown(trunk, 3, member(B, 1))
-    dwindled = grown(grown(trunk, 2, member(A, 1), member(B, 1), member(C, 1)), 100, member(A, 1))
-    for winner, loser in itertools.combinations([dwindled, majority, fast, slow], 2):
-        assert follows(loser, winner)
-        assert not follows(winner, loser)
-
-
-def follows(ours, theirs, active_trainers=0, evidence=None):
-    claim = Claim.examine(ours, A, theirs.step, 3, evidence or theirs.evidence_since(3), None)
-    return choose(ours, [claim], active_trainers) is not None
-
-
-def test_one_peers_longer_history_does_not_move_a_working_majority():
-    trunk = grown(History.starting_with(make_step(member(A))), 3, member(A, 1), member(B, 1), member(C, 1))
-    alone = grown(trunk, 100, member(A, 1))
-    assert follows(trunk, alone, active_trainers=1)
-    assert not follows(trunk, alone, active_trainers=2)
-    assert follows(grown(trunk, 5, member(B, 1), member(C)), alone, active_trainers=2), (
-        "an idle trainer kept the fork open"
-    )
-    ours = grown(trunk, 2, member(B, 1), member(C, 1))
-    copied = ours.evidence_since(3).proofs
-    invented = {peer: replace(proof, step=50, parent="f" * 64) for peer, proof in copied.items()}
-    for proofs in (copied, invented):
-        evidence = alone.evidence_since(3)
-        assert not follows(ours, alone, evidence=replace(evidence, proofs=evidence.proofs | proofs))
 
 
 def work(norm=1.0, samples=64, batches=8, loss=2.0, weight=None, carried=1.0):

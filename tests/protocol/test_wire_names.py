@@ -18,7 +18,7 @@ from potluck.peer.protocol import messages
 from potluck.peer.protocol.signing import verify
 from potluck.testing.runs import KEYS, A, make_run, make_step, member
 
-TAGS = {"Heartbeat", "RoundState", "Committed", "NotLeading", "NoPlace", "Twin", "Status", "Ping", "CatchUpProgress"}
+TAGS = {"Heartbeat", "RoundState", "Committed", "NotLeading", "NoPlace", "Status", "Ping", "CatchUpProgress"}
 TAGS |= {"AskRoster", "AskSummary", "DialBack", "AskManifest", "AskId", "AskEvidence", "Announce"}
 TAGS |= {"WantFile", "WantSnapshot", "WantStep", "WantShard", "AskSnapshots"}
 

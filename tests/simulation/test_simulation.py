@@ -1,36 +1,49 @@
-"""The rules of the round protocol hold in thousands of seeded histories. World.commit checks each step."""
+"""Seeded random histories of the real node keep the rules, make progress, and end in one history."""
+
+import os
+from collections import Counter
 
 import pytest
 
-from simulation.simulation import World
+from potluck.testing.simulator import chaos
+
+SCALE = int(os.environ.get("POTLUCK_TEST_HISTORIES", 1))  # `make simulate` plays many more
 
 
-@pytest.mark.parametrize(("sizes", "histories"), [((2, 3, 4), 2000), ((8, 16), 30), ((100,), 2)])
-def test_crashes_freezes_and_partitions_end_in_one_history(sizes, histories):
-    forks = 0
-    for seed in range(histories):
-        world = World(seed, sizes[seed % len(sizes)])
+@pytest.mark.parametrize(("sizes", "histories"), [((2, 3, 4, 5), 160), ((8, 16), 6), ((40,), 1)])
+def test_troubles_end_in_one_history(sizes, histories):
+    seen = Counter()
+    for seed in range(SCALE * histories):
         try:
-            for _ in range(30):
-                if world.random.random() < 0.12:
-                    world.make_trouble()
-                world.tick()
-            world.mend()
-            world.run_until_one_new_step(most_seconds=90)
+            world = chaos.make_world(seed, sizes[seed // 2 % len(sizes)])
+            seen += chaos.play(world, troubles=5)
         except AssertionError as error:
-            error.add_note(f"seed {seed}")
+            error.add_note(f"seed {seed}; with trace=True, world.log tells the story")
             raise
-        forks += world.switches > 0
-    assert forks > histories // 50 or histories < 100, "too few histories forked to show that forks heal"
+        seen.update(notice.event for machine in world.machines.values() for notice in machine.notices)
+    if histories > 100:
+        assert min(seen[kind] for kind in ("fork", "repair", "round_failed", "amend", "rollback")) > 10, seen
 
 
 def test_delays_alone_fork_nothing_and_lose_no_work():
-    for seed in range(100):
-        world = World(seed, 2 + seed % 4)
+    for seed in range(20 * SCALE):
+        world = chaos.make_world(2 * seed + 1, 2 + seed % 4)  # in local mode, where late work goes into a later step
+        before = set(world.rules.offers)
         for _ in range(4):
-            world.run_until_one_new_step(most_seconds=60)
-        head = next(iter(world.peers.values())).history.head
-        assert len(world.steps) == head.record.step, f"seed {seed} forked"
-        kept = world.counted[head.id] | {batch for peer in world.peers.values() for batch in peer.unsent}
-        assert kept >= {batch for batches in world.batches.values() for batch in batches}
+            chaos.agree_on_a_new_step(world)
+        head = world.machines["p0"].disk.state.history.head
+        assert len(world.rules.steps) == head.record.step + 1, f"seed {seed} forked"
+        kept = world.rules.counted[head.id].union(*(machine.replica.unsent for machine in world.running()))
+        assert kept >= {
+            sample for number in world.rules.offers.keys() - before for sample in world.rules.offers[number]
+        }
         assert len({position for _, position in kept}) == len(kept), "a sample was read twice"
+
+
+def test_a_seed_gives_one_history():
+    logs = []
+    for _ in range(2):
+        chaos.play(world := chaos.make_world(4, 4, trace=True), troubles=8)
+        logs.append(world.log)
+    assert logs[0] == logs[1]
+    assert len(logs[0]) > 50

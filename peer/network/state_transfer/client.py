@@ -14,9 +14,10 @@ from potluck.peer.checkpoint import download
 from potluck.peer.checkpoint.archive import SHARD_BYTES
 from potluck.peer.checkpoint.download import Download
 from potluck.peer.checkpoint.snapshot import Listing
+from potluck.peer.compression.scheme import Scheme
 from potluck.peer.errors import DamagedError, MissingError, UnreachableError
+from potluck.peer.network.host import Host
 from potluck.peer.network.service import Service
-from potluck.peer.network.state import State
 from potluck.peer.network.state_transfer.disk import Disk
 from potluck.peer.network.state_transfer.fetcher import Bar, Fetcher
 from potluck.peer.network.state_transfer.pieces import Pieces
@@ -51,25 +52,30 @@ class Fetched:
         return self.steps[-1] if self.steps else self.download.listing.history.head
 
 
+def is_small(scheme: Scheme) -> bool:
+    return scheme.snapshot_bytes < _SMALL_BYTES
+
+
+def replay_is_cheaper(scheme: Scheme, steps: int, after: Step, instead_of: int) -> bool:
+    return steps * _step_bytes(scheme, after) <= max(instead_of, _CHEAP_BYTES)
+
+
+def _step_bytes(scheme: Scheme, step: Step) -> int:
+    return scheme.most_bytes(max(len(step.record.works), 1))
+
+
 class StateClient:
-    def __init__(self, state: State, service: Service, fetcher: Fetcher) -> None:
-        self._state, self._service, self._fetcher = state, service, fetcher
-        self._journal, self._disk = state.folder.journal, Disk()
+    """Downloads one snapshot at a time. What it returns has matched its listing's hashes, and is of this run."""
+
+    def __init__(self, host: Host, service: Service, fetcher: Fetcher) -> None:
+        self._host, self._state = host, host.state
+        self._service, self._fetcher = service, fetcher
+        self._journal, self._disk = self._host.folder.journal, Disk()
         self._fetched: Fetched | None = None
         self._listings: dict[str, asyncio.Task[Listing]] = {}
         self._distrusted: set[str] = set()
         self._may_mix = True
         self.agreeing = asyncio.Lock()  # to stop meanwhile would have the donors write their snapshots twice
-
-    @property
-    def is_small(self) -> bool:
-        return self._state.scheme.snapshot_bytes < _SMALL_BYTES
-
-    def replay_is_cheaper(self, steps: int, after: Step, instead_of: int) -> bool:
-        return steps * self._step_bytes(after) <= max(instead_of, _CHEAP_BYTES)
-
-    def _step_bytes(self, step: Step) -> int:
-        return self._state.scheme.most_bytes(max(len(step.record.works), 1))
 
     async def discard(self, *, failed: bool = False) -> None:
         """`failed` if it could not be loaded. Nobody can tell which donor spoilt a mixture, so there is no other."""
@@ -104,11 +110,13 @@ class StateClient:
     async def _agree(self, reference: str, *, repair: bool, mixing: bool) -> tuple[Fetched, list[str]]:
         """The download to go on with or to begin, and its donors, the reference first."""
         offers = {reference: await self._ask(reference, self._state.failure_timeout)}
-        if not self.is_small:
+        if not is_small(self._host.scheme):
             offers |= await self._ask_others(offers[reference])
             offers[reference] = await self._ask(reference, self._state.failure_timeout)  # the run may have moved on
         offer, donors = offers[reference], list(offers)[:_MOST_DONORS]
-        if not self.is_small and (fetched := await self._resumable(reference, offers, repair=repair, mixing=mixing)):
+        if not is_small(self._host.scheme) and (
+            fetched := await self._resumable(reference, offers, repair=repair, mixing=mixing)
+        ):
             fetched.run_step = offer.step
             holders = [peer for peer in offers if fetched.download.listing.step in offers[peer].held]
             return fetched, list(dict.fromkeys([reference, *holders]))[:_MOST_DONORS]
@@ -160,7 +168,7 @@ class StateClient:
         if missing and not any(listing.step in each.held for each in offers.values()):
             return None
         behind = offer.step - head.record.step
-        cheap = behind <= _FRESH_STEPS or self.replay_is_cheaper(behind, head, listing.size - missing)
+        cheap = behind <= _FRESH_STEPS or replay_is_cheaper(self._host.scheme, behind, head, listing.size - missing)
         if not cheap or min(each.first_step for each in offers.values()) > head.record.step + 1:
             return None
         if await self._service.ask(reference, AskId(head.record.step), str | None, state.failure_timeout) != head.id:
@@ -200,16 +208,19 @@ class StateClient:
         return Pieces(download.listing.sizes, {n: s for n, s in stored.items() if mixing or s[0] == hashes[n]})
 
     async def _fetch_shards(self, fetched: Fetched, donors: list[str], *, mixing: bool, early: bool) -> None:
-        state, listing = self._state, fetched.download.listing
+        listing = fetched.download.listing
 
         async def shards_of(donor: str) -> dict[str, str]:
             asked = self._listings.pop(donor, None) or self._listing(donor, WantSnapshot(listing.step, listing.step))
             return usable_shards(listing, await asked, mixing=mixing)
 
         pieces = await self._pieces(fetched.download, mixing=mixing)
-        fetch, missing = ShardFetch(state, self._fetcher, self._disk, fetched.download, pieces), pieces.missing_bytes
+        fetch, missing = (
+            ShardFetch(self._host, self._fetcher, self._disk, fetched.download, pieces),
+            pieces.missing_bytes,
+        )
         try:
-            await fetch.run(donors, shards_of, Bar(state, None if early else "the model", listing.size))
+            await fetch.run(donors, shards_of, Bar(self._host, None if early else "the model", listing.size))
         except (UnreachableError, DamagedError):
             fetched.fruitless = 0 if pieces.missing_bytes < missing else fetched.fruitless + 1
             raise
@@ -217,7 +228,7 @@ class StateClient:
             self._distrusted |= {donor for donor, error in fetch.errors.items() if isinstance(error, DamagedError)}
             errors, kept = {donor: str(error) for donor, error in fetch.errors.items()}, listing.size - missing
             received = dict(fetch.received)
-            state.notice(
+            self._host.notice(
                 "transfer", None, step=listing.step, size=listing.size, kept=kept, received=received, errors=errors
             )
         if not early:
@@ -226,7 +237,7 @@ class StateClient:
     async def _collect(self, fetched: Fetched, donors: list[str], done: asyncio.Event, *, early: bool) -> None:
         """Fetches the steps that pass during a download, from the first donor that has them."""
         listing, failures = fetched.download.listing, dict.fromkeys(donors, 0)
-        most = min(max(_EARLY_BYTES, listing.size) // self._step_bytes(fetched.head), _EARLY_STEPS)
+        most = min(max(_EARLY_BYTES, listing.size) // _step_bytes(self._host.scheme, fetched.head), _EARLY_STEPS)
         while not (early and len(fetched.steps) > most):
             if fetched.steps and self._contradicts(fetched.steps[0], listing):
                 fetched.fruitless = _MOST_FRUITLESS

@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 
 import msgspec
 
 from potluck.peer.errors import DamagedError, MissingError, UnreachableError
 from potluck.peer.network import ipc
+from potluck.peer.network.host import Host
 from potluck.peer.network.service import Service
-from potluck.peer.network.state import State
 from potluck.peer.network.state_transfer import disk
 from potluck.peer.protocol import validation
 from potluck.peer.protocol.history import Step
@@ -29,24 +29,26 @@ _BAR_FROM_BYTES = 2**20
 class Bar:
     """The progress bar of one download. Without a label it shows nothing."""
 
-    def __init__(self, state: State, label: str | None, total: int) -> None:
-        self._state, self._label, self._total, self._shown_at = state, label, total, 0.0
+    def __init__(self, host: Host, label: str | None, total: int) -> None:
+        self._host, self._label, self._total, self._shown_at = host, label, total, 0.0
 
     def show(self, done: int) -> None:
         if self._label and (done == self._total or time.monotonic() - self._shown_at > 0.1):
             self._shown_at = time.monotonic()
-            self._state.tell(ipc.Downloading(self._label, done, self._total))
+            self._host.tell(ipc.Downloading(self._label, done, self._total))
 
 
 class Fetcher:
-    def __init__(self, state: State, service: Service) -> None:
-        self._state, self._service = state, service
-        self.fetched_through: int | None = None  # the step before the last one asked for
+    """Downloads single things, each within the size that it can rightly have, and checks them before it keeps them."""
+
+    def __init__(self, host: Host, service: Service, on_step: Callable[[int], None]) -> None:
+        self._host, self._state, self._service = host, host.state, service
+        self._on_step = on_step  # is told the step before each one that is asked for
 
     async def chunks(self, donor: str, want: Want, limit: int) -> AsyncGenerator[bytes, None]:
         """All of a parcel of at most `limit` bytes, or an error."""
         state, done, deadline = self._state, 0, time.monotonic() + LONGEST_WRITE
-        stream = self._service.download(donor, want, state.failure_timeout, state.stall_timeout)
+        stream = self._service.download(donor, want, state.failure_timeout, self._host.stall_timeout)
         async with contextlib.aclosing(stream):
             parcel = Parcel(state="pending")
             while parcel.state == "pending" and time.monotonic() < deadline:
@@ -66,7 +68,7 @@ class Fetcher:
                 yield chunk
 
     async def _save(self, donor: str, want: Want, path: Path, limit: int, label: str | None = None) -> None:
-        bar, done = Bar(self._state, label, limit), 0
+        bar, done = Bar(self._host, label, limit), 0
         async with (
             disk.writing(path, durable=isinstance(want, WantFile)) as write,
             contextlib.aclosing(self.chunks(donor, want, limit)) as chunks,
@@ -78,8 +80,9 @@ class Fetcher:
 
     async def step(self, donor: str, number: int, parent: str) -> Step:
         """Into the journal, once it has passed its checks."""
-        scheme, rules, journal = self._state.scheme, self._state.run.rules, self._state.folder.journal
-        path, self.fetched_through = journal.incoming / f"step-{secrets.token_hex(8)}", number - 1
+        scheme, rules, journal = self._host.scheme, self._state.run.rules, self._host.folder.journal
+        path = journal.incoming / f"step-{secrets.token_hex(8)}"
+        self._on_step(number - 1)
 
         def check_and_store() -> Step:
             try:
@@ -100,7 +103,7 @@ class Fetcher:
 
     async def files(self, run: Run, donor: str) -> None:
         for name, spec in run.manifest.files.items():
-            path = self._state.folder.run_files / name
+            path = self._host.folder.run_files / name
             if not await asyncio.to_thread(_matches, path, spec):
                 await self._save(donor, WantFile(name), path, spec.size, name if spec.size > _BAR_FROM_BYTES else None)
                 if not await asyncio.to_thread(_matches, path, spec):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from potluck.peer.checkpoint.snapshot import OpenSnapshot
 from potluck.peer.errors import DamagedError
 from potluck.peer.network import ipc
-from potluck.peer.network.state import State
+from potluck.peer.network.host import Host
 from potluck.peer.network.state_transfer.fetcher import LONGEST_WRITE
 from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.messages import WantSnapshot
@@ -63,8 +63,9 @@ class WriteBudget:
 
 
 class Pins:
-    def __init__(self, state: State) -> None:
-        self._state, self._budget = state, WriteBudget()
+    def __init__(self, host: Host) -> None:
+        self._host, self._state = host, host.state
+        self._budget = WriteBudget()
         self._pins: dict[str, _Pin] = {}  # by the id of their step
         self._writes: dict[int, asyncio.Task[None]] = {}
         self._kept_after: int | None = -1  # as the main process was last told; at first it must be, in any case
@@ -83,7 +84,7 @@ class Pins:
         state, now = self._state, time.monotonic()
         if not (self._budget.allows(peer, now) and self._has_room(spare=1)):
             return None
-        ahead = max(sum(now - at < _NOTICE_SECONDS for at in state.stepped_at), bool(state.held))
+        ahead = max(sum(now - at < _NOTICE_SECONDS for at in self._host.stepped_at), bool(state.held))
         return min(state.history.step + ahead, max(state.run.total_steps or 2**62, state.history.step))
 
     async def take(self, peer: str, want: WantSnapshot) -> OpenSnapshot | None:
@@ -91,32 +92,34 @@ class Pins:
         state = self._state
         if snapshot := await self._pin(peer, want):
             return snapshot
-        await state.changed.until(lambda: state.history.step >= want.first, 2 * _NOTICE_SECONDS)
+        await self._host.changed.until(lambda: state.history.step >= want.first, 2 * _NOTICE_SECONDS)
         step = next((step for step in self._writes if want.fits(step)), state.history.step)
         if step not in self._writes:
             busy = len(self._writes) >= _PINS[0] or not self._budget.allows(peer, time.monotonic())
             if busy or not (want.fits(step) and state.current and self._has_room()):
                 return await self._pin(peer, want)  # another peer may have asked for it meanwhile
-            while step in state.snapshots_saved:  # of a state that has been replaced since
-                state.snapshots_saved.remove(step)
-            state.tell(ipc.SaveSnapshot())  # the replica takes this in order with the steps, so at exactly our head
-            self._writes[step] = state.tasks.spawn(self._await_write(peer, step))
+            while step in self._host.snapshots_saved:  # of a state that has been replaced since
+                self._host.snapshots_saved.remove(step)
+            self._host.tell(
+                ipc.SaveSnapshot()
+            )  # the replica takes this in order with the steps, so at exactly our head
+            self._writes[step] = self._host.tasks.spawn(self._await_write(peer, step))
         await asyncio.shield(self._writes[step])
         return await self._pin(peer, want)
 
     async def _await_write(self, peer: str, step: int) -> None:
         state, began = self._state, time.monotonic()
-        paths = [files.partial_of(path) for path in (state.folder.journal.snapshot, state.folder.backup)]
+        paths = [files.partial_of(path) for path in (self._host.folder.journal.snapshot, self._host.folder.backup)]
         seen: object = None
         moved = began
         try:
-            while not await state.changed.until(lambda: step in state.snapshots_saved, HEARTBEAT_INTERVAL):
+            while not await self._host.changed.until(lambda: step in self._host.snapshots_saved, HEARTBEAT_INTERVAL):
                 sizes, now = await asyncio.to_thread(lambda: list(map(files.size_of, paths))), time.monotonic()
                 if seen != (signs := (sizes, state.ticks, min(state.progress.step, step))):
                     seen, moved = signs, now
                 # The fsync at a file's end shows no progress.
                 if (
-                    now - moved > (state.stall_timeout if any(sizes) else state.failure_timeout)
+                    now - moved > (self._host.stall_timeout if any(sizes) else state.failure_timeout)
                     or now - began > LONGEST_WRITE
                 ):
                     return
@@ -148,7 +151,7 @@ class Pins:
 
     def _file_now(self) -> object:
         with contextlib.suppress(OSError):
-            found = self._state.folder.journal.snapshot.stat()
+            found = self._host.folder.journal.snapshot.stat()
             return found.st_ino, found.st_mtime_ns, found.st_size
         return None
 
@@ -164,7 +167,7 @@ class Pins:
     async def _open_newest(self) -> OpenSnapshot | None:
         state, history, file = self._state, self._state.history, self._file_now()
         with contextlib.suppress(OSError, DamagedError):
-            snapshot = await asyncio.to_thread(OpenSnapshot, state.folder.journal.snapshot)
+            snapshot = await asyncio.to_thread(OpenSnapshot, self._host.folder.journal.snapshot)
             listing = snapshot.listing
             if state.current and history is state.history and history.holds(listing.step, listing.id):
                 self._last_read = file, listing.history.head
@@ -182,14 +185,14 @@ class Pins:
 
     @property
     def _most(self) -> int:
-        return min(max(_PINNED_BYTES // self._state.scheme.snapshot_bytes, _PINS[0]), _PINS[-1])
+        return min(max(_PINNED_BYTES // self._host.scheme.snapshot_bytes, _PINS[0]), _PINS[-1])
 
     def _has_room(self, spare: int = 0) -> bool:
         return sum(time.monotonic() - pin.used < _IDLE_SECONDS for pin in self._pins.values()) + spare < self._most
 
     def _close(self, snapshot: OpenSnapshot) -> None:
         """The last close of a replaced file frees its blocks, which takes as long as an unlink."""
-        self._state.tasks.spawn(asyncio.to_thread(snapshot.close))
+        self._host.tasks.spawn(asyncio.to_thread(snapshot.close))
 
     def _sweep(self) -> None:
         state, now = self._state, time.monotonic()
@@ -205,7 +208,7 @@ class Pins:
         oldest = min((pin.snapshot.listing.step for pin in self._pins.values()), default=None)
         if oldest != self._kept_after:
             self._kept_after = oldest
-            state.tell(ipc.KeepSteps(oldest))
+            self._host.tell(ipc.KeepSteps(oldest))
 
     async def keep_sweeping(self) -> None:
         while True:

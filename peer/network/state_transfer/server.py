@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from potluck.peer.network.state import State
+from potluck.peer.network.host import Host
 from potluck.peer.network.state_transfer.pins import Pins
 from potluck.peer.network.transport import Transport
 from potluck.peer.protocol.messages import (
@@ -29,15 +29,16 @@ _MISSING, _PENDING = (msgspec.msgpack.encode(parcel) for parcel in (Parcel(state
 
 
 class StateServer:
-    def __init__(self, state: State, transport: Transport) -> None:
-        self._state, self._transport, self.pins = state, transport, Pins(state)
+    def __init__(self, host: Host, transport: Transport) -> None:
+        self._host, self._state = host, host.state
+        self._transport, self.pins = transport, Pins(host)
 
     async def snapshots(self, peer: str) -> Snapshots | None:
         """None if we are not up to date ourselves."""
         state, book = self._state, self._transport.book
         if not state.current:
             return None
-        held, first_step = await self.pins.held(), await asyncio.to_thread(state.folder.journal.first_step)
+        held, first_step = await self.pins.held(), await asyncio.to_thread(self._host.folder.journal.first_step)
         members = [member.peer for member in state.history.head.record.members if member.dialable]
         known = [
             other for other in dict.fromkeys([*members, *self._transport.admitted]) if other not in (peer, state.me)
@@ -54,16 +55,16 @@ class StateServer:
             case WantShard():
                 return self._shard(want)
             case WantStep():
-                return self._file(self._state.folder.journal.path(want.step, want.parent), want.parent)
+                return self._file(self._host.folder.journal.path(want.step, want.parent), want.parent)
             case WantFile(name):
                 return self._file(
-                    self._state.folder.run_files / name if name in self._state.run.manifest.files else None
+                    self._host.folder.run_files / name if name in self._state.run.manifest.files else None
                 )
 
     async def _listing(self, peer: str, want: WantSnapshot) -> AsyncGenerator[bytes, None]:
         snapshot = None
         if self._state.current:
-            taking = self._state.tasks.spawn(self.pins.take(peer, want))
+            taking = self._host.tasks.spawn(self.pins.take(peer, want))
             try:
                 while not (await asyncio.wait([taking], timeout=HEARTBEAT_INTERVAL))[0]:
                     yield _PENDING
@@ -88,7 +89,9 @@ class StateServer:
     async def _file(self, path: Path | None, parent: str | None = None) -> AsyncGenerator[bytes, None]:
         state, file = self._state, None
         if path and state.known_history and state.history.head.id == parent and state.held:
-            await state.changed.until(path.exists, state.heartbeat)  # we may be storing that step right now
+            await self._host.changed.until(
+                path.exists, state.config.heartbeat_interval
+            )  # we may be storing that step right now
         with contextlib.suppress(FileNotFoundError):
             file = await asyncio.to_thread(lambda: path.open("rb")) if path else None
         if file is None:
@@ -103,7 +106,7 @@ class StateServer:
             async for chunk in _parcel(read, range(os.fstat(file.fileno()).st_size)):
                 yield chunk
         finally:
-            state.tasks.spawn(asyncio.to_thread(file.close))  # which frees its blocks, if it has been deleted
+            self._host.tasks.spawn(asyncio.to_thread(file.close))  # which frees its blocks, if it has been deleted
 
 
 async def _parcel(read: Callable[[int, int], bytes], place: range) -> AsyncGenerator[bytes, None]:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from potluck.peer.checkpoint.download import PIECE_BYTES, Download
 from potluck.peer.checkpoint.snapshot import Listing, section_of
 from potluck.peer.errors import DamagedError, MissingError, UnreachableError
-from potluck.peer.network.state import Signal, State
+from potluck.peer.network.host import Host, Signal
 from potluck.peer.network.state_transfer.disk import Disk
 from potluck.peer.network.state_transfer.fetcher import Bar, Fetcher
 from potluck.peer.network.state_transfer.pieces import Pieces, Request
@@ -40,8 +40,9 @@ def usable_shards(ours: Listing, theirs: Listing, *, mixing: bool) -> dict[str, 
 class ShardFetch:
     """One attempt. A donor that fails is left out, and the attempt fails only when the rest cannot complete it."""
 
-    def __init__(self, state: State, fetcher: Fetcher, disk: Disk, download: Download, pieces: Pieces) -> None:
-        self._state, self._fetcher, self._disk, self._download, self._pieces = state, fetcher, disk, download, pieces
+    def __init__(self, host: Host, fetcher: Fetcher, disk: Disk, download: Download, pieces: Pieces) -> None:
+        self._host, self._state = host, host.state
+        self._fetcher, self._disk, self._download, self._pieces = fetcher, disk, download, pieces
         self._changed = Signal()
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._unanswered: set[str] = set()
@@ -51,7 +52,7 @@ class ShardFetch:
     async def run(self, donors: Iterable[str], shards_of: Callable[[str], Awaitable[dict[str, str]]], bar: Bar) -> None:
         """Returns when every shard is on disk and checked. Otherwise it raises the first donor's error."""
         pieces, size = self._pieces, self._download.listing.size
-        self._tasks = {donor: self._state.tasks.spawn(self._draw_on(donor, shards_of)) for donor in donors}
+        self._tasks = {donor: self._host.tasks.spawn(self._draw_on(donor, shards_of)) for donor in donors}
         self._unanswered = set(self._tasks)
         try:
             while not pieces.done:

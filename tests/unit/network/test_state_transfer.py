@@ -10,12 +10,12 @@ from potluck.peer.checkpoint.archive import FORMAT_VERSION, SHARD_BYTES, Archive
 from potluck.peer.checkpoint.download import PIECE_BYTES, Download
 from potluck.peer.checkpoint.snapshot import Listing, OpenSnapshot
 from potluck.peer.errors import DamagedError, PotluckError
-from potluck.peer.network.repairs import Repairs
 from potluck.peer.network.state_transfer.pieces import Pieces
 from potluck.peer.network.state_transfer.pins import WriteBudget
 from potluck.peer.network.state_transfer.shards import usable_shards
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.messages import Fingerprint
+from potluck.peer.protocol.repairs import Repairs
 from potluck.peer.storage.hashing import piece_hash, root_hash
 from potluck.testing.runs import HASH, A, make_run, make_step, member
 

@@ -7,6 +7,8 @@ _LASTING_STEPS = 64  # a repair that holds for this long has worked
 
 
 class Repairs:
+    """Counts the repairs of this peer's weights, and ends the peer if several in a row do not hold."""
+
     def __init__(self) -> None:
         self._in_a_row = self._ended_at = 0
 

@@ -1,0 +1,123 @@
+"""What a node asks of its driver. Its notes to the replica, in notes.py, are effects too."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from potluck.peer.protocol.events import Request
+from potluck.peer.protocol.history import Member, Step
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.messages import Question
+from potluck.peer.protocol.notes import Note
+
+
+class Operation:
+    """An effect that takes time. It comes back as one Completed event, unless it is cancelled first."""
+
+
+@dataclass(eq=False)
+class Call(Operation):
+    """Asks a peer, which may be this one. The result is its answer."""
+
+    peer: str
+    question: Question
+    answer_type: Any
+    timeout: float
+
+
+@dataclass(eq=False)
+class CheckReachability(Operation):
+    """Has `peer` dial us back. The result is our Profile, as it has turned out to be."""
+
+    peer: str
+
+
+@dataclass(eq=False)
+class FetchFiles(Operation):
+    """Downloads those of the run's files that this peer lacks."""
+
+    run: Run
+    donor: str
+
+
+@dataclass(eq=False)
+class SaveManifest(Operation):
+    run: Run
+
+
+@dataclass(eq=False)
+class AllReduce(Operation):
+    """Takes part in a group's exchange. The result is an Outcome, and the parts that were received."""
+
+    attempt: str
+    group: tuple[Member, ...]
+    parts: Sequence[bytes] | None
+
+
+@dataclass(eq=False)
+class StoreStep(Operation):
+    """Puts a step into the journal, with the parts that an AllReduce gave."""
+
+    step: Step
+    parts: Sequence[bytes]
+
+
+@dataclass(eq=False)
+class FetchStep(Operation):
+    """Downloads the step after `parent` into the journal. The result is the checked Step."""
+
+    donor: str
+    parent: Step
+
+
+@dataclass(eq=False)
+class Prefetch(Operation):
+    """Downloads weights for a replica that is not built yet. A later LoadSnapshot goes on from what has come."""
+
+    donor: str
+
+
+class FindCheckpoint(Operation):
+    """The result says whether `potluck rollback` has left its checkpoint with this peer."""
+
+
+@dataclass(eq=False)
+class LoadSnapshot(Operation):
+    """Replaces the replica's state with a donor's or, without one, with the checkpoint of a rollback.
+
+    The result is its History, and the Steps after it that have come into the journal meanwhile.
+    """
+
+    donor: str | None
+    abandons_branch: bool
+    repair: bool
+
+
+class DiscardDownload(Operation):
+    """Deletes what an earlier state transfer has left."""
+
+
+@dataclass(frozen=True)
+class Cancel:
+    operation: Operation
+
+
+@dataclass(frozen=True)
+class Reply:
+    request: Request
+    answer: object
+
+
+class EndAllReduce:
+    """Closes the streams of the last AllReduce, which others may need until the attempt is over."""
+
+
+class Connected:
+    """The node has reached its swarm, or is the first of one, and waits for Begin."""
+
+
+class Left:
+    """The node has said goodbye, and its process can end."""
+
+
+Effect = Operation | Cancel | Reply | EndAllReduce | Connected | Left | Note

@@ -1,0 +1,84 @@
+"""Compares other peers' histories and leaders with ours."""
+
+from potluck.peer.protocol import forks
+from potluck.peer.protocol.effects import Call
+from potluck.peer.protocol.election import rank
+from potluck.peer.protocol.failure_detector import FailureDetector
+from potluck.peer.protocol.forks import Claim, Lead
+from potluck.peer.protocol.history import Evidence
+from potluck.peer.protocol.messages import AskEvidence, AskId, Status
+from potluck.peer.protocol.scheduler import Procedure
+from potluck.peer.protocol.state import NodeState
+
+_MOST_FAILURES = 3  # after which a peer that cannot deliver its history is not believed for a while
+_ACTIVE_SECONDS = 3.0  # for which a count of the trainers at work holds
+
+
+class ForkDetector:
+    """Collects the claims of peers that are ahead of us or on another branch. The rule in forks.py weighs them."""
+
+    def __init__(self, state: NodeState, failures: FailureDetector) -> None:
+        self._state, self._failures = state, failures
+        self._claims: dict[str, Claim] = {}
+        self.outranked = False  # another peer leads the same round as we do, with the better right
+
+    def forget(self) -> None:
+        self._claims = {}
+        self.outranked = False
+
+    @property
+    def lead(self) -> Lead | None:
+        """The peer whose history we should take, if there is one."""
+        state = self._state
+        if not self._claims or state.known_history is None:
+            return None
+        active, known_at = state.active_trainers
+        # Peers that have only just started together have no work of their own to defend.
+        working = state.has_committed and not state.scheduler.reached(known_at + _ACTIVE_SECONDS)
+        claims = [c for peer, c in self._claims.items() if self._failures.failed_downloads(peer) < _MOST_FAILURES]
+        return forks.choose(state.run, state.history, claims, active if working else 0)
+
+    def is_news(self, status: Status) -> bool:
+        history = self._state.known_history
+        return bool(history and status.head and status.current and not history.holds(status.step, status.head))
+
+    def evidence(self, question: AskEvidence) -> Evidence | None:
+        state = self._state
+        if state.known_history is None or question.shared > state.history.step:
+            return None
+        return forks.evidence(state.history, question.shared, question.trainers, state.unix_time)
+
+    def compare(self, peer: str, status: Status) -> Procedure[None]:
+        state = self._state
+        if not status.current or state.known_history is None or status.epoch != state.run.epoch or state.rolled_back:
+            return
+        head = state.history.head
+        if status.head == head.id and status.profile.dialable and state.leader == state.me:
+            senior = rank(head, peer, status.profile.trains) < rank(head, state.me, state.profile.trains)
+            self.outranked |= not state.profile.dialable or (status.leader == peer and senior)
+        elif self.is_news(status):
+            yield from self._examine(peer, status.step)
+
+    def _examine(self, peer: str, step: int) -> Procedure[None]:
+        state = self._state
+        history, head = state.history, state.history.head
+        shared = yield from self._last_shared_step(peer, min(step, head.record.step))
+
+        def still_holds() -> bool:
+            # If our head has moved meanwhile, the peer may only have heard of the same commit a moment sooner.
+            return state.history is history and (shared < head.record.step or history.head is head)
+
+        if shared >= 0 and still_holds():
+            question = AskEvidence(shared, tuple(history.proofs_after(shared + 1)))
+            evidence = yield Call(peer, question, Evidence, state.failure_timeout)
+            if still_holds():
+                held = state.held[0] if state.held else None
+                self._claims[peer] = Claim.examine(history, peer, step, shared, evidence, held, state.unix_time)
+
+    def _last_shared_step(self, peer: str, highest: int) -> Procedure[int]:
+        shared, different, step = -1, highest + 1, highest
+        while shared + 1 < different:
+            theirs = yield Call(peer, AskId(step), str | None, self._state.failure_timeout)
+            shared, different = (step, different) if theirs == self._state.history.id_at(step) else (shared, step)
+            step = (shared + different) // 2
+        return shared

@@ -1,0 +1,155 @@
+"""What a node knows, whatever its role."""
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Protocol
+
+from potluck.peer.config.arguments import CollaborativeArguments
+from potluck.peer.protocol import notes
+from potluck.peer.protocol.history import History, Step
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.messages import Profile
+from potluck.peer.protocol.round import failure_timeout
+from potluck.peer.protocol.scheduler import Scheduler
+from potluck.peer.protocol.signing import Key
+from potluck.peer.protocol.spans import Spans
+
+_REMINDER_SECONDS = 60
+
+
+class Environment(Protocol):
+    """What a node can look up in its driver's memory. No look-up waits, or changes anything."""
+
+    def initial_peers(self) -> Mapping[str, Sequence[str]]:
+        """Those that the user has named, with their addresses."""
+
+    def known_peers(self) -> Sequence[str]:
+        """The address book, with those most likely to answer first."""
+
+    def connected_peers(self) -> Collection[str]: ...
+
+    def addresses_of(self, peer: str) -> tuple[str, ...]: ...
+
+    def name_of(self, peer: str) -> str:
+        """The name that its work is credited to."""
+
+    def nickname_of(self, peer: str) -> str | None: ...
+
+    def streamed_at(self) -> float:
+        """When bulk data last came, from anyone."""
+
+    def share_out(self, bandwidths: tuple[float, ...]) -> Sequence[float]:
+        """Each member's share of the all-reduce."""
+
+    def replay_is_cheaper(self, steps: int) -> bool:
+        """Whether fetching so many steps costs less than fetching a snapshot."""
+
+    def snapshot_is_small(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Config:
+    """What stays the same for as long as a node's process lives."""
+
+    key: Key
+    process: int  # tells this process from others with its key. A later one has a higher number
+    heartbeat_interval: float
+    run_id: str | None  # that its invite is for
+    trace: bool = False
+
+
+@dataclass
+class NodeState:
+    """Only the node writes this. Its driver reads it, to serve state and to pace the DHT."""
+
+    config: Config
+    env: Environment
+    scheduler: Scheduler
+    args: CollaborativeArguments
+    profile: Profile
+    known_run: Run | None = None
+    known_history: History | None = None
+
+    # Set by the node from its events.
+    progress: notes.Progress = field(default_factory=notes.Progress)
+    ticks: int = 0  # rises while the replica encodes or applies
+    needs_state: bool = False  # the replica has lost its weights
+    clock_offset: float = 0.0  # from the node's time to Unix time
+
+    # Set by its roles.
+    current: bool = False  # at the head of the run as far as it knows: only then does it lead, or serve weights
+    leader: str | None = None
+    has_committed: bool = False  # has taken part in a step since it started
+    active_trainers: tuple[int, float] = (0, 0.0)  # at work on our head, and when that was known
+    lease: Spans = ()
+    due: float | None = None  # when the next step is expected
+    held: tuple[str, Sequence[bytes]] | None = None  # a result, under its hash, that no record names yet
+    signed: tuple[Step, float] | None = None  # the last step that it has committed as the leader, and when
+    obstacle: str | None = None  # why no step is being made
+
+    def __post_init__(self) -> None:
+        self.me = self.config.key.peer_id
+        self.random = Random(self.config.process)
+        self.serials = itertools.count(1)  # for all its messages, so that none starts again with a round
+        self._reminded: dict[str, float] = {}
+
+    @property
+    def now(self) -> float:
+        return self.scheduler.now
+
+    @property
+    def unix_time(self) -> float:
+        return self.now + self.clock_offset
+
+    @property
+    def run(self) -> Run:
+        assert self.known_run is not None
+        return self.known_run
+
+    @property
+    def history(self) -> History:
+        assert self.known_history is not None
+        return self.known_history
+
+    @property
+    def failure_timeout(self) -> float:
+        return failure_timeout(self.args.averaging_expiration)
+
+    @property
+    def rolled_back(self) -> bool:
+        return self.known_history is not None and not self.run.accepts(self.history.head)
+
+    @property
+    def at_end(self) -> bool:
+        return self.run.ends_by(self.history.step)
+
+    def adopt_run(self, run: Run) -> None:
+        self.known_run = run
+        self.current &= not self.rolled_back
+
+    def address_book(self, peers: Iterable[str]) -> dict[str, tuple[str, ...]]:
+        return {peer: self.env.addresses_of(peer) for peer in peers}
+
+    def tell(self, note: notes.Note) -> None:
+        self.scheduler.emit(note)
+
+    def trace(self, text: str) -> None:
+        if self.config.trace:
+            self.tell(notes.Trace(text))
+
+    def notice(self, event: str, text: str | None, *, warning: bool = False, **details: object) -> None:
+        self.tell(notes.Notice(event, text, warning, details))
+
+    def waiting(self, text: str) -> None:
+        """Says why nothing is happening."""
+        self.obstacle = text
+        self.remind("waiting", text)
+
+    def remind(self, event: str, text: str) -> None:
+        """Gives a warning at most once a minute."""
+        self._reminded = {said: at for said, at in self._reminded.items() if self.now - at < _REMINDER_SECONDS}
+        if text not in self._reminded:
+            self._reminded[text] = self.now
+            self.notice(event, text, warning=True)

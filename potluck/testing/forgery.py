@@ -1,0 +1,35 @@
+"""A member's lie about its history, for real peers and simulated ones alike."""
+
+from msgspec.structs import replace
+
+from potluck.peer.protocol import forks
+from potluck.peer.protocol.history import History, Proof, Step
+from potluck.peer.protocol.messages import AskEvidence, AskId, Status
+from potluck.peer.protocol.signing import Key
+
+QUESTIONS = Status | AskId | AskEvidence
+
+
+def forge(real: History, liar: Key) -> History:
+    """A hundred steps of a million samples each. They name all the members, and only the liar's own proofs hold."""
+    history = real.copy()
+    for _ in range(100):
+        head, step = history.head, history.step + 1
+        own = Proof.by(liar, step, head.id)
+        members = tuple(
+            replace(m, proof=own if m.peer == liar.peer_id else m.proof and replace(m.proof, step=step))
+            for m in head.record.members
+        )
+        record = replace(head.record, step=step, parent=head.id, leader=liar.peer_id, members=members)
+        history.append(Step.open(liar.sign_value(replace(record, total_samples=record.total_samples + 10**6))))
+    return history
+
+
+def lie(forged: History, question: QUESTIONS, honest: object) -> object:
+    match question:
+        case AskId(step):
+            return forged.id_at(step)
+        case AskEvidence(shared):
+            return forks.evidence(forged, shared, (), 0)
+    assert isinstance(honest, Status)
+    return replace(honest, step=forged.step, head=forged.head.id)

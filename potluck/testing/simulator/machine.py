@@ -1,0 +1,320 @@
+"""One simulated peer: a real node, and a driver for it on the world's clock."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+
+from potluck.peer.errors import MissingError, SilentError, UnreachableError, UsageError
+from potluck.peer.protocol import effects, events, notes
+from potluck.peer.protocol.history import History
+from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.messages import Outcome, Presence, Profile, RoundState, Status
+from potluck.peer.protocol.node import Node
+from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL
+from potluck.peer.protocol.scheduler import Scheduler
+from potluck.peer.protocol.signing import Key, digest
+from potluck.peer.protocol.state import Config, NodeState
+from potluck.testing import forgery
+from potluck.testing.simulator.replica import Checkpoint, Disk, Habits, Replica
+from potluck.testing.simulator.world import UNIX_START, World, key_for
+
+_EXCHANGE_SECONDS = 0.1
+_SNAPSHOT_SECONDS = 0.5
+_LISTING_SECONDS = 10.0
+_REPLAYED_STEPS = 16  # more cost as much as a snapshot
+
+
+class Machine:
+    """It is also its node's Environment. Its name is its address, and two machines can have one identity."""
+
+    def __init__(
+        self,
+        world: World,
+        name: str,
+        profile: Profile,
+        habits: Habits,
+        via: str | None,
+        copy_of: "Machine | None" = None,
+    ) -> None:
+        self.world, self.name, self.profile, self.habits = world, name, profile, habits
+        self.key: Key = copy_of.key if copy_of else key_for(name)
+        self.id: str = self.key.peer_id
+        self.disk: Disk = copy_of.disk.copy() if copy_of else Disk()
+        self.via = via
+        if not (via or copy_of):
+            self.disk = Disk(world.run, Checkpoint(History.starting_with(world.founding), world.founding.record.result))
+        self.side = 0  # of a partition
+        self.frozen_until = self.clock_error = 0.0
+        self.node: Node | None = None
+        self.notices: list[notes.Notice] = []
+        self.failure: str | None = None
+        self._connections: dict[str, Machine] = {}
+        self._pending: set[effects.Operation] = set()
+        self._callers: dict[events.Request, tuple[Machine, effects.Operation]] = {}
+        self._forged: History | None = None
+        world.machines[name] = self
+
+    # Its life.
+
+    def start(self) -> None:
+        self.failure, self.replica = None, Replica(self.id, self.disk, self.habits, self._from_replica)
+        self._start_node(reach=True)
+
+    def _start_node(self, *, reach: bool) -> None:
+        world = self.world
+        process = int(1000 * (UNIX_START + world.now)) << 20 | world.random.getrandbits(20)
+        config = Config(self.key, process, HEARTBEAT_INTERVAL, world.run.id, world.traces)
+        self.node = Node(NodeState(config, self, Scheduler(world.now), world.args, self.profile, self.disk.run))
+        self._wake_at = math.inf
+        self._tick()
+        self.dispatch(events.Start(reach))
+        self._later(0, self._train)
+        self._later(_LISTING_SECONDS, self._look_in_dht)
+
+    def kill(self) -> None:
+        self.node, self.frozen_until, self._pending = None, 0.0, set()
+        for caller, operation in self._callers.values():
+            self._send(caller, partial(caller.complete, operation, error=UnreachableError("the connection closed")))
+        for other in self.world.machines.values():
+            other._connections = {peer: each for peer, each in other._connections.items() if each is not self}
+        self._callers, self._connections = {}, {}
+
+    @property
+    def awake(self) -> bool:
+        return self.node is not None and self.frozen_until <= self.world.now
+
+    def _later(self, seconds: float, job: Callable[[], object]) -> None:
+        """A job of the present process, which waits while that is frozen."""
+        node = self.node
+
+        def run() -> None:
+            if node and self.node is node:
+                self.world.at(self.frozen_until, run) if self.frozen_until > self.world.now else job()
+
+        self.world.at(self.world.now + seconds, run)
+
+    def _send(self, receiver: "Machine", job: Callable[[], object]) -> None:
+        if receiver.side == self.side:
+            receiver._later(0 if receiver is self else self.world.latency(), job)
+
+    def _tick(self) -> None:
+        if self._wake_at <= self.world.now:
+            self._wake_at = math.inf
+        self.dispatch(events.Tick(UNIX_START + self.world.now + self.clock_error))
+
+    def _train(self) -> None:
+        if speed := self.habits.speed:
+            self.replica.compute()
+        self._later(1 / (speed or 1), self._train)
+
+    def _look_in_dht(self) -> None:
+        listed = [m for m in self.world.running() if m.side == self.side and m.disk.run and self._connections]
+        present = {m.id: Presence(m.addresses_of(m.id), m.disk.run.version) for m in listed if m.disk.run}
+        self._learn({peer: entry.addresses for peer, entry in present.items()})
+        self.dispatch(events.Listed(present))
+        self._later(_LISTING_SECONDS, self._look_in_dht)
+
+    def _from_replica(self, event: events.Event) -> None:
+        self.world.rules.offers.update(self.replica.offers)
+        self._later(0, partial(self.dispatch, event))
+
+    def say(self, text: str) -> None:
+        for machine in reversed(self.world.machines.values()):
+            text = text.replace(machine.id, self.name_of(machine.id))
+        self.world.log.append(f"{self.name}: {text}")
+
+    # The driver.
+
+    def dispatch(self, event: events.Event) -> None:
+        if not (node := self.node):
+            return
+        try:
+            due = node.handle(event, self.world.now)
+        except UsageError as error:
+            self.failure = str(error)
+            self.say(f"stops: {error}")
+            return self.kill()
+        for effect in due:
+            if self.node is node:
+                self._carry_out(effect, node.state)
+        if self.node is node and node.wake_at < self._wake_at:
+            self._wake_at = node.wake_at
+            self.world.at(node.wake_at, partial(self._later, 0, self._tick))
+
+    def complete(
+        self, operation: effects.Operation, result: object = None, error: UnreachableError | None = None
+    ) -> None:
+        if operation in self._pending:
+            self._pending.remove(operation)
+            if isinstance(result, Status | RoundState):
+                self._learn(result.addresses)
+            self.dispatch(events.Completed(operation, result, error))
+
+    def _carry_out(self, effect: effects.Effect, state: NodeState) -> None:
+        match effect:
+            case effects.Operation():
+                self._pending.add(effect)
+                self._perform(effect, state)
+            case effects.Cancel(operation):
+                self._pending.remove(operation)
+            case effects.Reply(request, answer) if request in self._callers:
+                if self.habits.lies and isinstance(request.question, forgery.QUESTIONS):
+                    self._forged = self._forged or forgery.forge(state.history, self.key)
+                    answer = forgery.lie(self._forged, request.question, answer)
+                caller, call = self._callers.pop(request)
+                self._send(caller, partial(caller.complete, call, answer))
+            case effects.Connected():
+                self.disk.run, history = state.run, self.disk.state.history.copy() if self.disk.state else None
+                self._later(0, partial(self.dispatch, events.Begin(state.run, history, self.world.args)))
+                self.replica.handle(notes.Resume())
+            case effects.Left():
+                self.kill()
+            case notes.Trace(text):
+                self.say(text)
+            case notes.Notice():
+                self.notices.append(effect)
+                if effect.text and self.world.traces:
+                    self.say(f'says "{effect.text}"')
+            case notes.Lost():
+                self.kill()
+                self._start_node(reach=False)
+            case notes.Note():
+                self.replica.handle(effect)
+
+    def _perform(self, operation: effects.Operation, state: NodeState) -> None:
+        result: object = None
+        match operation:
+            case effects.Call(peer, question, _, timeout):
+
+                def ask(other: Machine) -> None:
+                    other._callers[request := events.Request(self.id, question)] = self, operation
+                    other.dispatch(request)
+
+                return self._visit(operation, peer, timeout, ask)
+            case effects.FetchStep(donor):
+                return self._visit(operation, donor, state.failure_timeout, partial(self._fetch_step, operation))
+            case effects.LoadSnapshot(donor) if donor:
+                return self._visit(operation, donor, state.failure_timeout, partial(self._fetch_snapshot, operation))
+            case effects.LoadSnapshot():
+                assert self.disk.rollback is not None
+                return self._later(0, partial(self._load, operation, self.disk.rollback))
+            case effects.AllReduce(attempt):
+                self.world.exchanges.setdefault(attempt, {})[self.id] = self
+                deadline = self.world.now + state.args.averaging_timeout
+                return self._later(_EXCHANGE_SECONDS, partial(self._all_reduce, operation, deadline))
+            case effects.StoreStep(step):
+                self.world.rules.check_commit(state.run, step, state.config.process)
+                self.disk.store(step)
+            case effects.SaveManifest(run):
+                self.keep(run)
+            case effects.CheckReachability():
+                result = self.profile
+            case effects.FindCheckpoint():
+                result = self.disk.rollback is not None and state.run.accepts(self.disk.rollback.history.head)
+        self._later(0, partial(self.complete, operation, result))
+
+    def keep(self, run: Run) -> None:
+        self.disk.run = self.disk.run.merged(run) if self.disk.run else run
+
+    def _visit(self, operation: effects.Operation, peer: str, timeout: float, job: Callable[["Machine"], None]) -> None:
+        """Has `job` run at the peer, over the newest connection to it, or fails the operation as a transport would."""
+        addresses = self.addresses_of(peer)
+        other = self if peer == self.id else self._connections.get(peer)
+        other = other or (self.world.machines[addresses[0]] if addresses else None)
+        if other is None or (other.node is None and other.side == self.side):
+            failure = UnreachableError("nothing listens on that port" if other else "no address of it is known")
+            return self._later(self.world.latency(), partial(self.complete, operation, error=failure))
+
+        def arrive() -> None:
+            if other is not self and self.node and self._connections.get(peer) is not other:
+                for first, second in ((self, other), (other, self)):
+                    first._connections[second.id] = second
+                    first._learn({second.id: second.addresses_of(second.id)})
+            job(other)
+
+        self._send(other, arrive)
+        if other is not self:
+            self._later(timeout, partial(self.complete, operation, error=SilentError(peer, timeout)))
+
+    def _fetch_step(self, operation: effects.FetchStep, donor: "Machine") -> None:
+        def take() -> None:
+            if step and operation in self._pending:
+                self.disk.store(step)
+            self.complete(operation, step, None if step else MissingError("it does not have that"))
+
+        step = donor.disk.journal.get(operation.parent.id)
+        donor._send(self, take)
+
+    def _fetch_snapshot(self, operation: effects.LoadSnapshot, donor: "Machine") -> None:
+        if donor.node and donor.node.state.current and donor.disk.state:
+            load = partial(self._load, operation, donor.disk.state.copy())
+            donor._later(_SNAPSHOT_SECONDS, partial(donor._send, self, load))
+        else:
+            donor._send(self, partial(self.complete, operation, error=MissingError("it is not up to date itself")))
+
+    def _load(self, operation: effects.LoadSnapshot, checkpoint: Checkpoint) -> None:
+        if not (self.node and operation in self._pending):
+            return
+        state = self.node.state
+        if not state.run.accepts(checkpoint.history.head):
+            return self.complete(operation, error=MissingError("its snapshot has been rolled back"))
+        if operation.abandons_branch and not state.rolled_back:
+            self.world.rules.check_switch(state.history, checkpoint.history)
+            self.notices.append(notes.Notice("fork", None, True, {}))
+        self.replica.load(checkpoint, abandons_branch=operation.abandons_branch)
+        self._later(0, partial(self.complete, operation, (checkpoint.history.copy(), [])))
+
+    def _all_reduce(self, operation: effects.AllReduce, deadline: float) -> None:
+        """It ends once all members have come, and can reach each other."""
+        if operation not in self._pending:
+            return
+        group, joined = operation.group, self.world.exchanges[operation.attempt]
+        works = [member.work for member in group if member.work]
+        if dead := [peer for peer, machine in joined.items() if machine.node is None]:
+            outcome = Outcome(failure=f"the stream with {dead[0]} failed", other=dead[0])
+        elif len(joined) == len(group) and all(each.awake and each.side == self.side for each in joined.values()):
+            result = digest(repr([work.number for work in works]).encode())
+            self.world.rules.received.add((self.id, result))
+            outcome = Outcome(result, tuple(work.norm**2 / len(group) for work in works))
+        elif self.world.now >= deadline:
+            outcome = Outcome(failure="the exchange stalled")
+        else:
+            return self._later(_EXCHANGE_SECONDS, partial(self._all_reduce, operation, deadline))
+        self.complete(operation, (outcome, ()))
+
+    def _learn(self, addresses: Mapping[str, tuple[str, ...]]) -> None:
+        self.disk.book.update({peer: found for peer, found in addresses.items() if found and peer != self.id})
+
+    # The node's Environment.
+
+    def initial_peers(self) -> Mapping[str, Sequence[str]]:
+        return {self.world.machines[self.via].id: (self.via,)} if self.via else {}
+
+    def known_peers(self) -> Sequence[str]:
+        return list(dict.fromkeys([*self.initial_peers(), *reversed(self.disk.book)]))
+
+    def connected_peers(self) -> Collection[str]:
+        return self._connections.keys()
+
+    def addresses_of(self, peer: str) -> tuple[str, ...]:
+        if peer == self.id:
+            return (self.name,) if self.profile.dialable else ()
+        return self.disk.book.get(peer) or tuple(self.initial_peers().get(peer, ()))
+
+    def name_of(self, peer: str) -> str:
+        return next(machine.name for machine in self.world.machines.values() if machine.id == peer)
+
+    def nickname_of(self, peer: str) -> str | None:
+        return None
+
+    def streamed_at(self) -> float:
+        return -math.inf
+
+    def share_out(self, bandwidths: tuple[float, ...]) -> Sequence[float]:
+        return [bandwidth / sum(bandwidths) for bandwidth in bandwidths]
+
+    def replay_is_cheaper(self, steps: int) -> bool:
+        return steps <= _REPLAYED_STEPS
+
+    def snapshot_is_small(self) -> bool:
+        return True

@@ -1,0 +1,43 @@
+"""The rules that every history must keep. A breach is an AssertionError."""
+
+from potluck.peer.protocol import spans
+from potluck.peer.protocol.history import History, Step
+from potluck.peer.protocol.manifest import Run
+from potluck.testing.simulator.replica import Sample
+
+
+class Rules:
+    """Sees all that any machine commits or gives up."""
+
+    def __init__(self, founding: Step) -> None:
+        self.steps = {founding.id: founding}  # of all branches
+        self.counted: dict[str, frozenset[Sample]] = {founding.id: frozenset()}  # up to each step
+        self.offers: dict[int, list[Sample]] = {}
+        self.received: set[tuple[str, str]] = set()  # who has had which result
+        self.branches_given_up = 0
+        self._rounds: set[tuple[int, str, int]] = set()
+
+    def check_commit(self, run: Run, step: Step, process: int) -> None:
+        record = step.record
+        if step.id in self.steps:
+            return
+        assert (process, record.parent, record.epoch) not in self._rounds, "a leader signed two records for one round"
+        self._rounds.add((process, record.parent, record.epoch))
+        # The leader may have taken an amendment since it closed the group.
+        terms = [run.at(record.step), *run.terms.values()]
+        least = min(run.rules.target_batch_size, *(each.target_batch_size for each in terms))
+        assert record.samples >= least, "a step was short of samples"
+        assert len(record.works) >= min(run.rules.min_trainers, *(each.rules.min_trainers for each in terms))
+        assert all((member.peer, record.result) in self.received for member in record.members), "it is not whole"
+        leases = [member.lease for member in record.members]
+        assert spans.size(spans.union(*leases)) == sum(map(spans.size, leases)), "a position is leased twice"
+        samples = {sample for work in record.works.values() for sample in self.offers[work.number]}
+        assert not samples & self.counted[record.parent], "work was counted twice"
+        self.steps[step.id], self.counted[step.id] = step, self.counted[record.parent] | samples
+
+    def check_switch(self, old: History, new: History) -> None:
+        """`old` is given up to the fork rule."""
+        self.branches_given_up += 1
+        shared = max(step for step in range(min(old.step, new.step) + 1) if old.id_at(step) == new.id_at(step))
+        trainers = len(new.proofs_after(shared + 1)) >= len(old.proofs_after(shared + 1))
+        assert trainers or new.samples_at(new.step) > old.samples_at(old.step), "fewer trainers with less work won"
