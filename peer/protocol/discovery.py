@@ -1,6 +1,6 @@
 """Finds out where other peers stand."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from potluck.peer.errors import DamagedError, UnreachableError
 from potluck.peer.protocol.effects import Call
@@ -32,6 +32,7 @@ class Discovery:
         self.forks = ForkDetector(state, self.failures)
         self.gossip = ManifestGossip(state, self.visit_soon)
         self.twins = TwinDetector(state)
+        self.in_own_round: Collection[str] | None = None  # while this peer leads
         self._watching = False
         self._visiting: set[str] = set()
 
@@ -111,10 +112,16 @@ class Discovery:
         state.active_trainers = sum(s.profile.trains and s.head == own.head for s in statuses.values()), state.now
         return statuses
 
+    def _in_touch(self) -> set[str]:
+        """A leader that can make no step has lost members that its last record still names."""
+        state = self._state
+        members = state.history.head.record.members if state.known_history else ()
+        return {state.me, *(self.in_own_round or (member.peer for member in members))}
+
     def hear_listing(self, present: Mapping[str, Presence]) -> None:
         """Visits a few of the peers that are in the DHT or remembered, but not in our rounds."""
         state = self._state
-        members = {member.peer for member in state.history.head.record.members} if state.known_history else set()
+        members = self._in_touch()
         listed = [peer for peer, entry in present.items() if entry.addresses and peer not in members]
         remembered = [peer for peer in state.env.known_peers()[:SURVEY_SIZE] if peer not in members]
         amended = [peer for peer, entry in present.items() if self.gossip.is_news(entry)]
@@ -133,7 +140,7 @@ class Discovery:
         while True:
             yield from state.scheduler.sleep(min(_SEEK_SECONDS, state.args.max_refresh_period))
             if state.known_history:
-                members = {state.me, *(member.peer for member in state.history.head.record.members)}
+                members = self._in_touch()
                 known = dict.fromkeys([*state.history.past_trainers(), *env.known_peers()])
                 for peer in [peer for peer in known if peer not in members and env.addresses_of(peer)][:_SEEK_SIZE]:
                     self.visit_soon(peer)

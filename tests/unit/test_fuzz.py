@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from potluck import UsageError
 from potluck.peer.checkpoint.archive import Archive, Index, write_archive
 from potluck.peer.checkpoint.journal import Journal
 from potluck.peer.compression.scheme import Extras, Scheme
 from potluck.peer.config import multiaddrs
+from potluck.peer.errors import DamagedError, UsageError
 from potluck.peer.optim import packing
 from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.invites import Invite
@@ -65,7 +65,7 @@ def signed_after_a_change(draw, signed, purpose):
 @settings(max_examples=1000)
 @given(st.data())
 def test_a_manifest_that_opens_can_be_used(data):
-    with contextlib.suppress(UsageError):
+    with contextlib.suppress(DamagedError, UsageError):
         run = Run.open(signed_after_a_change(data.draw, RUN.signed, "manifest"))
         assert 0 <= run.lr_factor(7) < float("inf")
         assert run.at(7).target_batch_size >= 1
@@ -73,14 +73,14 @@ def test_a_manifest_that_opens_can_be_used(data):
 
 @pytest.mark.parametrize("name", ["../identity.key", "/etc/passwd", ".ssh", "a/b", "a\n"])
 def test_a_manifest_cannot_name_a_file_outside_the_runs_own(name):
-    with pytest.raises(UsageError, match="malformed"):
+    with pytest.raises(DamagedError, match="malformed"):
         Run.open(KEYS[0].sign_value(replace(MANIFEST, files={name: FileSpec(1, HASH)})))
 
 
 @thorough
 @given(st.data())
 def test_records(data):
-    with contextlib.suppress(UsageError):
+    with contextlib.suppress(DamagedError, UsageError):
         record = Step.open(signed_after_a_change(data.draw, STEP.signed, "record")).record
         assert (
             objections(record.works, [record], local=data.draw(st.booleans()), target=4).keys() <= record.works.keys()
@@ -92,7 +92,7 @@ def test_records(data):
 @given(st.data())
 def test_invites_and_keys(data):
     invite = Invite.issue(KEYS[0], b"nonce", "ada", 1, None, bytes(32))
-    with contextlib.suppress(UsageError):
+    with contextlib.suppress(DamagedError, UsageError):
         assert Invite.parse(damaged(data.draw, invite.token.encode()).decode("latin-1")).run_id == invite.run_id
     with contextlib.suppress(ValueError):
         assert (
@@ -117,7 +117,7 @@ def test_multiaddrs(data):
 @given(st.data())
 def test_extras(data):
     scheme, part = Scheme(RUN), msgspec.msgpack.encode(Extras(b"\x80", {0: np.ones(2).tobytes()}))
-    with contextlib.suppress(UsageError):
+    with contextlib.suppress(DamagedError, UsageError):
         result = scheme.reduce(scheme.part_count - 1, [damaged(data.draw, part)], [1.0]).part
         for buffer in scheme.extras_in([damaged(data.draw, result)], 1)[0].buffers.values():
             assert np.isfinite(np.frombuffer(buffer)).sum() == 2
@@ -133,7 +133,7 @@ def test_optimizer_state(tmp_path):
     def check(description, specs):
         index = Index(2, 0, HASH, RUN.signed, history, None, {"shared": description}, {}, {"shared": tuple(specs)})
         write_archive(path, index, [("shared/00000", bytes(256))])
-        with contextlib.suppress(UsageError):
+        with contextlib.suppress(DamagedError, UsageError):
             state = packing.read_state(Archive.open(path), "shared", torch.device("cpu"))
             assert packing.split(state, {}, "") is not None or state is None
 
@@ -154,13 +154,13 @@ def test_journal_entries_and_backups(tmp_path):
     @given(st.data())
     def check(data):
         path.write_bytes(damaged(data.draw, entry))
-        with contextlib.suppress(UsageError):
+        with contextlib.suppress(DamagedError, UsageError):
             read, result = Journal(tmp_path).unpack(path, 0, HASH)
             assert (read, list(result)) == (step, [b"part"])
         parts = (backup[:100], backup[100:headers], backup[headers:])
         which = data.draw(st.integers(0, 2))
         path.write_bytes(b"".join(damaged(data.draw, part) if n == which else part for n, part in enumerate(parts)))
-        with contextlib.suppress(UsageError):
+        with contextlib.suppress(DamagedError, UsageError):
             archive = Archive.open(path).verified()
             assert (archive.history.head, list(archive.read_all("weights/"))) == (step, [b"weights"])
 
@@ -176,5 +176,5 @@ def test_endless_nesting_and_broken_text_are_refused(tmp_path, data):
         lambda: Scheme(RUN).reduce(1, [b"\x93\xc4\x01\x80\x80" + data[3:-1]], [1.0]),
         lambda: Step.open(Signed(nested, KEYS[0].public, KEYS[0].sign("record", nested.encode()))),
     ):
-        with pytest.raises(UsageError, match="malformed"):
+        with pytest.raises(DamagedError, match="malformed"):
             read()

@@ -40,6 +40,7 @@ class Leader(Follower):
             began=signed_at if signed and signed.id == self.parent.id else None,
         )
         self.is_open = True
+        discovery.in_own_round = self.round.members
         self._news: tuple[str, str, int] | None = None  # what all members should hear of at once
         self._ticked_at = state.now
         self._probes: dict[str, Task[None]] = {}
@@ -53,6 +54,7 @@ class Leader(Follower):
     def close(self) -> None:
         super().close()
         self.is_open = False
+        self.discovery.in_own_round = None
         self.scheduler.cancel(self._survey, *self._probes.values())
 
     def advance(self) -> None:

@@ -113,7 +113,8 @@ def _can_work(world: World, present: list[Machine]) -> bool:
 
 
 def _describe(world: World) -> str:
-    return "; ".join(
+    text = "; ".join(
         f"{machine.name} on side {machine.side} is {machine.node.role if machine.node else machine.failure or 'down'}"
         for machine in world.machines.values()
     )
+    return world.with_names(text)

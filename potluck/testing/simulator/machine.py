@@ -119,9 +119,7 @@ class Machine:
         self._later(0, partial(self.dispatch, event))
 
     def say(self, text: str) -> None:
-        for machine in reversed(self.world.machines.values()):
-            text = text.replace(machine.id, self.name_of(machine.id))
-        self.world.log.append(f"{self.name}: {text}")
+        self.world.log.append(f"{self.name}: {self.world.with_names(text)}")
 
     # The driver.
 

@@ -23,11 +23,12 @@ class Rules:
             return
         assert (process, record.parent, record.epoch) not in self._rounds, "a leader signed two records for one round"
         self._rounds.add((process, record.parent, record.epoch))
-        # The leader may have taken an amendment since it closed the group.
-        terms = [run.at(record.step), *run.terms.values()]
-        least = min(run.rules.target_batch_size, *(each.target_batch_size for each in terms))
-        assert record.samples >= least, "a step was short of samples"
-        assert len(record.works) >= min(run.rules.min_trainers, *(each.rules.min_trainers for each in terms))
+
+        def least(name: str) -> int:  # the leader may have taken an amendment since it closed the group
+            return min(value for stage in run.stages if isinstance(value := stage.get(name), int))
+
+        assert record.samples >= least("target_batch_size"), "a step was short of samples"
+        assert len(record.works) >= least("min_trainers"), "a step was short of trainers"
         assert all((member.peer, record.result) in self.received for member in record.members), "it is not whole"
         leases = [member.lease for member in record.members]
         assert spans.size(spans.union(*leases)) == sum(map(spans.size, leases)), "a position is leased twice"

@@ -73,6 +73,12 @@ class World:
     def wait(self, seconds: float) -> None:
         self.run_until(lambda: False, seconds)
 
+    def with_names(self, text: str) -> str:
+        """Puts the machines' names for their ids. Of two with one id, the first has it."""
+        for machine in self.machines.values():
+            text = text.replace(machine.id, machine.name)
+        return text.replace(FOUNDER_KEY.peer_id, "the command")
+
     def running(self) -> list["Machine"]:
         return [machine for machine in self.machines.values() if machine.node]
 

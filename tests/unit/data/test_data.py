@@ -23,6 +23,7 @@ from potluck.peer.data.corpus import Corpus
 from potluck.peer.data.order import DataOrder, shuffled
 from potluck.peer.data.records import Cutting
 from potluck.peer.data.sharing import Described, describe
+from potluck.peer.errors import DamagedError
 from potluck.peer.models import loading
 
 from support import tiny
@@ -263,17 +264,14 @@ def test_running_text_is_packed_whole_and_a_late_part_needs_no_earlier_one(tmp_p
 def test_memory_does_not_grow_with_the_data(tmp_path):
     program = """if True:
         import resource, sys, types, pathlib
-        from potluck.peer.data import corpus
-        from potluck.peer.data import order
-        from potluck.peer.data import records
-        from potluck.peer.data import cache
+        from potluck.peer.data import cache, corpus, order, records
         schema = types.SimpleNamespace(name="a", columns=("text",), other_columns=(), running_text=True, clean=dict)
         schema.mixes_layouts = schema.numbers_documents = False
         schema.split_by, schema.openings_of = lambda record: None, lambda record: ()
         schema.optional_columns = ()
         cutting = records.Cutting(schema, 512, 0.05)
         for path in sys.argv[1:]:
-            found = dataset.Shelf(corpus.Corpus("files", (path,)), cutting, pathlib.Path(path).parent)
+            found = cache.DatasetCache(corpus.Corpus("files", (path,)), cutting, pathlib.Path(path).parent)
             assert order.DataOrder(found, 0).part(1).records
             print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     """
@@ -323,7 +321,7 @@ def test_a_run_cannot_use_a_volunteers_hub_token_or_files(tmp_path, hub, monkeyp
     settings = publish(hub, f"---\nconfigs:\n- config_name: default\n  data_files: {secret}\n---\n")
     with pytest.raises(UsageError, match="names files outside its repository"):
         tiny.dataset(tmp_path, **settings)
-    with pytest.raises(UsageError, match="neither built in, shared nor a Hub data set"):
+    with pytest.raises(DamagedError, match="neither built in, shared nor a Hub data set"):
         Described(str(secret), "", 0, hub_revision="a" * 40, hub_segment_rows=1).corpus([], tmp_path, None)
 
 
