@@ -4,7 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from potluck.testing.swarm import assert_one_history, positions
+from potluck.testing.startup import FAULTY
+from potluck.testing.swarm import assert_one_history, positions, wait_until
 from potluck.testing.toy import Toy, loss_at
 
 from support import tiny
@@ -153,3 +154,19 @@ def test_encoding_may_take_longer_than_a_straggler_is_waited_for(swarm):
     peer = swarm.script("peer", rounds=rounds, update={"total_steps": 2}, encoding_seconds=0.7).finish()
     assert peer.steps[2]["time"] - peer.steps[1]["time"] > 2
     assert not troubles(peer)
+
+
+def test_a_peer_on_the_stand_in_keeps_step_with_one_on_the_cpu(swarm):
+    first = swarm.script("first", rounds={"target_batch_size": 32}, env=FAULTY | ON_DEVICE)
+    second = swarm.script("second", peer=first.address)
+    step = second.wait_for("step")["step"]
+    first.wait_for_step(step + 3)
+    assert_one_history(first, second)
+    sent = device_log(first, "transfer", (step, step + 3), direction="to_host")
+    assert sent and all(entry["caller"].startswith("potluck/peer/") for entry in sent)
+    assert 0 < bytes_moved(first, (step, step + 3)) < bytes_moved(first) and device_log(second) == []
+    assert {len(batch) >= 2 for batch in by_batch(first, "transfer")} == {True}  # the inputs and the targets
+
+    first.arm("out_of_memory", at_least=30_000, thread="MainThread", caller="script_peer.py")
+    wait_until(first.fired, "the failure")
+    assert first.process.wait(30) == 1 and "OutOfMemoryError" in first.output

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from potluck import UsageError
 from potluck.peer.checkpoint.archive import Archive
 from potluck.peer.data.order import SLOTS
 from potluck.peer.optim import algorithms
@@ -219,3 +220,41 @@ def test_gpus_and_a_cpu_in_three_precisions_agree(swarm, data, sync):
     for other in models[1:]:
         torch.testing.assert_close(other, models[0], rtol=0, atol=0 if sync == "local" else 1e-5)
     assert losses(founder)[-1] < 0.4 * losses(founder)[0]
+
+
+@pytest.mark.slow
+def test_members_with_their_own_data_are_all_measured_on_the_founders_eval_dataset(swarm, capsys):
+    root = swarm.root
+    ours, theirs, measured = (tiny.numbered(root / f"{n}.jsonl", range(n * 40, n * 40 + 50)) for n in range(3))
+    settings = tiny.from_scratch(root / "base", "llama") | {"seq_length": 16, "total_steps": 4, "target_batch_size": 8}
+    founder = swarm.command("founder", "peer", dataset=ours, eval_dataset=measured, min_trainers=2, **settings)
+    aux = swarm.command("aux", "aux", **founder.address)
+    wrong = swarm.command("wrong", "peer", **founder.address, dataset=theirs, eval_dataset=theirs)
+    assert "this is not what the run is measured on" in wrong.finish(2).output
+    aux.wait_for("ready")
+    member = swarm.command("member", "peer", **founder.address, dataset=theirs)
+    assert_one_history(founder.finish(), member.finish(), aux.finish())
+    last = [peer.events("eval")[-1]["loss"] for peer in (founder, member, aux)]
+    assert last == pytest.approx([last[0]] * 3, abs=1e-5)
+    assert "40 records to train on" in member.output
+    command("eval", member.folder / "model", device="cpu")
+    command("eval", founder.folder / "model", dataset=measured, device="cpu")
+    as_run, as_file = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
+    assert (as_run, as_file) == pytest.approx((last[0], last[0]), abs=1e-4)
+    with pytest.raises(UsageError, match="held out no share of its data"):
+        command("eval", founder.folder / "model", dataset=ours, eval_fraction=0.05)
+    assert "The run is complete" in swarm.again(founder).finish().output
+
+
+@pytest.mark.slow
+def test_a_run_with_no_tuning_flags_ends_with_a_better_model_and_resumes(swarm):
+    base = tiny.pretrained(swarm.root / "base", tiny.model(tiny.task(), "llama", initializer_range=0.2))
+    settings = {"model_name_or_path": base, "seq_length": 16}
+    peer = swarm.command(
+        "peer", "peer", **settings, dataset=tiny.write_rows(swarm.root / "a.jsonl", tiny.rows(60))
+    ).finish()
+    chosen, steps = peer.wait_for("defaults"), peer.events("step")
+    assert (len(steps), {step["samples"] for step in steps}) == (chosen["total_steps"], {chosen["target_batch_size"]})
+    assert max(step["learning_rate"] for step in steps) == pytest.approx(chosen["learning_rate"])
+    assert peer.events("eval")[-1]["loss"] < peer.events("eval")[0]["loss"]
+    assert "The run is complete" in swarm.again(peer).finish().output

@@ -124,3 +124,8 @@ def repeating(count):
     """Texts of 12 tokens. Only the context tells what a window starts with, and no even token of it does."""
     words = COLOURS + ANIMALS
     return [{"text": f"{words[n % 8]} the " * 6 + " " * (n // 8)} for n in range(count)]
+
+
+def numbered(path, numbers):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return write_rows(path, ({"text": f"the cat {number}"} for number in numbers))

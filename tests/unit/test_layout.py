@@ -66,5 +66,12 @@ def test_each_test_file_is_in_a_folder_for_its_kind():
     assert kinds == {"unit", "protocol", "simulation", "integration"}
 
 
+def test_the_tests_that_are_marked_as_swarms_are_the_integration_tests():
+    for path in ROOT.glob("tests/**/test_*.py"):
+        assert bool(re.search(r"mark\.swarm\b", path.read_text())) == path.is_relative_to(ROOT / "tests/integration"), (
+            path
+        )
+
+
 def test_the_makefile_chooses_tests_by_marker():
     assert not re.search(r"tests/|test_\w|PYTHONPATH", (ROOT / "Makefile").read_text())

@@ -11,11 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from potluck.testing.startup import FAULTY
-from potluck.testing.swarm import Swarm, assert_one_history, read_lines, wait_until
+from potluck.testing.swarm import Swarm, read_lines
 
 from support import ROOT
-from support.accelerator import ON_DEVICE, by_batch, bytes_moved, device_log, on_device
+from support.accelerator import on_device
 
 DEVICE, BODIES = "standin", {}
 
@@ -181,22 +180,6 @@ def test_with_one_thread_a_second_may_come_only_between_batches():
     assert logged(intrude) == ["batch"]
     optimizer.step()
     assert logged(intrude) == []
-
-
-def test_a_peer_on_it_keeps_step_with_one_on_the_cpu(swarm):
-    first = swarm.script("first", rounds={"target_batch_size": 32}, env=FAULTY | ON_DEVICE)
-    second = swarm.script("second", peer=first.address)
-    step = second.wait_for("step")["step"]
-    first.wait_for_step(step + 3)
-    assert_one_history(first, second)
-    sent = device_log(first, "transfer", (step, step + 3), direction="to_host")
-    assert sent and all(entry["caller"].startswith("potluck/peer/") for entry in sent)
-    assert 0 < bytes_moved(first, (step, step + 3)) < bytes_moved(first) and device_log(second) == []
-    assert {len(batch) >= 2 for batch in by_batch(first, "transfer")} == {True}  # the inputs and the targets
-
-    first.arm("out_of_memory", at_least=30_000, thread="MainThread", caller="script_peer.py")
-    wait_until(first.fired, "the failure")
-    assert first.process.wait(30) == 1 and "OutOfMemoryError" in first.output
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ HOME = "--peers 4 --bandwidth 20 --samples_per_second 4 --target_batch_size 80"
 
 
 @pytest.fixture
-def peer_config(capsys):
+def plan(capsys):
     def run(line):
         command, values = read_command(["plan", *line.split()])
         command.run(values, None)
@@ -35,8 +35,8 @@ def rows(output):
     return {(row["compression"], row["aux"]): row for row in json.loads(output)["forecasts"]}
 
 
-def test_a_plan_agrees_with_the_arithmetic_of_an_all_reduce(peer_config):
-    found = rows(peer_config(f"{HOME} --parameters 1e7 --total_steps 8640 --json"))
+def test_a_plan_agrees_with_the_arithmetic_of_an_all_reduce(plan):
+    found = rows(plan(f"{HOME} --parameters 1e7 --total_steps 8640 --json"))
     alone, helped = found["fp16", False], found["fp16", True]
     assert alone["sent_bytes"] == pytest.approx(30e6, rel=0.1)
     assert alone["round_seconds"] == pytest.approx(5 + 12, rel=0.1)
@@ -46,8 +46,8 @@ def test_a_plan_agrees_with_the_arithmetic_of_an_all_reduce(peer_config):
     assert found["sparse", False]["goodput"] > 0.95
 
 
-def test_a_plan_counts_the_copies_that_each_mode_keeps(peer_config):
-    small, large = (rows(peer_config(f"{HOME} --parameters {size} --json")) for size in ("1e9", "2e9"))
+def test_a_plan_counts_the_copies_that_each_mode_keeps(plan):
+    small, large = (rows(plan(f"{HOME} --parameters {size} --json")) for size in ("1e9", "2e9"))
 
     def copies(codec, figure):
         return (large[codec, True][figure] - small[codec, True][figure]) / 4e9
@@ -57,22 +57,20 @@ def test_a_plan_counts_the_copies_that_each_mode_keeps(peer_config):
     assert copies("fp16", "disk_bytes") == pytest.approx(3 * 3 + 8 * 0.5 + 3 * 3 + 2, rel=0.01)
 
 
-def test_a_plan_counts_the_time_in_which_a_device_stands_still(peer_config):
+def test_a_plan_counts_the_time_in_which_a_device_stands_still(plan):
     line = "--parameters 1e9 --peers 1 --samples_per_second 50 --target_batch_size 3000 --json"
     for flags, local, gradients in (("", 0.92, 0.855), ("--gpus", 0.985, 0.965)):
-        found = rows(peer_config(f"{line} {flags}"))
+        found = rows(plan(f"{line} {flags}"))
         assert [found[codec, False]["goodput"] for codec in ("sparse", "fp16")] == pytest.approx(
             [local, gradients], abs=0.005
         )
 
 
-def test_a_plan_reads_the_configs_model_and_extends_to_a_large_swarm(peer_config):
-    assert "357,120 parameters" in (output := peer_config("home-internet --samples_per_second 30"))
+def test_a_plan_reads_the_configs_model_and_extends_to_a_large_swarm(plan):
+    assert "357,120 parameters" in (output := plan("home-internet --samples_per_second 30"))
     assert "local, sparse, overlap *" in output
     few, many = (
-        rows(peer_config(f"--parameters 1e9 --samples_per_second 1 --peers {peers} --clients {peers} --json"))[
-            "sparse", True
-        ]
+        rows(plan(f"--parameters 1e9 --samples_per_second 1 --peers {peers} --clients {peers} --json"))["sparse", True]
         for peers in (4, 256)
     )
     assert many["received_bytes"] < 2 * few["received_bytes"]
@@ -88,9 +86,9 @@ def test_a_plan_reads_the_configs_model_and_extends_to_a_large_swarm(peer_config
         (f"tiny-lm {HOME} --learning_rate 1", "no effect"),
     ],
 )
-def test_a_plan_that_cannot_be_made_says_why(peer_config, line, message):
+def test_a_plan_that_cannot_be_made_says_why(plan, line, message):
     with pytest.raises(UsageError, match=message):
-        peer_config(line)
+        plan(line)
 
 
 @pytest.mark.parametrize(
@@ -103,24 +101,24 @@ def test_a_plan_that_cannot_be_made_says_why(peer_config, line, message):
         ("--total_samples 1", {"total_steps": 1}),
     ],
 )
-def test_lengths_and_intervals_resolve_to_global_steps(peer_config, line, expected):
-    assert json.loads(peer_config(f"{line} --parameters 1 --json"))["schedule"].items() >= expected.items()
+def test_lengths_and_intervals_resolve_to_global_steps(plan, line, expected):
+    assert json.loads(plan(f"{line} --parameters 1 --json"))["schedule"].items() >= expected.items()
 
 
-def test_epochs_take_the_steps_that_a_loop_counts_whatever_the_devices_batch(peer_config, tmp_path):
+def test_epochs_take_the_steps_that_a_loop_counts_whatever_the_devices_batch(plan, tmp_path):
     path = tiny.write_rows(tmp_path / "a.jsonl", tiny.rows(110))
     count = tiny.samples(tmp_path, dataset=[path], task="instruction").count()
     steps = len(list(range(0, int(count * 2.5), 16)))
     for size in (1, 7):
         line = f"--task instruction --dataset {path} --per_device_train_batch_size {size} --target_batch_size 16"
-        assert f"{steps} steps of at least 16 samples\nAn epoch is {count} " in peer_config(
+        assert f"{steps} steps of at least 16 samples\nAn epoch is {count} " in plan(
             f"tiny-lm {line} --num_train_epochs 2.5"
         )
 
 
-def test_a_plan_shows_batches_with_what_is_scored(peer_config, tmp_path):
+def test_a_plan_shows_batches_with_what_is_scored(plan, tmp_path):
     path = tiny.write_rows(tmp_path / "a.jsonl", [{"q": f"\x1b[2J {n}", "a": "yes"} for n in range(9)])
-    output = peer_config(f"tiny-lm --task instruction --dataset {path} --columns prompt=q completion=a --show_batches")
+    output = plan(f"tiny-lm --task instruction --dataset {path} --columns prompt=q completion=a --show_batches")
     assert "Batch 2: input_ids [12, 32], labels [12, 32], attention_mask [12, 32]; 48 scored" in output
     assert "input  'User:\\n\\x1b[2J " in output
     assert "labels 'yes<|endoftext|>'" in output

@@ -12,7 +12,6 @@ from potluck import HFTrainerArguments, UsageError
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.models import export_metadata
 from potluck.peer.tasks.datasets import open_dataset
-from potluck.testing.swarm import assert_one_history
 
 from support import tiny
 from support.alone import Alone, command
@@ -22,11 +21,6 @@ SCRATCH = {"model_config_path": "builtin:tiny-llama", "tokenizer_path": "builtin
 
 def texts(found, held_out):
     return [record["text"] for record in found.records(held_out=held_out)]
-
-
-def numbered(path, numbers):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return tiny.write_rows(path, ({"text": f"the cat {number}"} for number in numbers))
 
 
 def write_notes(folder, count, size):
@@ -152,7 +146,7 @@ def test_files_for_validation_and_testing_are_never_trained_on(tmp_path, trained
 
 def test_copies_of_validation_rows_are_left_out_and_the_user_is_told(tmp_path):
     for name, numbers in (("train", range(50)), ("validation", range(45, 55)), ("test", range(2))):
-        numbered(tmp_path / "data" / f"{name}.jsonl", numbers)
+        tiny.numbered(tmp_path / "data" / f"{name}.jsonl", numbers)
     told = tiny.told(tmp_path, dataset=tmp_path / "data", **SCRATCH)
     assert re.match(
         r"43 records to train on, and 10 held out: those of \S+validation.jsonl. Never .*test.jsonl\n", told
@@ -166,8 +160,11 @@ def test_copies_of_validation_rows_are_left_out_and_the_user_is_told(tmp_path):
 
 
 def test_an_eval_dataset_replaces_the_split_and_is_not_trained_on(tmp_path):
-    numbered(tmp_path / "data" / "a.jsonl", range(50))
-    settings = {"dataset": tmp_path / "data", "eval_dataset": numbered(tmp_path / "data" / "b.jsonl", range(45, 55))}
+    tiny.numbered(tmp_path / "data" / "a.jsonl", range(50))
+    settings = {
+        "dataset": tmp_path / "data",
+        "eval_dataset": tiny.numbered(tmp_path / "data" / "b.jsonl", range(45, 55)),
+    }
     founding = tiny.founding(tmp_path, **settings, **SCRATCH)
     assert (texts(founding.dataset, False), texts(founding.dataset, True)) == ([f"the cat {n}" for n in range(45)], [])
     assert "samples from 10 records" in founding.findings[-1].text
@@ -177,34 +174,9 @@ def test_an_eval_dataset_replaces_the_split_and_is_not_trained_on(tmp_path):
 
 def test_eval_measures_all_of_a_file_and_says_how_many_records(tmp_path, capsys):
     settings = tiny.from_scratch(tmp_path / "base", "llama") | {"seq_length": 2, "max_eval_samples": 4}
-    model = Alone(tmp_path, dataset=numbered(tmp_path / "a.jsonl", range(50)), **settings).export()
+    model = Alone(tmp_path, dataset=tiny.numbered(tmp_path / "a.jsonl", range(50)), **settings).export()
     path = tiny.write_rows(tmp_path / "test.jsonl", [{"text": "the red cat"}] * 600)
     command("eval", model, dataset=path, device="cpu", per_device_eval_batch_size=500)
     assert re.match(r"loss .* on 1200 tokens of all 600 records in \S+test.jsonl", capsys.readouterr().out)
     command("eval", model, dataset=path, device="cpu", max_eval_samples=7)
     assert "on 7 tokens of 7 samples in" in capsys.readouterr().out
-
-
-@pytest.mark.swarm
-@pytest.mark.slow
-def test_members_with_their_own_data_are_all_measured_on_the_founders_eval_dataset(swarm, capsys):
-    root = swarm.root
-    ours, theirs, measured = (numbered(root / f"{n}.jsonl", range(n * 40, n * 40 + 50)) for n in range(3))
-    settings = tiny.from_scratch(root / "base", "llama") | {"seq_length": 16, "total_steps": 4, "target_batch_size": 8}
-    founder = swarm.command("founder", "peer", dataset=ours, eval_dataset=measured, min_trainers=2, **settings)
-    aux = swarm.command("aux", "aux", **founder.address)
-    wrong = swarm.command("wrong", "peer", **founder.address, dataset=theirs, eval_dataset=theirs)
-    assert "this is not what the run is measured on" in wrong.finish(2).output
-    aux.wait_for("ready")
-    member = swarm.command("member", "peer", **founder.address, dataset=theirs)
-    assert_one_history(founder.finish(), member.finish(), aux.finish())
-    losses = [peer.events("eval")[-1]["loss"] for peer in (founder, member, aux)]
-    assert losses == pytest.approx([losses[0]] * 3, abs=1e-5)
-    assert "40 records to train on" in member.output
-    command("eval", member.folder / "model", device="cpu")
-    command("eval", founder.folder / "model", dataset=measured, device="cpu")
-    as_run, as_file = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
-    assert (as_run, as_file) == pytest.approx((losses[0], losses[0]), abs=1e-4)
-    with pytest.raises(UsageError, match="held out no share of its data"):
-        command("eval", founder.folder / "model", dataset=ours, eval_fraction=0.05)
-    assert "The run is complete" in swarm.again(founder).finish().output

@@ -62,17 +62,3 @@ def test_the_rate_follows_the_size_of_the_weights(size, stated, rate):
     model = lora.adapted(model, task, []) if task.args.lora_r else model
     assert defaults.learning_rate(task.args, model) == {"learning_rate": pytest.approx(rate, rel=0.06)}
     assert defaults.learning_rate(task.args.changed(learning_rate=0.0025), model) == {}
-
-
-@pytest.mark.swarm
-@pytest.mark.slow
-def test_a_run_with_no_tuning_flags_ends_with_a_better_model_and_resumes(swarm):
-    settings = {"model_name_or_path": base_in(swarm.root, initializer_range=0.2), "seq_length": 16}
-    peer = swarm.command(
-        "peer", "peer", **settings, dataset=tiny.write_rows(swarm.root / "a.jsonl", tiny.rows(60))
-    ).finish()
-    chosen, steps = peer.wait_for("defaults"), peer.events("step")
-    assert (len(steps), {step["samples"] for step in steps}) == (chosen["total_steps"], {chosen["target_batch_size"]})
-    assert max(step["learning_rate"] for step in steps) == pytest.approx(chosen["learning_rate"])
-    assert peer.events("eval")[-1]["loss"] < peer.events("eval")[0]["loss"]
-    assert "The run is complete" in swarm.again(peer).finish().output
