@@ -1,0 +1,63 @@
+"""The state of a run, and the reason for it."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from potluck.peer.protocol.history import History
+from potluck.peer.protocol.messages import Attendee, Profile
+from potluck.peer.telemetry import status
+from potluck.testing.runs import A, B, make_run, make_step, member
+
+
+class Watched:
+    """A run of two trainers with a target of 100 samples, on a clock that the test moves."""
+
+    def __init__(self, monkeypatch, step_seconds):
+        self.now = 0.0
+        self.rate = 50 / step_seconds
+        monkeypatch.setattr(status, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(status.summary, "pace", lambda _: (step_seconds, 2 * self.rate))
+        run, history = make_run(target_batch_size=100, min_trainers=2), History.starting_with(make_step(member(A)))
+        self.tracker = status.StatusTracker(
+            SimpleNamespace(run=run, rules=run.rules, history=history, divergence=None), 15
+        )
+
+    def after(self, seconds, samples=0, *, peers=(A, B), waiting=None):
+        self.now += seconds
+        attendee = Attendee(None, None, Profile(True, True, False, 1), self.rate, samples)
+        self.tracker.take_gathering(peers and dict.fromkeys(peers, attendee), {}, waiting)
+        summary = self.tracker.summary([], "")
+        return summary.state, summary.reason
+
+
+def test_samples_that_are_thrown_away_over_and_over_are_not_training(monkeypatch):
+    run = Watched(monkeypatch, 10)
+    states = [run.after(5, samples) for samples in (10, 50, 0) * 8]
+    assert states[5] == ("training", None)
+    assert states[-3:-2] == [("stalled", "For 1m 45s, samples are computed, but no step takes them")]
+    assert {state for state, _ in states[-3:]} == {"stalled"}
+    run.tracker.take_step()
+    assert run.after(1) == ("training", None)
+
+
+@pytest.mark.parametrize(("step_seconds", "state"), [(1, "stalled"), (3600, "training")])
+def test_a_stall_goes_by_the_pace(monkeypatch, step_seconds, state):
+    run = Watched(monkeypatch, step_seconds)
+    run.after(0)
+    assert [run.after(100)[0], run.after(900)[0]] == [state, state]
+
+
+def test_a_trainer_that_is_first_asked_in_a_stall_does_not_take_old_samples_for_progress(monkeypatch):
+    run = Watched(monkeypatch, 10)
+    run.tracker.take_trainers(2)
+    assert run.after(1000, 30)[0] == "stalled"
+
+
+def test_a_run_that_makes_no_step_says_why(monkeypatch):
+    run = Watched(monkeypatch, 10)
+    assert run.after(1000, peers=[A]) == ("waiting", "Only 1 of the 2 trainers that min_trainers asks for are present")
+    assert run.after(1) == ("training", None)
+    assert run.after(1, waiting="The leader's reason") == ("waiting", "The leader's reason")
+    assert run.after(1000, waiting="x" * 500) == ("stalled", "x" * 400)
+    assert run.after(1, peers=None) == ("stalled", "No leader answers")
