@@ -31,7 +31,8 @@ class Evaluator(Observer):
         self._workload = workload
         self._replica = replica
         self._every = workload.schedule.eval_steps
-        self._folder, self._events = workload.bootstrap.folder, workload.bootstrap.events
+        self._folder = workload.bootstrap.folder
+        self._events = workload.bootstrap.events
         self._weights = self._folder.root / "journal" / "evaluating.zip"
         self._measured = self._weights.with_name("evaluated.zip")
         self._lifecycle = lifecycle

@@ -38,7 +38,8 @@ class Job:
     """Runs a module that calls `work_on_order`. The job ends when its input is closed, as it is if the peer dies."""
 
     def __init__(self, module: str, order: msgspec.Struct, log: Path) -> None:
-        self._log, self._answers = log, tempfile.TemporaryFile()  # noqa: SIM115 - closed by end()
+        self._log = log
+        self._answers = tempfile.TemporaryFile()  # noqa: SIM115 - closed by end()
         with log.open("ab") as errors:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module],
@@ -81,7 +82,8 @@ class Worker:
 
     def __init__(self, grace: float) -> None:
         self.dismissed = threading.Event()
-        self._grace, self._answers = grace, os.fdopen(os.dup(1), "wb", buffering=0)
+        self._grace = grace
+        self._answers = os.fdopen(os.dup(1), "wb", buffering=0)
         os.dup2(2, 1)  # what libraries print is no answer
 
     def tell(self, answer: Answer) -> None:

@@ -32,7 +32,8 @@ class WandbLink:
                 for old in sorted(folder.root.glob(f"wandb/run-*-{id}*"))[:-_FOLDERS_KEPT]:
                     shutil.rmtree(old, ignore_errors=True)
                 order = WandbOrder(self._project, id, str(folder.metrics_store), self._replica.run.manifest.settings)
-                self._job, self._told = Job(WandbOrder.__module__, order, folder.jobs_log), None
+                self._job = Job(WandbOrder.__module__, order, folder.jobs_log)
+                self._told = None
         elif not self._job.running:
             answer = self._job.answer()
             cause = (answer and answer.failure) or f"see {folder.jobs_log}"

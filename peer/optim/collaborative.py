@@ -60,16 +60,19 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             self.session = Session(
                 ModelTensors.of(model, frozen), optimizer, self._bootstrap, update_args or UpdateArguments(), on_step
             )
-            self._engine, self._replica = self.session.engine, self.session.replica
+            self._engine = self.session.engine
+            self._replica = self.session.replica
             inner = self._replica.mode.inner.optimizer
             super().__init__(inner.param_groups, inner.defaults)
             self.state = inner.state
             cleanup.enter_context(self.session)
             self._cleanup = cleanup.pop_all()
-        self._stale_batch, self._placed = False, False
+        self._stale_batch = False
+        self._placed = False
         self._last_good_batch: int | None = None  # the step at which it was taken
         self._collapsed_at: str | None = None  # the id of the last step from which local steps went wrong
-        self._seconds_per_sample, self._waited = 0.0, 0.0
+        self._seconds_per_sample = 0.0
+        self._waited = 0.0
         with self._engine.between_merges():
             self._take_stock()
 
@@ -336,7 +339,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
                 replica.mode.refresh_model()
                 self.global_step = replica.history.step
             replica.mode.inner.set_rates(replica.run.lr_factor(self.global_step + 1))
-            self._batch_began, self._waited = time.perf_counter(), 0.0
+            self._batch_began = time.perf_counter()
+            self._waited = 0.0
             self._loop_thread = threading.current_thread()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:

@@ -26,7 +26,8 @@ class Fingerprinter:
     def __init__(self, *, exact: bool) -> None:
         self._exact = exact
         self._hashes: list[str] = []
-        self._sketch, self._squares = [0.0] * SKETCH_SIZE, 0.0
+        self._sketch = [0.0] * SKETCH_SIZE
+        self._squares = 0.0
 
     def add_parameters(self, shard: Tensor) -> None:
         on_device_or_host(shard.device, lambda device: self._add_parameters(moved(shard, device)))

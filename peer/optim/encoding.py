@@ -23,7 +23,8 @@ class Encoded:
     """
 
     def __init__(self, scheme: Scheme, folder: Path, weight: float, extras: Extras) -> None:
-        self._scheme, self.weight = scheme, weight
+        self._scheme = scheme
+        self.weight = weight
         self.parts = Spool.create(folder)
         self.parts.put(scheme.part_count - 1, extras.as_part())
         self._chunks: list[tuple[Chunk, Quantized | None]] = []

@@ -14,7 +14,7 @@ from potluck.peer.errors import DamagedError, PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.optim.replica import Replica
 from potluck.peer.optim.saving import NonFiniteError
-from potluck.peer.optim.timing import Occupancy, PrepareTiming
+from potluck.peer.optim.timing import Occupancy, PrepareTiming, Ticker
 from potluck.peer.protocol import notes, spans
 from potluck.peer.protocol.messages import Offer
 from potluck.peer.runtime.bootstrap import Bootstrap
@@ -24,7 +24,6 @@ _LINGER_SECONDS = 3.0  # on leaving early; well inside the ten that Docker allow
 _ROUND_NOTES = (notes.Prepare, notes.Resume, notes.Reject, notes.Apply, notes.Ended)
 _IN_ORDER = (*_ROUND_NOTES, notes.Amended, ipc.Load, ipc.SaveSnapshot, ipc.Connected)
 _IDLE_SECONDS = 120
-_TICK_SECONDS = 0.25
 
 
 class Engine:
@@ -37,28 +36,33 @@ class Engine:
     """
 
     def __init__(self, bootstrap: Bootstrap, replica: Replica) -> None:
-        self._bootstrap, self.replica = bootstrap, replica
-        self._link, self._events = bootstrap.link, bootstrap.events
+        self._bootstrap = bootstrap
+        self.replica = replica
+        self._link = bootstrap.link
+        self._events = bootstrap.events
         self.lock = threading.Condition()
-        self._thread, self._listener = (
-            threading.Thread(target=self._reporting_failure, args=(job,), name=f"potluck-{name}", daemon=True)
-            for name, job in (("engine", self._serve), ("listener", self._listen))
-        )
-        self._listening = self._parked = True
-        self._closing = self._failure_told = self._at_head = False
+        self._thread = self._thread_for("engine", self._serve)
+        self._listener = self._thread_for("listener", self._listen)
+        self._listening = True
+        self._parked = True
+        self._closing = False
+        self._at_head = False
         self._aside = False  # the engine is at work without the lock
-        self._ticked = 0.0
+        self._ticker = Ticker(partial(self._link.send, notes.Working()))
         self._backlog: deque[ipc.ToMain] = deque()
         self._failure: Exception | None = None
+        self._failure_told = False
         self._prepare_wanted: str | None = None
         self._timing = PrepareTiming(bootstrap.collab_args.averaging_expiration)
         self._occupancy = Occupancy(time.monotonic())
         self._backup_steps = backup_steps(bootstrap.peer_args, replica.run.total_steps)
         self._restore_wanted = self._backup_due = self._tidy_due = False
-        self._beats = self._observed_through = 0
+        self._beats = 0
+        self._observed_through = 0
         self._trainers_wanted = bootstrap.trainer_args.wait_for_trainers if bootstrap.trainer_args else 0
 
         self.observers: list[Observer] = []
+        self.started = False
         self.begun = False  # wait_for_trainers is met
         self.offered = False  # a contribution is on its way into a step
         self.merging = False  # the shared weights are half changed, although the lock is free
@@ -70,18 +74,15 @@ class Engine:
         run, history = self.replica.run, self.replica.history
         return run.ends_by(history.step) and run.accepts(history.head) and not self.replica.divergence
 
-    @property
-    def started(self) -> bool:
-        return self._thread.ident is not None
-
     @contextmanager
     def caught_up(self) -> Iterator[None]:
         """Starts the threads, and holds the lock once the replica stands at the head of the run."""
         replica = self.replica
-        replica.mode.lane.tick = self._tick
+        replica.mode.lane.tick = self._ticker.tick
         replica.saver.on_done = partial(self._link.inbox.put, None)
         replica.on_non_finite = self.want_restore  # also when a duty of the auxiliary peer finds it
         self.report_progress()
+        self.started = True
         self._thread.start()
         self._listener.start()
         with self.lock:
@@ -162,21 +163,12 @@ class Engine:
                 samples += self._timing.promise
             work.gaps = spans.common(work.gaps, history.head.record.unread) if work.gaps else ()
             prepared = work.contributions[-1].tally.samples if work.contributions else 0
-            self._link.send(
-                notes.Progress(
-                    history.step, history.head.id, samples, self.rate, need, self._beats, work.gaps, prepared
-                )
-            )
+            figures = samples, self.rate, need, self._beats, work.gaps, prepared
+            self._link.send(notes.Progress(history.step, history.head.id, *figures))
 
     def report_divergence(self) -> None:
         self._events.emit("diverged", str(self.replica.divergence), warning=True, step=self.replica.history.step)
         self.report_progress()
-
-    def _tick(self) -> None:
-        """Shows the leader that long work is moving, so that it is not taken for silence."""
-        if (now := time.monotonic()) - self._ticked > _TICK_SECONDS:
-            self._ticked = now
-            self._link.send(notes.Working())
 
     def stop(self) -> None:
         """Leaves the swarm, and ends the threads."""
@@ -196,6 +188,9 @@ class Engine:
         """Raises a failure that came after the loop's last step."""
         if self._failure and not self._failure_told:
             raise self._failure
+
+    def _thread_for(self, name: str, work: Callable[[], None]) -> threading.Thread:
+        return threading.Thread(target=self._reporting_failure, args=(work,), name=f"potluck-{name}", daemon=True)
 
     def _reporting_failure(self, work: Callable[[], None]) -> None:
         try:
@@ -221,7 +216,7 @@ class Engine:
         with self.lock, torch.no_grad():
             while not self._failure:
                 if job := self._next_job():
-                    self._ticked = time.monotonic()
+                    self._ticker.reset()
                     try:
                         job()
                     except NonFiniteError:
@@ -314,12 +309,11 @@ class Engine:
         self._prepare_wanted, self.offered = None, True
         if contribution and not contribution.encoded.packed:
             with self._beside_loop():
-                contribution.encoded.pack(self._tick)
+                contribution.encoded.pack(self._ticker.tick)
         if contribution and contribution in replica.work.contributions:  # the loop may have given its work up meanwhile
             parts = contribution.encoded.parts
-            self._link.send(
-                ipc.Offered(attempt, Offer(weights, contribution.work), str(parts.path), tuple(parts.places))
-            )
+            offer = Offer(weights, contribution.work)
+            self._link.send(ipc.Offered(attempt, offer, str(parts.path), tuple(parts.places)))
         else:
             self._link.send(ipc.Offered(attempt, Offer(weights, None)))
         self.report_progress()

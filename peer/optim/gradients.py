@@ -49,7 +49,8 @@ class GradientMode(Mode):
 
     def move_books(self, device: torch.device) -> None:
         self._sum = zeros(self.scheme.size, device) if self._sum_is_void else self._sum.to(device)
-        self._totals, self.home = list(self.tensors.views(self._sum)), device
+        self._totals = list(self.tensors.views(self._sum))
+        self.home = device
 
     def shared_parameters(self) -> Sequence[Tensor]:
         return self.tensors.parameters

@@ -20,6 +20,8 @@ _SEPARABLE = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, MuonWithAdam
 
 
 class Inner:
+    """The optimizer that the user's factory builds. The run sets its learning rate, and checks that it is the run's."""
+
     def __init__(self, factory: OptimizerFactory, parameters: Sequence[nn.Parameter]) -> None:
         if not callable(factory):
             raise UsageError("optimizer must be a function, such as lambda params: torch.optim.AdamW(params, lr=1e-3)")

@@ -124,10 +124,14 @@ class LocalMode(Mode):
 
     def acknowledge(self, sent: Encoded) -> None:
         sent.add_to(self._anchor, 1.0)
-        self._held_back, self._decay_due = sent.held_back, True
+        self._held_back = sent.held_back
+        self._decay_due = True
 
     def drop_unsent(self) -> None:
-        self._held_back, self._set_aside, self._behind, self.non_finite = 0.0, False, True, True
+        self._held_back = 0.0
+        self._set_aside = False
+        self._behind = True
+        self.non_finite = True
 
     def apply(self, record: Record, result: Sequence[bytes]) -> None:
         """A trainer may take batches meanwhile, but must not refresh or show the model."""

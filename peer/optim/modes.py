@@ -42,9 +42,13 @@ class Mode(ABC):
     non_finite = False  # the model's progress has been given up, and with it the batch under way
 
     def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool, scratch: Path) -> None:
-        self.run, self.tensors, self.trains, self._scratch = run, tensors, trains, scratch
+        self.run = run
+        self.tensors = tensors
+        self.trains = trains
+        self._scratch = scratch
         self.give_up: Callable[[], None] = self.drop_unsent  # the replica drops its account of the work too
-        self._inner, self.scheme = inner, Scheme(run)
+        self._inner = inner
+        self.scheme = Scheme(run)
         self.lane = Lane(tensors.parameters[0].device)
         self.home = HOST  # of the books
 

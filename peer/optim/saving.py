@@ -124,7 +124,8 @@ class Saver:
     """Writes saves one after another. Its callers hold the engine's lock."""
 
     def __init__(self, lane: Lane, *, copies_aside: bool) -> None:
-        self._lane, self._copies_aside = lane, copies_aside
+        self._lane = lane
+        self._copies_aside = copies_aside
         self._saves: deque[Save] = deque()
         self.on_done: Callable[[], None] | None = None  # on a save's thread. Without it, saves are written at once
         self.lost_seconds = 0.0  # in waiting for saves, and copying for them

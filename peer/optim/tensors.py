@@ -63,10 +63,14 @@ def shared_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 class ModelTensors:
+    """The parameters and buffers of a model that the run shares, in the order of its manifest."""
+
     def __init__(
         self, spec: ModelSpec, parameters: list[nn.Parameter], live_buffers: Callable[[], list[Tensor]]
     ) -> None:
-        self.spec, self.parameters, self.live_buffers = spec, parameters, live_buffers
+        self.spec = spec
+        self.parameters = parameters
+        self.live_buffers = live_buffers
         self.shared_buffers = [buffer.detach().to("cpu", copy=True) for buffer in live_buffers()]
         self.offsets = offsets_of(spec)
 

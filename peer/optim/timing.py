@@ -1,10 +1,14 @@
 """A trainer's time: when it answers the leader's call in gradients mode, and how much of it goes on waiting."""
 
 import math
+import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from potluck.peer.telemetry.hints import RoundTimes
+
+_TICK_SECONDS = 0.25
 
 
 @dataclass
@@ -44,6 +48,22 @@ class PrepareTiming:
             self.batch_size = 0  # the loop has paused: promise no more until it goes on
         # Never before the first batch, or a slow trainer might never contribute.
         return samples > 0 and ((between_batches and samples >= self.wanted) or now >= self._deadline)
+
+
+class Ticker:
+    """Shows the leader that long work is moving, so that it is not taken for silence."""
+
+    def __init__(self, tell: Callable[[], None]) -> None:
+        self._tell = tell
+        self._told_at = 0.0
+
+    def reset(self) -> None:
+        self._told_at = time.monotonic()
+
+    def tick(self) -> None:
+        if time.monotonic() - self._told_at > _TICK_SECONDS:
+            self.reset()
+            self._tell()
 
 
 class Occupancy:

@@ -26,6 +26,7 @@ class Reporter(Observer):
         self._on_step = on_step
         self._log = StepLog(bootstrap.events, bootstrap.key.peer_id, replica.run.manifest.optimizer.rate)
         self._hints = Hints()
+        self._stall_told = False
         self.status = StatusTracker(replica, bootstrap.collab_args.averaging_expiration)
 
     def summary(self) -> Summary:
@@ -37,6 +38,7 @@ class Reporter(Observer):
         total_steps = self._replica.run.at(applied.step.record.step).update.total_steps
         report = self._log.write(applied.step, applied.digest, applied.traffic, total_steps)
         self.status.take_step()
+        self._stall_told = False
         if args := self._bootstrap.trainer_args:
             self._report_own_work(applied, args)
         if self._on_step:
@@ -61,5 +63,10 @@ class Reporter(Observer):
 
     def on_gathered(self, gathered: ipc.Gathered) -> None:
         self.status.take_gathering(gathered.roster, gathered.metrics, gathered.waiting)
+        state, reason = self.status.state()
+        if state == "stalled" and not self._stall_told:
+            self._stall_told = True
+            text = f"The run has stalled. {reason}"
+            self._bootstrap.events.emit("stalled", text, warning=True, step=self._replica.history.step)
         if gathered.for_caller:
             self._bootstrap.link.send(ipc.Summarised(self.summary()))

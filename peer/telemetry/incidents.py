@@ -8,6 +8,7 @@ _MOST_UNSTORED = 1000
 # Where an event's own message can hold a path of this machine, other words are shown.
 _INCIDENTS: dict[str, str | None] = {
     **dict.fromkeys(("round_failed", "offence", "amended", "repair", "network_restarted", "peer_left", "diverged")),
+    "stalled": None,
     "leader_lost": "The round's leader was lost",
     "fork": "Steps after a fork or a rollback were given up",
     "upload_failed": "An upload to the Hub failed",

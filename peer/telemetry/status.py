@@ -70,7 +70,9 @@ class StatusTracker:
         self._trainers = count
 
     def take_gathering(self, roster: Roster | None, metrics: dict[str, Metrics], waiting: str | None) -> None:
-        self._roster, self._metrics, self._waiting = roster, metrics, waiting
+        self._roster = roster
+        self._metrics = metrics
+        self._waiting = waiting
         self._stepped = False
         if roster is not None:
             self.take_trainers(sum(attendee.profile.trains for attendee in roster.values()))
@@ -91,7 +93,8 @@ class StatusTracker:
         late = _LATE_STEPS * max(computing, pace[0] if pace else 0.0) + _LATE_WAITS * self._straggler_seconds
         return late if pace else max(late, STALL_SECONDS)  # the first batch may be compiled, and its exchange slow
 
-    def _state(self) -> tuple[Condition, str | None]:
+    def state(self) -> tuple[Condition, str | None]:
+        """Gives the reason too, unless the run is training or is over."""
         replica, idle = self._replica, time.monotonic() - self._moved_at
         if replica.divergence:
             return "diverged", None
@@ -103,6 +106,8 @@ class StatusTracker:
         elif not self._stepped and self._trainers < needed:
             few = f"Only {self._trainers} of the {needed} trainers that min_trainers asks for are present"
             return "waiting", reason or (few if self._trainers else "No trainer is present")
+        elif not self._stepped and self._roster and not any(each.rate for each in self._roster.values()):
+            reason = reason or "No trainer has finished a batch"
         if idle <= self._stall_seconds():
             return "waiting" if reason else "training", reason
         cause = "samples are computed, but no step takes them" if self._most_collected else "no sample is computed"
@@ -110,7 +115,7 @@ class StatusTracker:
 
     def summary(self, incidents: list[Incident], join: str) -> Summary:
         run, history = self._replica.run, self._replica.history
-        state, reason = self._state()
+        state, reason = self.state()
         head, total = history.head.record, run.at(history.step + 1).update.total_steps
         step_seconds, speed = (state == "training" and summary.pace(history)) or (None, None)
         share = 0.0 if self._stepped else self._collected() / self._replica.rules.target_batch_size

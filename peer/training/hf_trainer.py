@@ -195,8 +195,10 @@ class CollaborativeTrainer(Trainer):
         self._init_training_state(total, 1, math.ceil(total * replica.target / samples.count), None, None)
         self.state.global_step = self._initial_global_step = self._globalstep_last_logged = step
         self.state.epoch = _samples_read(optimizer) / samples.count
-        self._tr_loss, self._total_loss_scalar = torch.zeros((), dtype=torch.float64), 0.0
-        self._began, self._initial_num_input_tokens_seen = time.time(), 0
+        self._tr_loss = torch.zeros((), dtype=torch.float64)
+        self._total_loss_scalar = 0.0
+        self._began = time.time()
+        self._initial_num_input_tokens_seen = 0
         self._evaluated_at = self._saved_at = -1
         self.current_gradient_accumulation_steps = 1  # each pass gives its own mean, and is weighted here
         handler = self.callback_handler
@@ -318,9 +320,12 @@ class _Samples:
     """The data set in an order that every peer can work out, in which each pass is shuffled anew."""
 
     def __init__(self, loader: DataLoader[Any], seed: int, *, shuffled: bool) -> None:
-        self.loader, self._seed, self._shuffled = loader, seed, shuffled
+        self.loader = loader
+        self._seed = seed
+        self._shuffled = shuffled
         dataset: Any = loader.dataset  # Trainer has removed the unused columns from it, or does in the collator
-        self._dataset, self.count = dataset, len(dataset)
+        self._dataset = dataset
+        self.count = len(dataset)
 
     def batch(self, positions: Sequence[int]) -> Any:
         indices: list[int] = []

@@ -131,11 +131,15 @@ class Summary:
     """Loss and speed over each `logging_steps` steps, which are steadier than one step's."""
 
     def __init__(self, events: Events, every: int) -> None:
-        self._events, self._every = events, every
+        self._events = events
+        self._every = every
         self._begin()
 
     def _begin(self) -> None:
-        self._began, self._samples, self._own_samples, self._loss_sum = time.monotonic(), 0, 0, 0.0
+        self._began = time.monotonic()
+        self._samples = 0
+        self._own_samples = 0
+        self._loss_sum = 0.0
 
     def add(self, report: StepReport) -> None:
         self._samples += report.samples

@@ -97,4 +97,5 @@ def test_a_run_whose_samples_are_thrown_away_is_not_called_training(swarm, tmp_p
 
     assert not wait_until(stalled, "the state to be stalled", timeout=60)[1].startswith("Loss"), "no reason is given"
     assert trainer.process.poll() is None
+    assert [event["step"] for event in trainer.events("stalled")] == [max(trainer.steps)]
     assert "step 1" not in trainer.output

@@ -53,16 +53,11 @@ def test_a_late_reader_gets_the_newest_lines_in_order_and_the_count_of_the_rest(
     assert dropped == LINES - len(numbers) > 0
 
 
-@pytest.mark.parametrize(
-    ("kind", "console"),
-    [
-        *((kind, console) for kind in WRITERS for console in ("full pipe", "stopped terminal")),
-        ("command", "closed pipe"),
-    ],
-)
+@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("console", ["full pipe", "closed pipe", "stopped terminal"])
 def test_a_console_that_takes_nothing_delays_neither_the_work_nor_the_exit(tmp_path, kind, console):
     ours, theirs = pty.openpty() if console == "stopped terminal" else os.pipe()
-    with open(ours, "rb") as reader, open(theirs, "wb"):
+    with os.fdopen(ours, "rb") as reader, os.fdopen(theirs, "wb"):
         if console == "stopped terminal":
             termios.tcflow(theirs, termios.TCOOFF)
         elif console == "closed pipe":

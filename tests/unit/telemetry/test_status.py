@@ -19,9 +19,8 @@ class Watched:
         monkeypatch.setattr(status, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(status.summary, "pace", lambda _: (step_seconds, 2 * self.rate))
         run, history = make_run(target_batch_size=100, min_trainers=2), History.starting_with(make_step(member(A)))
-        self.tracker = status.StatusTracker(
-            SimpleNamespace(run=run, rules=run.rules, history=history, divergence=None), 15
-        )
+        replica = SimpleNamespace(run=run, rules=run.rules, history=history, divergence=None)
+        self.tracker = status.StatusTracker(replica, 15)
 
     def after(self, seconds, samples=0, *, peers=(A, B), waiting=None):
         self.now += seconds
@@ -61,3 +60,5 @@ def test_a_run_that_makes_no_step_says_why(monkeypatch):
     assert run.after(1, waiting="The leader's reason") == ("waiting", "The leader's reason")
     assert run.after(1000, waiting="x" * 500) == ("stalled", "x" * 400)
     assert run.after(1, peers=None) == ("stalled", "No leader answers")
+    run.rate = 0
+    assert run.after(1) == ("stalled", "No trainer has finished a batch")
