@@ -9,13 +9,13 @@ import termios
 
 import pytest
 
-from potluck.peer.telemetry.console import MOST_QUEUED
 from potluck.testing.swarm import wait_until
 
-LINES = 3 * MOST_QUEUED
-PREAMBLE = """
+MOST_QUEUED, LINES = 1000, 9000  # a pipe holds 6,700 of them
+PREAMBLE = f"""
 import logging, pathlib, sys
 from potluck.peer.telemetry import console
+console.MOST_QUEUED = {MOST_QUEUED}
 console.DRAIN_SECONDS = float(sys.argv[2])
 """
 WRITERS = {
