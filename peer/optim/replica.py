@@ -27,10 +27,10 @@ from potluck.peer.optim.work import Contribution, Tally, Workbook
 from potluck.peer.protocol import spans
 from potluck.peer.protocol.branches import ForkPoint
 from potluck.peer.protocol.divergence import Divergence, find_divergence, last_proven, rate_is_untried, spike_length
+from potluck.peer.protocol.drift import DRIFT_TOLERANCE, drift
 from potluck.peer.protocol.history import History, Member, Record, Step
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Fingerprint, Profile
-from potluck.peer.protocol.round import DRIFT_TOLERANCE, drift
 from potluck.peer.protocol.signing import Key
 from potluck.peer.telemetry.events import Events
 

@@ -1,19 +1,37 @@
-"""Which contributions are too far out to be honest.
+"""How far each contribution to a step can be trusted.
 
-Clipping would not do: an update times -10, clipped to three medians, still cancels three honest peers. So each
-contribution declares its norm, reducers confirm it, and one that is far outside both the group's and recent history's
-is left out whole.
+A contribution declares its norm, samples and weight, and the reducers confirm the norm. Size alone cannot tell an
+honest trainer with other data from a faulty one, so no trainer is left out for being different:
+
+- A contribution of the usual size enters the plain weighted mean. The usual is the median of the group. Where there is
+  no majority, as between two trainers, it is the trainer's own past.
+- One that is far above both the usual and its own past is refused, three times in a row at most.
+- Any other that is far above the usual is an outlier. Its say falls with the square of its excess, as in a redescending
+  M-estimator. Plain clipping would not do, since a negated update of the usual size cancels an honest one.
+- The reducers measure each outlier's direction. One that keeps agreeing with the others gets an ordinary trainer's say,
+  or its full say if it is not too large for that. Noise and negated updates never do, however long they persist.
 """
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from statistics import median_high
+from itertools import takewhile
+from statistics import fmean, median_high, median_low, stdev
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from potluck.peer.protocol import spans
-from potluck.peer.protocol.history import Record, Work
+from potluck.peer.protocol.history import Member, Outlier, Record, Work
 
-RECENT_STEPS = 3
-_NORM_FACTOR = 4.0
+PAST_STEPS = 16  # in which a trainer's own work counts as its past
+MOST_REFUSALS = 3
+_RECENT_STEPS = 3  # in which the others' work still shows what is usual
+_NORM_FACTOR = 4.0  # up to which a contribution is ordinary
+_EQUAL_SAY_FACTOR = 5.0  # up to which an outlier has an ordinary trainer's say, whatever its direction
+_FULL_SAY_FACTOR = 8.0  # up to which one that agrees is not scaled, and above which one that does not is named
+_FULL_SAY_FACTOR_OF_TWO, _LEAST_SAY_OF_TWO = 64.0, 0.5
+_AGREEMENT_STEPS = (3, 8)  # the fewest and the most that it is judged on
+_LEAST_AGREEMENT = 0.02
 _MOST_FOR_LOSS = 4.0  # harder data gives larger gradients, but the loss is only a claim
 _MOST_CARRIED = 4.0  # likewise a claim
 _SAMPLES_FACTOR = 8
@@ -21,52 +39,163 @@ _ONE_BATCH_FACTOR = 128  # a trainer stops at a whole step's samples, but never 
 _POSITIONS_FACTOR = 1000  # those of dropped batches count as read too
 _WEIGHT_FACTOR = 100  # one peer's samples can be words, and another's pages
 _ROUNDING = 1.02
+_TINY = 1e-30
+
+Measure = Callable[[Work], float]
 
 
-def objections(
-    works: Mapping[str, Work], recent: Sequence[Record], *, local: bool, target: int, leniency: float = 1
-) -> dict[str, str]:
-    past = [(peer, work) for record in recent for peer, work in record.works.items()]
-    found = {}
-    for peer, work in works.items():
-        references = [[w for other, w in entries if other != peer and w.norm] for entries in (works.items(), past)]
-        repeats = sum(peer in record.offences for record in recent) > 1
-        slack = leniency / 2 if repeats else leniency
-        if reason := _objection(work, [some for some in references if some], local, target, slack):
-            found[peer] = reason
-    return found
+class Finding(NamedTuple):
+    """What is done with one contribution. By default it enters the plain weighted mean."""
+
+    refused: bool = False
+    outlier: Outlier | None = None
+    offence: str | None = None  # why, if its sender is to be named
 
 
-def _objection(work: Work, references: list[list[Work]], local: bool, target: int, slack: float) -> str | None:
-    def times_usual(claimed: float, measure: Callable[[Work], float]) -> float:
-        return claimed / max(1e-30, *(median_high(map(measure, some)) for some in references))
+class Validator:
+    """Judges the contributions that are offered for one step, by each other and by the steps before it.
 
-    if spans.size(work.positions) > _POSITIONS_FACTOR * work.samples:
-        return "it claims to have read far more samples than it holds"
-    if not references:
-        return None
-    lenient = max(slack, 1)
-    most_samples = _SAMPLES_FACTOR if work.batches > 1 else _ONE_BATCH_FACTOR
-    if (ratio := times_usual(work.samples, lambda other: max(other.samples, target))) > most_samples * lenient:
-        return f"it claims {ratio:.0f} times the samples of a whole step"
-    if (
-        ratio := times_usual(work.weight / work.samples, lambda other: other.weight / other.samples)
-    ) > _WEIGHT_FACTOR * lenient:
-        return f"it claims {ratio:.0f} times the usual weight for a sample"
-    # A handful of samples is noisy beyond what the square root law says.
-    limit = (_NORM_FACTOR + 8 / work.samples) * slack
-    if (ratio := times_usual(work.norm, lambda other: _norm_like(other, work, local))) > limit:
-        return f"its norm is {ratio:.0f} times the usual"
-    return None
+    It never refuses a contribution that could be honest more than a bounded number of times, and it never lets a
+    minority of a far larger size outweigh the others.
+    """
+
+    def __init__(self, records: Sequence[Record], *, local: bool, target: int) -> None:
+        self._records = records[-PAST_STEPS:]
+        self._local = local
+        self._target = target
+        self._past = [member for record in self._records for member in record.members if member.work]
+        self._recent = [member for record in records[-_RECENT_STEPS:] for member in record.members if member.work]
+
+    def judge(self, works: Mapping[str, Work], refusals: Mapping[str, int], trainers: int) -> dict[str, Finding]:
+        """`refusals` counts those of this round so far, and `trainers` those at work, with or without an offer."""
+        # A trainer that has only missed this step still has its vote.
+        votes = {member.peer: member.work for member in self._recent if member.work} | dict(works)
+        votes = {peer: work for peer, work in votes.items() if work.norm}
+        found = {peer: self._judge(peer, work, votes, refusals.get(peer, 0), trainers) for peer, work in works.items()}
+        if Finding() in found.values():
+            return found
+        # Without an ordinary contribution there is nothing to scale against, and history moves on only with steps.
+        for peer, finding in found.items():
+            if finding.outlier:
+                excess = self._times_usual(peer, works[peer], votes, self._norm_like(works[peer]), trainers)
+                if finding.outlier.scale == 1 or excess <= _NORM_FACTOR * 2.0 ** min(refusals.get(peer, 0), 1000):
+                    found[peer] = Finding()
+                else:
+                    found[peer] = Finding(refused=True, offence=f"its norm is {excess:.0f} times the usual")
+        return found
+
+    def _judge(self, peer: str, work: Work, votes: Mapping[str, Work], refusals: int, trainers: int) -> Finding:
+        def times_usual(measure: Measure) -> float:
+            return self._times_usual(peer, work, votes, measure, trainers)
+
+        if spans.size(work.positions) > min(_POSITIONS_FACTOR * work.samples, spans.MOST_SKIPPED):
+            return Finding(refused=True, offence="it claims to have read far more samples than it holds")
+        may_refuse = refusals + self._refusals_before(peer) < MOST_REFUSALS
+        offence, excess_weight = None, 1.0
+        samples = times_usual(lambda other: max(other.samples, self._target))
+        if samples > (_SAMPLES_FACTOR if work.batches > 1 else _ONE_BATCH_FACTOR):
+            offence, excess_weight = f"it claims {samples:.0f} times the samples of a whole step", samples
+            if may_refuse or work.batches > 1:
+                return Finding(refused=True, offence=offence)
+        if (weight := times_usual(lambda other: other.weight / other.samples)) > _WEIGHT_FACTOR:
+            offence, excess_weight = (
+                f"it claims {weight:.0f} times the usual weight for a sample",
+                excess_weight * weight,
+            )
+
+        ratio = times_usual(self._norm_like(work))
+        noise = 1 + 2 / work.samples  # a handful of samples is noisy beyond what the square root law says
+        # Or a persistent offender would pass whenever its own norm happened to be low.
+        strictness = 2 if sum(peer in record.offences for record in self._records[-_RECENT_STEPS:]) > 1 else 1
+        if ratio * strictness <= _NORM_FACTOR * noise:
+            return Finding(outlier=_outlier(1, 1 / excess_weight), offence=offence) if offence else Finding()
+        too_large = f"its norm is {ratio:.0f} times the usual"
+        if may_refuse and self._has_jumped(peer, work, votes, noise):
+            return Finding(refused=True, offence=too_large)
+
+        excess = ratio / noise
+        majority = _is_outvoted(work, votes, self._norm_like(work)) or len(votes) <= 2 < trainers
+        if self._agrees(peer):
+            full = excess <= (_FULL_SAY_FACTOR if majority else _FULL_SAY_FACTOR_OF_TWO)
+            return Finding(outlier=_outlier(1 if full else 1 / ratio, 1 / excess_weight), offence=offence)
+        say = max(min(_EQUAL_SAY_FACTOR / (excess * strictness), 1) ** 2, 0 if majority else _LEAST_SAY_OF_TWO)
+        heavier = work.weight / fmean([other.weight for p, other in votes.items() if p != peer] or [work.weight])
+        outlier = _outlier(say / ratio, say / max(excess_weight, heavier))
+        return Finding(outlier=outlier, offence=too_large if excess > _FULL_SAY_FACTOR else offence)
+
+    def _times_usual(self, peer: str, work: Work, votes: Mapping[str, Work], measure: Measure, trainers: int) -> float:
+        own = measure(work)
+        others = [measure(other) for voter, other in votes.items() if voter != peer]
+        if not others:
+            return 1.0
+        # Every norm can fall at once, and a trainer's work can be from before that.
+        lately = [measure(_as_merged(member)) for member in self._recent if member.peer != peer]
+        usual = max(median_low([own, *others]), median_high(lately) if lately else 0, _TINY)
+        if _is_outvoted(work, votes, measure):
+            return own / usual
+        if past := [measure(_as_merged(member)) for member in self._past if member.peer == peer]:
+            return own / max(usual, median_high(past) * self._growth(peer, votes, measure))
+        # Two sides that start a run have nothing to be judged by. One that joins is judged by those that were there.
+        return own / usual if lately or len(votes) <= 2 < trainers else 1.0
+
+    def _growth(self, peer: str, votes: Mapping[str, Work], measure: Measure) -> float:
+        """How many times the others have grown over their own pasts, as all do after a change of data or rate."""
+        factors = []
+        for voter, work in votes.items():
+            if voter != peer and (past := [measure(m.work) for m in self._past if m.peer == voter and m.work]):
+                factors.append(measure(work) / max(median_high(past), _TINY))
+        return max(median_low(factors), 1.0) if factors else 1.0
+
+    def _has_jumped(self, peer: str, work: Work, votes: Mapping[str, Work], noise: float) -> bool:
+        measure = self._norm_like(work)
+        past = [measure(member.work) for member in self._past if member.peer == peer and member.work]
+        limit = _NORM_FACTOR * noise * self._growth(peer, votes, measure)
+        return bool(past) and work.norm > limit * max(median_high(past), past[-1])
+
+    def _refusals_before(self, peer: str) -> int:
+        """The steps that have left its work out since it was last in one."""
+        since = takewhile(lambda record: peer not in record.works, reversed(self._records))
+        return sum(peer in record.offences for record in since)
+
+    def _agrees(self, peer: str) -> bool:
+        """Whether its cosine with the others has been positive beyond chance, since it has been an outlier."""
+        outliers = takewhile(bool, (member.outlier for member in reversed(self._past) if member.peer == peer))
+        cosines = [outlier.agreement for outlier in outliers if outlier][: _AGREEMENT_STEPS[1]]
+        if len(cosines) < _AGREEMENT_STEPS[0]:
+            return False
+        return fmean(cosines) > max(_LEAST_AGREEMENT, 2 * stdev(cosines) / math.sqrt(len(cosines)))
+
+    def _norm_like(self, work: Work) -> Measure:
+        """Gives the norm that another contribution could have had with the amount and the difficulty of this one."""
+
+        def of_change(other: Work) -> float:
+            # It grows with the optimizer steps in it, and with the error feedback that it carries.
+            own, others = (min(max(each.carried, 1.0), _MOST_CARRIED) for each in (work, other))
+            return other.norm * max(1.0, min(work.batches, work.samples) / other.batches) * own / others
+
+        def of_gradient(other: Work) -> float:
+            harder = work.loss / other.loss if work.loss and other.loss and other.loss > 0 else 1.0
+            fewer = max(1.0, other.samples / work.samples)
+            return other.norm * math.sqrt(fewer) * min(max(harder, 1.0), _MOST_FOR_LOSS)
+
+        return of_change if self._local else of_gradient
 
 
-def _norm_like(other: Work, work: Work, local: bool) -> float:
-    """The norm that `other` could have had with the amount and the difficulty of `work`."""
-    if local:  # a weight change grows with the optimizer steps in it, and with the error feedback that it carries
-        own, others = (min(max(each.carried, 1.0), _MOST_CARRIED) for each in (work, other))
-        return other.norm * max(1.0, min(work.batches, work.samples) / other.batches) * own / others
-    harder = work.loss / other.loss if work.loss and other.loss and other.loss > 0 else 1.0
-    return other.norm * math.sqrt(max(1.0, other.samples / work.samples)) * min(max(harder, 1.0), _MOST_FOR_LOSS)
+def _is_outvoted(work: Work, votes: Mapping[str, Work], measure: Measure) -> bool:
+    """Whether most trainers, this one included, are under half its size."""
+    return 2 * sum(2 * measure(other) < measure(work) for other in votes.values()) > len(votes)
+
+
+def _outlier(scale: float, trust: float) -> Outlier:
+    return Outlier(max(scale, _TINY), max(trust, _TINY))
+
+
+def _as_merged(member: Member) -> Work:
+    """Only what was let into a step can vouch for a later contribution, so persistence earns nothing."""
+    assert member.work is not None
+    if outlier := member.outlier:
+        return replace(member.work, norm=member.work.norm * outlier.scale, weight=member.work.weight * outlier.trust)
+    return member.work
 
 
 def exceeds(squares: float, norm: float) -> bool:
@@ -75,7 +204,7 @@ def exceeds(squares: float, norm: float) -> bool:
 
 
 def largest_result(works: Collection[Work], compression: str | None) -> float:
-    """The norm that no honest merge of these contributions can pass."""
+    """The norm that no honest merge of these contributions can pass, however its outliers are weighted."""
     if compression == "sparse":  # each value is a mean over its senders only
         return math.hypot(*(work.norm for work in works))
-    return sum(work.weight * work.norm for work in works) / sum(work.weight for work in works)
+    return max(work.norm for work in works)

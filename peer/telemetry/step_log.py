@@ -95,7 +95,9 @@ class StepLog:
             self._times.clear()
         for peer, offence in record.offences.items():
             who = f"{offence.name} ({peer})" if offence.name else peer
-            text = None if peer in self._offenders else f"Left {who} out of step {record.step}: {offence.reason}"
+            scaled = any(other.peer == peer and other.outlier for other in record.members)
+            deed = f"Scaled down the work of {who} in" if scaled else f"Left {who} out of"
+            text = None if peer in self._offenders else f"{deed} step {record.step}: {offence.reason}"
             self._events.emit(
                 "offence", text, warning=True, step=record.step, peer=peer, name=offence.name, reason=offence.reason
             )

@@ -43,6 +43,8 @@ collab_args, peer_args = CollaborativeArguments(**options["rounds"]), TrainingPe
 
 
 def make_optimizer(params: Any) -> torch.optim.Optimizer:
+    if options.get("sgd"):  # whose local steps, unlike AdamW's, grow with the gradients
+        return torch.optim.SGD(params, lr=1e-3)
     adamw = torch.optim.AdamW(params, lr=3e-3, weight_decay=0.1, fused=options.get("fused"))
     if error := options.get("step_error"):  # as another kind of device has, only larger
         adamw.register_step_post_hook(lambda *_: torch._foreach_mul_([p.data for p in params], 1 + error))
@@ -79,7 +81,7 @@ with (
             model.head.bias.data += 1
         loss, weight = loss_at(model, optimizer.take_samples(size))
         loss = loss * torch.nan if optimizer.global_step == options.get("not_finite_from") else loss
-        loss.backward()
+        (loss * options["gradient_scale"] if "gradient_scale" in options else loss).backward()
         torch.empty(options.get("activation_bytes", 0), dtype=torch.uint8, device=loss.device)
         time.sleep(options.get("seconds", 0.01))
         with (folder / "computed").open("a") as tally:

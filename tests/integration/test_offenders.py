@@ -1,9 +1,10 @@
-"""One peer in four sends rubbish, of one kind after another. The honest ones differ twentyfold in speed."""
+"""Trainers whose contributions are far from the others': honest ones with other data, and one that sends rubbish."""
 
 import time
 
 import pytest
 
+from potluck.peer.checkpoint.archive import Archive
 from potluck.testing.startup import FAULTY
 from potluck.testing.swarm import assert_one_history, wait_until
 
@@ -25,7 +26,27 @@ FAULTS = [
 
 
 @pytest.mark.parametrize("sync", ["gradients", "local"])
+def test_an_honest_trainer_with_larger_gradients_counts_beside_one_other_and_beside_two(swarm, sync):
+    options = {"batch_sizes": [32], "seconds": 0.02, "sgd": True, "update": {"max_grad_norm": 0}}
+    first = swarm.script("first", rounds={"target_batch_size": 64, "sync": sync, "min_trainers": 2}, **options)
+    large = swarm.script("large", peer=first.address, gradient_scale=6, **options)
+    large.wait_for_step(30)
+    assert not first.events("offence")
+    assert not large.events("work_dropped")
+
+    third = swarm.script("third", peer=first.address, **options)
+    joined = third.wait_for("step", lambda event: event["own_samples"])["step"]
+    large.wait_for("step", lambda event: event["step"] > joined + 30 and event["own_samples"])
+    first.stop_script()
+    assert_one_history(first, large, third)
+    its_id, records = large.wait_for("ready")["peer_id"], Archive.open(first.folder / "state.zip").history.latest()
+    outliers = [m.outlier for step in records for m in step.record.members if m.peer == its_id and m.outlier]
+    assert any(outlier.agreement > 0.02 and outlier.scale == outlier.trust == 1 for outlier in outliers), outliers
+
+
+@pytest.mark.parametrize("sync", ["gradients", "local"])
 def test_an_offender_is_left_out_and_named(swarm, sync):
+    """It sends one kind of rubbish after another. The honest three differ twentyfold in speed."""
     options = {"batch_sizes": [16], "seconds": 0.02}
     first = swarm.script("first", rounds={"target_batch_size": 192, "sync": sync}, **options)
     fast = swarm.script("fast", peer=first.address, batch_sizes=[32], seconds=0.01)

@@ -13,12 +13,11 @@ from potluck.peer.errors import DamagedError
 from potluck.peer.network.dht import OwnerValidator
 from potluck.peer.protocol import spans
 from potluck.peer.protocol.election import elect
-from potluck.peer.protocol.history import History, Step, Work
+from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import lr_factor
 from potluck.peer.protocol.messages import Profile, Status
 from potluck.peer.protocol.pacing import refresh_delay
-from potluck.peer.protocol.validation import objections
 from potluck.testing.runs import KEYS, A, B, C, D, make_run, make_step, member
 
 
@@ -36,41 +35,6 @@ def grown(history, steps, *members):
     for _ in range(steps):
         history.append(make_step(*members, after=history.head))
     return history
-
-
-def work(norm=1.0, samples=64, batches=8, loss=2.0, weight=None, carried=1.0):
-    return Work(1, samples, weight or samples, loss, (), batches, norm, carried)
-
-
-@pytest.mark.parametrize(
-    ("local", "contribution", "objection"),
-    [
-        (False, work(norm=10), "norm is 10 times"),
-        (True, work(norm=10), "norm is 10 times"),
-        (False, work(samples=10**6), "samples"),
-        (False, work(weight=10**9), "weight"),
-        (False, replace(work(), positions=spans.EVERYTHING), "far more samples"),
-        (False, work(samples=9000, batches=1), None),
-        (False, work(norm=3), None),
-        (False, work(norm=20, samples=1), None),
-        (False, work(norm=9, loss=7), None),
-        (False, work(samples=2000, norm=0.2), None),
-        (True, work(norm=6, carried=5), None),
-        (True, work(norm=20, carried=10**6), "norm is 5 times"),
-        (True, work(norm=25, samples=2000, batches=250), None),
-    ],
-)
-def test_only_a_contribution_that_cannot_be_honest_is_left_out(local, contribution, objection):
-    works = {A: work(), B: work(0.8), C: work(1.2), D: contribution}
-    found = objections(works, [], local=local, target=256)
-    assert found.keys() == ({D} if objection else set())
-    assert (objection or "") in found.get(D, "")
-
-
-def test_recent_history_vouches_for_a_norm_that_the_group_does_not():
-    works = {A: work(0.1), B: work(0.1), C: work(1.0)}
-    assert objections(works, [], local=False, target=256).keys() == {C}
-    assert not objections(works, [make_step(member(A, 64), member(B, 64)).record], local=False, target=256)
 
 
 def test_a_history_takes_only_signed_records_that_follow_it():

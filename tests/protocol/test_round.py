@@ -1,64 +1,11 @@
 """The leader's decisions, on a clock that the test turns."""
 
-import itertools
-
 import pytest
+from protocol.table import CLIENT, TRAINER, Table
 
-from potluck.peer.network.allreduce import share_out
 from potluck.peer.protocol import spans
-from potluck.peer.protocol.history import History, Work
-from potluck.peer.protocol.messages import Fingerprint, Heartbeat, Offer, Outcome, Profile
-from potluck.peer.protocol.round import Round
-from potluck.testing.runs import HASH, A, B, C, D, make_run, make_step, member
-
-TRAINER, CLIENT = Profile(True, True, False, 100), Profile(True, False, False, 100)
-
-
-def weights(offset=0.0):
-    return Fingerprint(f"{int(offset * 1e9):064x}", (offset,) + (0.0,) * 15, 1.0)
-
-
-class Table:
-    """A round, and members that tell it things."""
-
-    def __init__(self, profiles=None, leader=A, worked=None, **rules):
-        self.profiles = profiles or dict.fromkeys((A, B, C), TRAINER)
-        self.now, self._serials = 0.0, itertools.count()
-        parent = make_step(*map(member, self.profiles), *filter(None, [worked]))
-        self.round = Round(
-            make_run(**rules),
-            History.starting_with(parent),
-            leader,
-            name="r",
-            averaging_expiration=15,
-            share_out=share_out,
-            now=0,
-        )
-
-    def say(self, peer, **fields):
-        known = {"attempt": self.round.attempt, "phase": self.round.phase, "ready": True} | fields
-        profile = self.profiles.get(peer, TRAINER)
-        self.round.hear(peer, Heartbeat(next(self._serials), 0, self.round.parent.id, profile, 1, **known), self.now)
-
-    def offer(self, peer, samples, offset=0.0, positions=(), norm=1.0):
-        work = Work(1, samples, samples, None, positions, 1, norm) if samples else None
-        self.say(peer, samples=samples, offer=Offer(weights(offset), work))
-
-    def wait(self, seconds):
-        self.now += seconds
-        self.round.advance(self.now)
-
-    def start_exchange(self, samples=5):
-        for peer, profile in self.profiles.items():
-            self.say(peer, samples=samples * profile.trains)
-        for peer, profile in self.profiles.items():
-            self.offer(peer, samples * profile.trains)
-        return self
-
-    @property
-    def group(self):
-        self.say(A, phase="preparing")
-        return {member.peer: member for member in self.round.round_state_for(A, 0).group}
+from potluck.peer.protocol.messages import Outcome, Profile
+from potluck.testing.runs import HASH, A, B, C, D
 
 
 def test_a_round_closes_when_all_are_in_and_commits_on_one_result():
@@ -255,18 +202,6 @@ def test_a_bar_does_not_stop_a_run_that_needs_the_barred():
     assert table.start_exchange().group[C].work
 
 
-@pytest.mark.parametrize(("norm", "believed"), [(20, True), (1000, False)])
-def test_a_lone_trainer_is_believed_in_the_end_within_reason(norm, believed):
-    table = Table({A: TRAINER}, worked=member(B, 10))
-    table.round.lose(B, 0)
-    for _ in range(10):
-        if table.round.phase != "exchanging":
-            table.say(A, samples=10)
-            table.offer(A, 10, norm=norm)
-    assert table.round.reputation.rejections[A] > 1
-    assert (table.round.phase == "exchanging") == believed
-
-
 @pytest.mark.parametrize(
     ("trainers", "lag", "release", "waits"),
     [
@@ -306,7 +241,7 @@ def test_the_deadline_bounds_a_trainers_silence_and_not_its_encoding():
     table.wait(16)
     round_state = table.round.round_state_for(A, table.now)
     assert round_state.phase == "collecting"
-    assert f"5 of 10 samples, from 1 of at least 1 trainers: {B} made no offer in 15 s" in round_state.last_failure
+    assert f"5 of 10 samples, from 1 of at least 1 trainers: bob ({B[-6:]}) made no offer" in round_state.last_failure
 
 
 def test_ticking_without_end_does_not_hold_a_round_for_ever():

@@ -21,7 +21,7 @@ from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import Amendment, FileSpec, GroupSpec, ModelSpec, OptimizerSpec, Run, TensorSpec
 from potluck.peer.protocol.signing import Key, Signed, verify
-from potluck.peer.protocol.validation import objections
+from potluck.peer.protocol.validation import Validator
 from potluck.peer.storage.hashing import piece_hash, root_hash
 from potluck.peer.storage.spool import Spool
 from potluck.testing.runs import HASH, KEYS, A, B, make_run, make_step, member
@@ -82,9 +82,8 @@ def test_a_manifest_cannot_name_a_file_outside_the_runs_own(name):
 def test_records(data):
     with contextlib.suppress(DamagedError, UsageError):
         record = Step.open(signed_after_a_change(data.draw, STEP.signed, "record")).record
-        assert (
-            objections(record.works, [record], local=data.draw(st.booleans()), target=4).keys() <= record.works.keys()
-        )
+        validator = Validator([record], local=data.draw(st.booleans()), target=4)
+        assert validator.judge(record.works, {}, 2).keys() == record.works.keys()
         assert record.loss is None or np.isfinite(record.loss)
 
 

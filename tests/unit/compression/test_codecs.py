@@ -28,15 +28,24 @@ def round_trip(codec, values):
     return codec.decode(encode(codec, values), len(values)).numpy()
 
 
-def merged(codec, contributions, shares):
+def merged(codec, contributions, shares, scales=()):
     """The result's bytes, and its values."""
     merge, size = merge_of(codec), len(contributions[0])
-    reduced = merge.reduce([encode(codec, values) for values in contributions], shares, size)
-    values = merge.values([reduced.part], shares, [size], lambda tensor: tensor)
+    reduced = merge.reduce([encode(codec, values) for values in contributions], shares, size, scales)
+    values = merge.values([reduced.part], shares, [size], lambda tensor: tensor, scales)
     assert reduced.squares == pytest.approx(merge.measure(reduced.part, len(shares), size), rel=1e-3)
     assert squares(values) <= 1.001 * reduced.squares
     assert len(reduced.part) <= merge.result_bytes(size, len(shares))
     return reduced.part, values.numpy()
+
+
+@pytest.mark.parametrize("senders", [2, 5])
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_contribution_that_is_scaled_down_merges_as_if_it_had_been_sent_so(codec, senders):
+    first, *others = map(noise, range(senders))
+    shares, scales = [1 / senders] * senders, [1 / 1024] + [1.0] * len(others)
+    scaled = merged(codec, [first * 1024, *others], shares, scales)[1]
+    np.testing.assert_allclose(scaled, merged(codec, [first, *others], shares)[1], atol=1e-6)
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-9, 1.0, 1e6, 1e30])
