@@ -12,10 +12,12 @@ from potluck.peer.protocol.history import Work
 from potluck.peer.protocol.spans import Spans
 
 _CONTRIBUTIONS_KEPT = 2  # the record of the attempt before the last can still turn up
-_REJECTIONS_KEPT = 8
+_REFUSALS_KEPT = 8
 
 
 class Tally(msgspec.Struct, frozen=True):
+    """The sums over some batches that a contribution declares."""
+
     samples: int = 0
     batches: int = 0
     weight: float = 0.0
@@ -64,15 +66,19 @@ class Contribution:
 
 
 class Workbook:
+    """Keeps a trainer's work until a step names it, and hands out each leased position once.
+
+    The positions of its last few refused contributions stay in its lease unread, and are dealt again when it leaves.
+    """
+
     def __init__(self) -> None:
         self.unsent = Tally()
-        self.contributions: deque[Contribution] = deque(
-            maxlen=_CONTRIBUTIONS_KEPT
-        )  # each covers all the work before it
+        # Each covers all the work before it.
+        self.contributions: deque[Contribution] = deque(maxlen=_CONTRIBUTIONS_KEPT)
         self.steps_missed = 0
         self.lease: Spans = ()
         self.gaps: Spans = ()  # unread positions that hold no sample
-        self.shunned: deque[Spans] = deque(maxlen=_REJECTIONS_KEPT)  # or one odd sample would get it left out for ever
+        self.shunned: deque[Spans] = deque(maxlen=_REFUSALS_KEPT)  # or one odd sample would get it refused again
         self._in_hand: deque[int] = deque()
         self._number = time.time_ns() // 1000  # rises across restarts too
 
@@ -82,7 +88,8 @@ class Workbook:
         return self.contributions[-1]
 
     def clear(self) -> None:
-        self.unsent, self.steps_missed = Tally(), 0
+        self.unsent = Tally()
+        self.steps_missed = 0
         self.contributions.clear()
 
     @property

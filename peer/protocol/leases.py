@@ -47,7 +47,7 @@ class Leases:
 
 
 def _deal(free: Spans, count: int) -> Spans:
-    """The first positions, unless another member has cut those into crumbs."""
+    """The first positions, unless another member has split those into crumbs."""
     first = spans.first(free, count)
     if len(first) <= _MOST_SPANS_DEALT:
         return first

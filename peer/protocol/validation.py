@@ -60,7 +60,7 @@ class Validator:
     """
 
     def __init__(self, records: Sequence[Record], *, local: bool, target: int) -> None:
-        self._records = records[-PAST_STEPS:]
+        self._records = records
         self._local = local
         self._target = target
         self._past = [member for record in self._records for member in record.members if member.work]
@@ -94,14 +94,13 @@ class Validator:
         offence, excess_weight = None, 1.0
         samples = times_usual(lambda other: max(other.samples, self._target))
         if samples > (_SAMPLES_FACTOR if work.batches > 1 else _ONE_BATCH_FACTOR):
-            offence, excess_weight = f"it claims {samples:.0f} times the samples of a whole step", samples
+            offence = f"it claims {samples:.0f} times the samples of a whole step"
+            excess_weight = samples
             if may_refuse or work.batches > 1:
                 return Finding(refused=True, offence=offence)
         if (weight := times_usual(lambda other: other.weight / other.samples)) > _WEIGHT_FACTOR:
-            offence, excess_weight = (
-                f"it claims {weight:.0f} times the usual weight for a sample",
-                excess_weight * weight,
-            )
+            offence = f"it claims {weight:.0f} times the usual weight for a sample"
+            excess_weight *= weight
 
         ratio = times_usual(self._norm_like(work))
         noise = 1 + 2 / work.samples  # a handful of samples is noisy beyond what the square root law says

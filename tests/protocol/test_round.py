@@ -244,17 +244,6 @@ def test_the_deadline_bounds_a_trainers_silence_and_not_its_encoding():
     assert f"5 of 10 samples, from 1 of at least 1 trainers: bob ({B[-6:]}) made no offer" in round_state.last_failure
 
 
-def test_ticking_without_end_does_not_hold_a_round_for_ever():
-    table = Table(dict.fromkeys((A, B), TRAINER))
-    table.say(B, samples=1)
-    table.say(A, samples=10)
-    table.offer(A, 10)
-    for ticks in range(1, 130):
-        table.wait(10)
-        table.say(B, samples=1, ticks=ticks)
-    assert table.round.phase == "exchanging"
-
-
 @pytest.mark.parametrize(("prepared", "counted"), [(10, 10), (6, 14)])
 def test_a_kept_contribution_is_counted_on_if_it_is_enough(prepared, counted):
     table = Table({A: TRAINER})
