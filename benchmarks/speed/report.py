@@ -10,7 +10,7 @@ from trial import ROOT
 
 from potluck import CollaborativeArguments
 from potluck.cli.forecast import Swarm
-from potluck.peer.config.arguments import PlanArguments
+from potluck.peer.config.command_arguments import PlanArguments
 
 FOLDER = ROOT / "outputs" / "bench"
 OURS, THEIRS = "#d9642c", "#7a8794"
@@ -23,7 +23,7 @@ def hardware():
 
 
 def forecast(settings, parameters, *, with_aux=False, **swarm):
-    rules = CollaborativeArguments(**settings).settled()
+    rules = CollaborativeArguments(**settings).resolved()
     return Swarm(PlanArguments(**swarm), rules.bandwidth, with_aux).forecast(rules, parameters, "adamw", 1)
 
 

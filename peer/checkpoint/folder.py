@@ -16,7 +16,7 @@ from potluck.peer.protocol.signing import Signed
 from potluck.peer.storage import files
 
 UPLOAD_FOLDER = "potluck-upload"
-BEST_NOTES = "potluck-best.json"  # tells a peer's best/ from a user's own
+BEST_METADATA = "potluck-best.json"  # tells a peer's best/ from a user's own
 _MANIFEST_LOCK_SECONDS = 60
 _OWN_NAMES = re.compile(
     r"(identity\.key|founder\.key|invites?|manifest\.json|rollback\.zip|events\.jsonl|model|forks|run-files|journal"
@@ -31,7 +31,7 @@ def is_a_peers_file(path: Path) -> bool:
         and (part.parent / ".lock").exists()
         for part in (path, *path.parents)
     )
-    best = path.parent.name == "best" and path.with_name(BEST_NOTES).exists()
+    best = path.parent.name == "best" and path.with_name(BEST_METADATA).exists()
     return path.suffix in (".records", ".lock") or UPLOAD_FOLDER in path.parts or best or any(owned)
 
 

@@ -1,4 +1,4 @@
-"""Every setting, with its default and its help."""
+"""Every setting of a peer and its run, with its default and its help."""
 
 import re
 from dataclasses import dataclass
@@ -224,7 +224,7 @@ class CollaborativeArguments(Settings):
         if self.min_trainers > self.target_group_size:
             raise UsageError("min_trainers is above target_group_size, so no step could be made")
 
-    def settled(self) -> "CollaborativeArguments":
+    def resolved(self) -> "CollaborativeArguments":
         """A founder's settings, with the defaults that depend on `sync` filled in."""
         local = self.sync == "local"
         if self.compression == "sparse" and not local:
@@ -349,62 +349,6 @@ class AuxiliaryPeerArguments(BasePeerArguments):
         ):
             if idle and not self.repo_url:
                 raise UsageError(f"{name} is for uploads, but repo_url is not set")
-
-
-@dataclass(kw_only=True)
-class StatusArguments(Settings):
-    """Output"""
-
-    json: bool = setting(False, "Print one JSON object")
-
-
-@dataclass(kw_only=True)
-class LocalArguments(Settings):
-    """Local swarm"""
-
-    peers: int = setting(3, "Trainers to start", least=1, most=64)
-
-
-@dataclass(kw_only=True)
-class PlanArguments(Settings):
-    """The swarm to plan for"""
-
-    peers: int = setting(3, "Trainers", least=1, most=1024)
-    samples_per_second: float | None = setting(None, "One trainer's speed with no network", least=1e-6, most=1e12)
-    gpus: bool = setting(False, "The trainers encode and apply steps on GPUs, and not on one core of a CPU")
-    clients: int = setting(0, "How many of the trainers cannot be dialled", least=0)
-    download: float | None = setting(None, "A trainer's downlink in Mbit/s; unset means 5 times bandwidth", least=1e-3)
-    aux_bandwidth: float = setting(1000.0, "The auxiliary peer's link in Mbit/s", least=1e-3, most=1e7)
-    parameters: int | None = setting(None, "Trainable parameters, in place of the model's", least=1, most=10**13)
-    show_batches: bool = setting(False, "Print the first training batches, decoded, with what is scored in them")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.clients > self.peers:
-            raise UsageError("clients is above peers")
-
-    def downlink(self, uplink: float) -> float:
-        return self.download or 5 * uplink
-
-
-def seconds_in(duration: str) -> float | None:
-    if duration == "never":
-        return None
-    if not (match := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([smhdw])", duration)):
-        raise ValueError(f"expected a time such as 90m, 12h or 7d, or never, got {duration!r}")
-    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[match[2]]
-
-
-@dataclass(kw_only=True)
-class AdminArguments(Settings):
-    """Founder"""
-
-    name: str | None = setting(None, "Whom the invite is for. Their work is credited to this name", check=check_name)
-    expires: str = setting("never", "How long the invite admits, such as 12h or 7d", check=seconds_in)
-    from_step: int | None = setting(
-        None, "The first step to make with the change; unset means the next", least=1, most=MAX_COUNT
-    )
-    force: bool = setting(False, "Make the change although it could wreck the run")
 
 
 @dataclass(kw_only=True)

@@ -17,10 +17,10 @@ from potluck.peer.config.arguments import (
     AuxiliaryPeerArguments,
     CollaborativeArguments,
     HFTrainerArguments,
-    LocalArguments,
     TrainingPeerArguments,
 )
 from potluck.peer.config.bundled import bundled_config
+from potluck.peer.config.command_arguments import LocalArguments
 from potluck.peer.config.fields import Scope, Setting, Settings
 from potluck.peer.config.schedule import LENGTHS
 from potluck.peer.errors import UsageError, one_line

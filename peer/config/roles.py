@@ -6,10 +6,9 @@ from potluck.peer.config.arguments import (
     AuxiliaryPeerArguments,
     CollaborativeArguments,
     HFTrainerArguments,
-    LocalArguments,
-    PlanArguments,
     TrainingPeerArguments,
 )
+from potluck.peer.config.command_arguments import LocalArguments, PlanArguments
 from potluck.peer.config.fields import Settings
 
 

@@ -216,7 +216,7 @@ class Terms:
             rate, founded_with = amended["learning_rate"], manifest.optimizer.rate
             if not (isinstance(rate, float) and founded_with > 0 and 0 < (scale := rate / founded_with) < 1e30):
                 raise UsageError(f"learning_rate cannot be changed from {founded_with} to {rate}")
-        return cls(settings, CollaborativeArguments().within(settings).settled(), update, scale)
+        return cls(settings, CollaborativeArguments().within(settings).resolved(), update, scale)
 
     @property
     def target_batch_size(self) -> int:
@@ -267,7 +267,7 @@ class Run:
         manifest, signed = _joined(list(parts.values())), Signed.together(*parts)
         if not 1 <= manifest.protocol <= PROTOCOL_VERSION:
             raise UsageError(f"the run is of protocol {manifest.protocol}: install the Potluck that its founder has")
-        rules = CollaborativeArguments().within(manifest.settings).settled()
+        rules = CollaborativeArguments().within(manifest.settings).resolved()
         steps = sorted({0, *(amendment.step for amendment in manifest.amendments)}, reverse=True)
         terms = {step: Terms.of(manifest, step) for step in steps}
         return cls(run_id(signed.key, manifest.nonce), manifest, signed, rules, terms)

@@ -185,7 +185,7 @@ class Bootstrap:
             if self._invite or self.peer_args.client_mode:
                 flag = "invite" if self._invite else "client_mode"
                 raise UsageError(f"{flag} is for joining a run, but initial_peers is not set")
-            self.collab_args.settled()
+            self.collab_args.resolved()
             return None
         run = self._stored.newest.run
         for other in (self.folder.kept_run(), self._stored.backup and self._stored.backup.run):
@@ -274,7 +274,7 @@ class Bootstrap:
     def found(self, settings: Mapping[str, Any], model: ModelSpec, optimizer: OptimizerSpec) -> Run:
         if self.peer_args.invite_repo:
             hub.prepare_invite_repo(self.peer_args.invite_repo)
-        self.collab_args = self.collab_args.settled()
+        self.collab_args = self.collab_args.resolved()
         paths: dict[str, Path] = {name: self.folder.run_files / name for name in self._proposed_files}
         founder = self._keyring.founding_key()
         manifest = Manifest(

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from safetensors import SafetensorError
 
-from potluck.peer.checkpoint.folder import BEST_NOTES
+from potluck.peer.checkpoint.folder import BEST_METADATA
 from potluck.peer.errors import PotluckError, one_line
 from potluck.peer.models import export_metadata
 from potluck.peer.protocol.history import History
@@ -75,7 +75,7 @@ class Exporter:
         first_loss = loss if step == 0 else kept.first_loss if kept and kept.data == data else None
         with _replacing(target) as new:
             self._write(new, step, model(), twin=self._folder.model if step == self._in_model else None)
-            (new / BEST_NOTES).write_bytes(msgspec.json.encode(Best(step, id, founding, data, loss, first_loss)))
+            (new / BEST_METADATA).write_bytes(msgspec.json.encode(Best(step, id, founding, data, loss, first_loss)))
             if kept and kept.data != data and kept.step not in (0, step) and kept.is_in(history):
                 self._set_aside(kept)
         self._events.emit("best", step=step, loss=loss, path=str(target))
@@ -93,7 +93,7 @@ class Exporter:
 
     def _read(self) -> Best | None:
         with contextlib.suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode((self._folder.best / BEST_NOTES).read_bytes(), type=Best)
+            return msgspec.json.decode((self._folder.best / BEST_METADATA).read_bytes(), type=Best)
         return None
 
     def _write(self, new: Path, step: int, model: Any, twin: Path | None) -> None:
@@ -121,7 +121,7 @@ def _replacing(target: Path) -> Iterator[Path]:
         yield new
         # File by file, so that a user's model card stays. The metadata goes first: it marks the folder as ours.
         target.mkdir(exist_ok=True)
-        for path in sorted(new.iterdir(), key=lambda path: path.name not in (export_metadata.NAME, BEST_NOTES)):
+        for path in sorted(new.iterdir(), key=lambda path: path.name not in (export_metadata.NAME, BEST_METADATA)):
             path.replace(target / path.name)
         shutil.rmtree(new)  # renaming a file onto another name of its own leaves both
     except (OSError, ValueError, SafetensorError) as error:

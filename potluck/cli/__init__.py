@@ -17,16 +17,13 @@ from potluck.commands import ENTRY_POINTS, CommandGroup, Subcommand
 from potluck.peer import hub_kernels
 from potluck.peer.config import roles
 from potluck.peer.config.arguments import (
-    AdminArguments,
     AuxiliaryPeerArguments,
     BasePeerArguments,
     CollaborativeArguments,
     HFTrainerArguments,
-    LocalArguments,
-    PlanArguments,
-    StatusArguments,
     TrainingPeerArguments,
 )
+from potluck.peer.config.command_arguments import AdminArguments, LocalArguments, PlanArguments, StatusArguments
 from potluck.peer.config.fields import Settings
 from potluck.peer.config.parsing import ALL_SETTINGS, Parser, UnknownSettingError, find_config
 from potluck.peer.errors import PotluckError, UsageError, reading

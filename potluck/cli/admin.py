@@ -6,7 +6,8 @@ from typing import Any
 
 from potluck.cli.new_data import new_data
 from potluck.peer.admin.commands import Admin
-from potluck.peer.config.arguments import AdminArguments, BasePeerArguments, HFTrainerArguments, seconds_in
+from potluck.peer.config.arguments import BasePeerArguments, HFTrainerArguments
+from potluck.peer.config.command_arguments import AdminArguments, seconds_in
 from potluck.peer.config.roles import AMENDABLE
 from potluck.peer.config.schedule import in_steps
 from potluck.peer.data.corpus import Corpus

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from potluck.peer.checkpoint.journal import steps_kept
 from potluck.peer.compression.scheme import codec_of, merge_of
-from potluck.peer.config.arguments import CollaborativeArguments, PlanArguments
+from potluck.peer.config.arguments import CollaborativeArguments
+from potluck.peer.config.command_arguments import PlanArguments
 
 # Fitted to `make bench` and `make gpu`.
 _ON_THE_WIRE = 1.065  # headers and acknowledgements

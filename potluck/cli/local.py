@@ -13,7 +13,8 @@ from typing import Any
 
 from potluck.peer.auth.keyring import GUEST
 from potluck.peer.checkpoint.folder import Folder
-from potluck.peer.config.arguments import AuxiliaryPeerArguments, BasePeerArguments, LocalArguments
+from potluck.peer.config.arguments import AuxiliaryPeerArguments, BasePeerArguments
+from potluck.peer.config.command_arguments import LocalArguments
 from potluck.peer.config.parsing import as_words
 from potluck.peer.config.roles import AUX_FLAGS, PEER_FLAGS, PRECISION_FLAGS
 from potluck.peer.errors import PotluckError, UsageError

@@ -10,9 +10,9 @@ from potluck.peer.config.arguments import (
     AuxiliaryPeerArguments,
     CollaborativeArguments,
     HFTrainerArguments,
-    PlanArguments,
     TrainingPeerArguments,
 )
+from potluck.peer.config.command_arguments import PlanArguments
 from potluck.peer.config.schedule import Schedule, backup_steps, run_length
 from potluck.peer.errors import UsageError
 from potluck.peer.telemetry.tables import table
@@ -28,7 +28,7 @@ Sent and received are one trainer's, in a round. Memory and disk are a trainer's
 
 def plan(values: dict[str, Any]) -> None:
     args, trainer_args = PlanArguments.pick(values), HFTrainerArguments.pick(values)
-    rules = CollaborativeArguments.pick(values).settled()
+    rules = CollaborativeArguments.pick(values).resolved()
     if not (values["operand"] or values.keys() & {"model_config_path", "model_name_or_path", "parameters"}):
         raise UsageError("name a config, such as home-internet, or give the model's size with --parameters")
     if args.show_batches and values.get("json"):

@@ -16,7 +16,7 @@ HASH = "0" * 64
 
 
 def make_run(public: bool = False, **rules: Any) -> Run:
-    settings = CollaborativeArguments(**{"target_batch_size": 10, **rules}).settled().shared() | {"public": public}
+    settings = CollaborativeArguments(**{"target_batch_size": 10, **rules}).resolved().shared() | {"public": public}
     return Run.open(
         KEYS[0].sign_value(Manifest(1, b"nonce", 0, settings, ModelSpec((), (), HASH), OptimizerSpec("SGD", ()), {}))
     )

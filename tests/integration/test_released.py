@@ -43,7 +43,7 @@ def read_before(folder):
 
 
 def steer(swarm, *words):
-    return swarm.start("steering", [*POTLUCK, *map(str, words), "--output_dir", "founder"]).finish()
+    return swarm.start("admin", [*POTLUCK, *map(str, words), "--output_dir", "founder"]).finish()
 
 
 def assert_went_on(peer, expected):

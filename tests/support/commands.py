@@ -24,7 +24,7 @@ def run_of(tmp_path, kind="llama", **settings):
 
 def as_founder(founder, *words, status=0, env=None):
     command = [*POTLUCK, *map(str, words), "--output_dir", str(founder.folder)]
-    return Peer(command, founder.folder.with_name("steering"), env or {}, warm=True).finish(status).output
+    return Peer(command, founder.folder.with_name("admin"), env or {}, warm=True).finish(status).output
 
 
 def tensors_in(backup, section):

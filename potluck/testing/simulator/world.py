@@ -39,7 +39,7 @@ class World:
         self.exchanges: dict[str, dict[str, Machine]] = {}  # who has joined each attempt's all-reduce
         self._jobs: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
-        self.args = CollaborativeArguments.pick(settings).settled()
+        self.args = CollaborativeArguments.pick(settings).resolved()
         model, optimizer = ModelSpec((), (), _NOTHING), OptimizerSpec("SGD", ())
         manifest = Manifest(PROTOCOL_VERSION, b"nonce", 0, settings | self.args.shared(), model, optimizer, {})
         self.run = Run.open(FOUNDER_KEY.sign_value(manifest))

@@ -148,7 +148,7 @@ def test_the_doctor_reads_a_members_own_data_without_knowing_the_task(tmp_path):
 
 
 def advice(rounds, **rules):
-    hints, rules = Hints(), CollaborativeArguments(**rules).settled()
+    hints, rules = Hints(), CollaborativeArguments(**rules).resolved()
     said = (hints.consider(RoundTimes(20.0 * n, 20.0, *times), rules, 100) for n, times in enumerate(rounds))
     return list(filter(None, said))
 

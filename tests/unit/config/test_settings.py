@@ -150,7 +150,7 @@ def test_a_mistake_is_one_line_and_status_2(tmp_path, flags):
 
 
 def test_only_a_stated_setting_contradicts_a_run():
-    run = CollaborativeArguments(sync="local", target_batch_size=8, averaging_expiration=3).settled().shared()
+    run = CollaborativeArguments(sync="local", target_batch_size=8, averaging_expiration=3).resolved().shared()
     joiner = CollaborativeArguments(bandwidth=5).within(run)
     assert (joiner.sync, joiner.compression, joiner.overlap) == ("local", "sparse", True)
     assert (joiner.bandwidth, joiner.averaging_expiration) == (5, 3)

@@ -37,7 +37,7 @@ def assert_same(first, second, atol=0.0):
 
 
 def test_nothing_changes_the_result_of_gradient_steps(tmp_path):
-    """Not reuse_grad_buffers, a bad batch, spoilt weights, or a restart with a later end."""
+    """Not reuse_grad_buffers, a bad batch, non-finite weights, or a restart with a later end."""
     plain, troubled = Toy(batch_norm=True), Toy(batch_norm=True)
     with collaborate(plain, tmp_path / "plain", reuse_grad_buffers=False, update={"total_steps": 5}) as optimizer:
         assert isinstance(optimizer, torch.optim.Optimizer)

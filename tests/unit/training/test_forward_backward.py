@@ -62,10 +62,10 @@ def test_what_outgrows_fp16_is_computed_in_float32_and_auto_stays_with_that(devi
     assert bench.hardware.precision == (torch.float32 if auto else torch.float16)
 
 
-@pytest.mark.parametrize("spoilt", ["loss", "gradient"])
-def test_a_batch_that_is_finite_in_no_precision_leaves_the_scale_as_it_was(spoilt):
+@pytest.mark.parametrize("non_finite", ["loss", "gradient"])
+def test_a_batch_that_is_finite_in_no_precision_leaves_the_scale_as_it_was(non_finite):
     bench = Bench(fp16=True)
-    if spoilt == "loss":
+    if non_finite == "loss":
         bench.model.lm_head.weight.data[0, 0] = torch.nan
     else:
         bench.model.lm_head.weight.register_hook(lambda gradient: gradient * torch.nan)
