@@ -73,7 +73,9 @@ class ForkDetector:
             evidence = yield Call(peer, question, Evidence, state.failure_timeout)
             if still_holds():
                 held = state.held[0] if state.held else None
-                self._claims[peer] = Claim.examine(history, peer, step, shared, evidence, held, state.unix_time)
+                self._claims[peer] = claim = Claim.examine(history, peer, step, shared, evidence, held, state.unix_time)
+                if claim.forks or state.leader:
+                    state.trace(f"hears from {peer} of a branch after step {shared}: {claim.branch}")
 
     def _last_shared_step(self, peer: str, highest: int) -> Procedure[int]:
         shared, different, step = -1, highest + 1, highest

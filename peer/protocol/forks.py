@@ -29,6 +29,9 @@ class Branch:
     believed: int  # the most samples that the other side finds possible
     id: str
 
+    def __str__(self) -> str:
+        return f"{self.samples} samples from {self.trainers} trainers, who could have done {self.believed}"
+
     def beats(self, other: "Branch", step_samples: int) -> bool:
         for first, second in ((self, other), (other, self)):
             if min(first.samples, first.believed) > _CLEARLY_MORE * (second.samples + _STEPS_IN_HAND * step_samples):

@@ -1,5 +1,6 @@
 """The round protocol's rules hold in real swarms when peers die, freeze, drift or fork."""
 
+import shutil
 import signal
 import time
 
@@ -89,27 +90,64 @@ def test_a_peer_mends_its_own_download_and_weights(swarm, fate):
 
 
 @needs("ip", root=True)
-def test_a_partition_heals_and_a_fast_peer_on_its_own_yields_to_the_majority(swarm):
-    with Hosts(["fast", "second", "third"]) as hosts:
+def test_a_partition_heals_and_a_peer_on_its_own_yields_to_the_majority(swarm):
+    with Hosts(["alone", "second", "third"]) as hosts:
         swarm.launcher, listen = hosts.launcher, {"host_maddrs": ["/ip4/0.0.0.0/tcp/0"]}
         rounds = {"target_batch_size": 32, "sync": "local", "averaging_expiration": 5}
-        fast = swarm.script("fast", rounds=rounds, peer=listen, seconds=0.005)
-        address = fast.address | {"initial_peers": fast.address["initial_peers"][:1]}
-        others = [swarm.script(name, peer=address | listen, seconds=0.1) for name in ("second", "third")]
-        together(fast, 3, 0)
+        alone = swarm.script("alone", rounds=rounds, peer=listen, seconds=0.05)
+        address = alone.address | {"initial_peers": alone.address["initial_peers"][:1]}
+        others = [swarm.script(name, peer=address | listen, seconds=0.05) for name in ("second", "third")]
+        together(alone, 3, 0)
 
-        hosts.split(["fast"])
-        parted_at = last_step(fast)
+        hosts.split(["alone"])
+        parted_at = last_step(alone)
         others[0].wait_for_step(parted_at + 6)
-        majority = last_step(others[0])
-        fast.wait_for_step(majority + 10)
+        alone.wait_for_step(parted_at + 3)
         hosts.split(())
         mended = time.time()
 
-        fork = fast.wait_for("fork")
-        healed = together(fast, 3, fork["time"])
+        fork = alone.wait_for("fork")
+        healed = together(alone, 3, fork["time"])
         assert healed["time"] - mended < 30
         assert others[0].wait_for_step(healed["step"])["digest"] == healed["digest"]
-    assert Archive.open(fast.folder / fork["path"]).verified().history.step == fork["step"] > majority
+    assert Archive.open(alone.folder / fork["path"]).verified().history.step == fork["step"] > parted_at
     assert_one_history(*others)
     assert not [event for peer in others for event in peer.events("fork")]
+
+
+@pytest.mark.parametrize("sync", ["gradients", "local"])
+def test_volunteers_who_return_first_do_not_undo_the_founders_work(swarm, sync):
+    founder = swarm.script("founder", rounds={"target_batch_size": 16, "sync": sync}, seconds=0.01)
+    volunteers = [swarm.script(name, peer=founder.address, seconds=0.1) for name in ("second", "third")]
+    founder.wait_for_step(together(founder, 3, 0)["step"] + 5)
+    for peer in volunteers:
+        peer.stop_script()
+    founder.wait_for_step(last_step(founder) + 100)
+    kept = founder.stop_script().steps[last_step(founder)]
+
+    volunteers = [swarm.again(peer) for peer in volunteers]
+    volunteers[0].wait_for_step(together(volunteers[0], 2, 0)["step"] + 2)
+    founder = swarm.again(founder)
+    healed = together(founder, 3, 0)
+    assert not founder.events("fork")
+    for peer in volunteers:
+        assert peer.wait_for("fork")["step"] < kept["step"]
+        assert peer.wait_for_step(healed["step"])["digest"] == healed["digest"]
+    history = Archive.open(volunteers[0].stop_script().folder / "state.zip").history
+    assert history.holds(kept["step"], kept["id"])
+
+
+def test_a_copy_of_the_leaders_folder_stops_and_the_run_goes_on(swarm):
+    first = swarm.script("first", rounds={"target_batch_size": 32}, seconds=0.03)
+    aux = swarm.command("aux", "aux", **first.address, log_level="debug")
+    aux.wait_for("step")
+    first.signal_tree(signal.SIGSTOP)  # so that the copy is whole
+    shutil.copytree(first.folder, swarm.root / "copy", ignore=shutil.ignore_patterns("events.jsonl"))
+    first.signal_tree(signal.SIGCONT)
+    copy = swarm.script("copy", seconds=0.03)
+    copy.process.wait(60)
+    assert "another running peer has this identity" in copy.output
+    later = first.wait_for_step(max(last_step(aux), last_step(first)) + 20)
+    aux.wait_for("step", lambda event: event["id"] == later["id"])
+    assert "joining -> electing" in aux.output
+    assert "syncing -> follower of " in aux.output

@@ -37,6 +37,19 @@ def test_imports_go_one_way():
                 assert LAYERS.index(parts[2]) <= LAYERS.index(layer), path
 
 
+def test_the_protocol_has_no_io_and_no_clock():
+    pure = {"base58", "base64", "bisect", "collections", "contextlib", "cryptography", "dataclasses", "functools"}
+    pure |= {"hashlib", "itertools", "math", "msgspec", "random", "re", "statistics", "struct", "typing"}
+    for path in PEER.glob("protocol/**/*.py"):
+        for module in imports_of(path):
+            assert module.split(".")[0] in pure or re.match(r"potluck\.peer\.(protocol|errors|config)\b", module), path
+        for node in ast.walk(ast.parse(path.read_text())):
+            assert not isinstance(node, ast.AsyncFunctionDef), path
+            assert not (isinstance(node, ast.Name) and node.id in ("open", "print", "input", "__import__")), path
+            if isinstance(node, ast.Import):  # only a seeded Random
+                assert "random" not in [alias.name for alias in node.names], path
+
+
 def test_recipes_use_only_the_public_interface_and_the_core_knows_none_of_them():
     for path in ROOT.glob("recipes/*/*.py"):
         allowed = rf"potluck\.(({'|'.join(potluck.__all__)})$|(tasks|commands|recipes\.{path.parent.name})\b)"

@@ -56,6 +56,7 @@ class Syncing(Role):
         state, donor, last = self.state, self._plan.donor, self._plan.replay_to
         if not donor or last is None or state.needs_state or not state.env.replay_is_cheaper(last - state.history.step):
             return False
+        state.trace(f"replays steps {state.history.step + 1} to {last}")
         try:
             while state.history.step < last:
                 self.fetched_through = state.history.step
@@ -71,6 +72,7 @@ class Syncing(Role):
         state.current = False
         if state.known_history:  # the replica still reads our own steps from the journal
             yield from self.scheduler.until(lambda: state.needs_state or state.progress.head == state.history.head.id)
+        state.trace("loads a snapshot")
         state.known_history, steps = yield LoadSnapshot(plan.donor, plan.abandons_branch, plan.repair)
         state.needs_state = False
         state.held = state.obstacle = None

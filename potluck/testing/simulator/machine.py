@@ -62,7 +62,7 @@ class Machine:
 
     def _start_node(self, *, reach: bool) -> None:
         world = self.world
-        process = int(1000 * (UNIX_START + world.now)) << 20 | world.random.getrandbits(20)
+        process = int(1000 * (UNIX_START + world.now + self.clock_error)) << 20 | world.random.getrandbits(20)
         config = Config(self.key, process, HEARTBEAT_INTERVAL, world.run.id, world.traces)
         self.node = Node(NodeState(config, self, Scheduler(world.now), world.args, self.profile, self.disk.run))
         self._wake_at = math.inf

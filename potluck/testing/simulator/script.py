@@ -110,10 +110,17 @@ class Script:
         machine.clock_error += clock_error
         assert habits.keys() <= vars(machine.habits).keys(), f"no such habit: {habits}"
         vars(machine.habits).update(habits)
+        machine.replica.report()
 
     def drift(self, name: str) -> None:
         state = self._state(name)
         state.weights = digest(state.weights.encode())
+
+    def reopen(self, name: str) -> None:
+        """Has a leader give its round up, as one does that has heard of a rival who is then gone."""
+        node = self.world.machines[name].node
+        assert node and isinstance(node.role, Leader)
+        node.role.discovery.forks.outranked = True
 
     def lose_weights(self, name: str) -> None:
         self.world.machines[name].dispatch(notes.NeedState())
