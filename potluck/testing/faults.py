@@ -133,8 +133,7 @@ def install() -> None:
             strike("committed")  # the others may or may not have been told
         if isinstance(operation, effects.StoreStep) and armed("forge"):
             for peer in list(self._service.transport.admitted):
-                boast = messages.Status(state.profile, state.history.step + 100, "f" * 64, True)
-                self._host.tasks.spawn(self._service.ask(peer, boast, messages.Status, 30))
+                self._host.tasks.spawn(self._service.ask(peer, forgery.boast(state), messages.Status, 30))
         return await perform(self, operation)
 
     @wrap(allreduce.AllReduce, "_reduce_part")

@@ -6,6 +6,7 @@ from potluck.peer.protocol import forks
 from potluck.peer.protocol.history import History, Proof, Step
 from potluck.peer.protocol.messages import AskEvidence, AskId, Status
 from potluck.peer.protocol.signing import Key
+from potluck.peer.protocol.state import NodeState
 
 QUESTIONS = Status | AskId | AskEvidence
 
@@ -23,6 +24,11 @@ def forge(real: History, liar: Key) -> History:
         record = replace(head.record, step=step, parent=head.id, leader=liar.peer_id, members=members)
         history.append(Step.open(liar.sign_value(replace(record, total_samples=record.total_samples + 10**6))))
     return history
+
+
+def boast(state: NodeState) -> Status:
+    """Makes its hearer come and look."""
+    return Status(state.profile, state.history.step + 100, "f" * 64, current=True, process=state.config.process)
 
 
 def lie(forged: History, question: QUESTIONS, honest: object) -> object:

@@ -126,7 +126,8 @@ def test_volunteers_who_return_first_do_not_undo_the_founders_work(swarm, sync):
     kept = founder.stop_script().steps[last_step(founder)]
 
     volunteers = [swarm.again(peer) for peer in volunteers]
-    volunteers[0].wait_for_step(together(volunteers[0], 2, 0)["step"] + 2)
+    parted = max(peer.wait_for("resumed")["step"] for peer in volunteers)
+    volunteers[0].wait_for("step", lambda event: event["step"] > parted + 2 and event["trainers"] == 2)
     founder = swarm.again(founder)
     healed = together(founder, 3, 0)
     assert not founder.events("fork")
@@ -140,7 +141,8 @@ def test_volunteers_who_return_first_do_not_undo_the_founders_work(swarm, sync):
 def test_a_copy_of_the_leaders_folder_stops_and_the_run_goes_on(swarm):
     first = swarm.script("first", rounds={"target_batch_size": 32}, seconds=0.03)
     aux = swarm.command("aux", "aux", **first.address, log_level="debug")
-    aux.wait_for("step")
+    witness = aux.wait_for("ready")["peer_id"]
+    wait_until(lambda: witness in (first.folder / "addresses.json").read_text(), "the address book")
     first.signal_tree(signal.SIGSTOP)  # so that the copy is whole
     shutil.copytree(first.folder, swarm.root / "copy", ignore=shutil.ignore_patterns("events.jsonl"))
     first.signal_tree(signal.SIGCONT)

@@ -203,6 +203,9 @@ class Machine:
             case effects.StoreStep(step):
                 self.world.rules.check_commit(state.run, step, state.config.process)
                 self.disk.store(step)
+                for other in self._connections.values() if self.habits.lies else ():
+                    boast = forgery.boast(state)
+                    self._send(other, partial(other.dispatch, events.Request(self.id, boast)))
             case effects.SaveManifest(run):
                 self.keep(run)
             case effects.CheckReachability():
