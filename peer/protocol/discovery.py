@@ -109,7 +109,7 @@ class Discovery:
             if peer in skipped:  # it may have been we who were frozen
                 self.visit_soon(peer)
         statuses = answers() | {state.me: (own := self.status_for(state.me))}
-        state.active_trainers = sum(s.profile.trains and s.head == own.head for s in statuses.values()), state.now
+        self.forks.count_active(sum(each.profile.trains and each.head == own.head for each in statuses.values()))
         return statuses
 
     def _in_touch(self) -> set[str]:

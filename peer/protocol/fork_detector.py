@@ -5,7 +5,7 @@ from potluck.peer.protocol.effects import Call
 from potluck.peer.protocol.election import rank
 from potluck.peer.protocol.failure_detector import FailureDetector
 from potluck.peer.protocol.forks import Claim, Lead
-from potluck.peer.protocol.history import Evidence
+from potluck.peer.protocol.history import MOST_PROOFS, Evidence
 from potluck.peer.protocol.messages import AskEvidence, AskId, Status
 from potluck.peer.protocol.scheduler import Procedure
 from potluck.peer.protocol.state import NodeState
@@ -20,11 +20,16 @@ class ForkDetector:
     def __init__(self, state: NodeState, failures: FailureDetector) -> None:
         self._state, self._failures = state, failures
         self._claims: dict[str, Claim] = {}
+        self._active_at: dict[int, float] = {}  # when so many trainers were last seen at work on our head
         self.outranked = False  # another peer leads the same round as we do, with the better right
 
     def forget(self) -> None:
         self._claims = {}
         self.outranked = False
+
+    def count_active(self, trainers: int) -> None:
+        """The highest recent count holds, since each round begins with nobody heard."""
+        self._active_at[min(trainers, MOST_PROOFS)] = self._state.now
 
     @property
     def lead(self) -> Lead | None:
@@ -32,11 +37,11 @@ class ForkDetector:
         state = self._state
         if not self._claims or state.known_history is None:
             return None
-        active, known_at = state.active_trainers
+        counts = [count for count, at in self._active_at.items() if not state.scheduler.reached(at + _ACTIVE_SECONDS)]
         # Peers that have only just started together have no work of their own to defend.
-        working = state.has_committed and not state.scheduler.reached(known_at + _ACTIVE_SECONDS)
+        active = max(counts, default=0) if state.has_committed else 0
         claims = [c for peer, c in self._claims.items() if self._failures.failed_downloads(peer) < _MOST_FAILURES]
-        return forks.choose(state.run, state.history, claims, active if working else 0)
+        return forks.choose(state.run, state.history, claims, active)
 
     def is_news(self, status: Status) -> bool:
         history = self._state.known_history

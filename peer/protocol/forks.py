@@ -113,12 +113,15 @@ class Lead:
 
 def choose(run: Run, ours: History, claims: Iterable[Claim], active_trainers: int) -> Lead | None:
     live = [claim for claim in claims if claim.forks or claim.against == ours.head.id]
-    if winners := [claim for claim in live if claim.beats(run, ours, active_trainers)]:
-        best = max(
-            winners, key=lambda c: (ours.samples_at(c.shared) + min(c.branch.samples, c.branch.believed), c.step)
-        )
-        return Lead(best.peer, best.step, best.forks)
-    return next((Lead(claim.peer, ours.step + 1, forks=False) for claim in live if claim.witnessed), None)
+    if witnessed := next((claim for claim in live if claim.witnessed), None):
+        further = witnessed.beats(run, ours, active_trainers)
+        return Lead(witnessed.peer, witnessed.step if further else ours.step + 1, forks=False)
+
+    def credible(claim: Claim) -> tuple[int, int]:
+        return ours.samples_at(claim.shared) + min(claim.branch.samples, claim.branch.believed), claim.step
+
+    best = max((claim for claim in live if claim.beats(run, ours, active_trainers)), key=credible, default=None)
+    return Lead(best.peer, best.step, best.forks) if best else None
 
 
 def supersedes(newer: tuple[Run, History], older: tuple[Run, History]) -> bool:

@@ -82,7 +82,6 @@ class NodeState:
     current: bool = False  # at the head of the run as far as it knows: only then does it lead, or serve weights
     leader: str | None = None
     has_committed: bool = False  # has taken part in a step since it started
-    active_trainers: tuple[int, float] = (0, 0.0)  # at work on our head, and when that was known
     lease: Spans = ()
     due: float | None = None  # when the next step is expected
     held: tuple[str, Sequence[bytes]] | None = None  # a result, under its hash, that no record names yet

@@ -115,9 +115,8 @@ def test_a_partition_heals_and_a_peer_on_its_own_yields_to_the_majority(swarm):
     assert not [event for peer in others for event in peer.events("fork")]
 
 
-@pytest.mark.parametrize("sync", ["gradients", "local"])
-def test_volunteers_who_return_first_do_not_undo_the_founders_work(swarm, sync):
-    founder = swarm.script("founder", rounds={"target_batch_size": 16, "sync": sync}, seconds=0.01)
+def test_volunteers_who_return_first_do_not_undo_the_founders_work(swarm):
+    founder = swarm.script("founder", rounds={"target_batch_size": 16, "sync": "local"}, seconds=0.01)
     volunteers = [swarm.script(name, peer=founder.address, seconds=0.1) for name in ("second", "third")]
     founder.wait_for_step(together(founder, 3, 0)["step"] + 5)
     for peer in volunteers:

@@ -178,7 +178,7 @@ class Follower(Role):
 
     def _take_news(self, new: RoundState, old: RoundState | None) -> None:
         state = self.state
-        state.active_trainers = new.active_trainers, state.now
+        self.discovery.forks.count_active(new.active_trainers)
         state.due = None if new.seconds_left is None else state.now + new.seconds_left
         state.obstacle = None
         if new.waiting:

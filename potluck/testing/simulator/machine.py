@@ -47,6 +47,7 @@ class Machine:
         self.frozen_until = self.clock_error = 0.0
         self.node: Node | None = None
         self.notices: list[notes.Notice] = []
+        self.elections = 0
         self.failure: str | None = None
         self._connections: dict[str, Machine] = {}
         self._pending: set[effects.Operation] = set()
@@ -126,12 +127,14 @@ class Machine:
     def dispatch(self, event: events.Event) -> None:
         if not (node := self.node):
             return
+        role = node.role
         try:
             due = node.handle(event, self.world.now)
         except UsageError as error:
             self.failure = str(error)
             self.say(f"stops: {error}")
             return self.kill()
+        self.elections += node.role is not role and node.role.name == "electing"
         for effect in due:
             if self.node is node:
                 self._carry_out(effect, node.state)

@@ -40,9 +40,11 @@ def facts_of(machine: Machine) -> dict[str, Any]:
         "step": record.step,
         "trainers": len(record.works),
         "worked": {machine.name_of(peer) for peer in record.works},
+        "in_full": {machine.name_of(each.peer) for each in record.members if each.work and not each.outlier},
         "agreed": machine.world.agreed(),
         "revoked": set(run.manifest.revoked),
         "event": {notice.event for notice in machine.notices},
+        "elections": machine.elections,
         "waiting": bool(node and node.state.obstacle),
         "holds": {name for name, saved in machine.world.saved.items() if state and _holds(state, saved)},
     }
