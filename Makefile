@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-parts test-swarms test-slow slow-parts slow-swarms test-xla bench soak offenders leaks corpus finetune defaults gpu lint lock
+.PHONY: install demo test test-parts test-swarms test-slow slow-parts slow-swarms test-xla bench simulate soak offenders leaks corpus finetune defaults gpu lint lock
 
 install: $(VENV)/installed
 
@@ -55,6 +55,9 @@ build/torchft/installed: benchmarks/speed/requirements-torchft.txt requirements.
 bench: install build/torchft/installed
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/speed/bench.py $(ONLY)
+
+simulate: install
+	POTLUCK_TEST_HISTORIES=25 $(BIN)/pytest --numprocesses 2 tests/simulation
 
 soak: install
 	$(BIN)/python benchmarks/soak.py $(MINUTES)

@@ -125,7 +125,7 @@ class Admin:
         """Learns the changes that this folder lacks, and which peers answer."""
         settings = {"client_mode": True, "initial_peers": known_peers(self.folder)}
         invite = self._keyring.issue(self._key, self.run, FOUNDER, keep=False)
-        with admin_link("carry", settings, invite, self.run.signed, self.folder.run_files) as link:
+        with admin_link("change", settings, invite, self.run.signed, self.folder.run_files) as link:
             survey = answer(link, ipc.Surveyed)
             self.run = Run.open(survey.manifest)
             self._steps = survey.steps

@@ -51,7 +51,10 @@ def _data(code: int, message: bytes, group_id: bytes = b"") -> AveragingData:
 
 
 class AllReduce(AllReduceRunner):  # type: ignore[misc]
-    """Members without work send empty parts, so that they too receive the result."""
+    """One member's part in a butterfly all-reduce: each reducer merges its share of the parts, and sends that to all.
+
+    Every part is checked by its receiver. Members without work send empty parts, so that they too receive the result.
+    """
 
     def __init__(
         self,
@@ -65,10 +68,8 @@ class AllReduce(AllReduceRunner):  # type: ignore[misc]
         stall_timeout: float,
         largest_result: float,
     ) -> None:
-        count, everything = (
-            scheme.parts_per_message(sum(member.share > 0 for member in group)),
-            range(scheme.part_count),
-        )
+        count = scheme.parts_per_message(sum(member.share > 0 for member in group))
+        everything = range(scheme.part_count)
         self._messages = [everything[first : first + count] for first in everything[::count]]  # the parts in each
         super().__init__(
             p2p=service.transport,
@@ -82,8 +83,10 @@ class AllReduce(AllReduceRunner):  # type: ignore[misc]
             reducer_timeout=2 * stall_timeout,
         )
         self._future.add_done_callback(lambda future: future.cancelled() or future.exception())
-        self._scheme, self._shares = scheme, shares_of(group)
-        self._group, self._scales = group, scales_of(group)
+        self._scheme = scheme
+        self._shares = shares_of(group)
+        self._group = group
+        self._scales = scales_of(group)
         self._parts = parts or [b""] * scheme.part_count
         self._contributors = {index: member.peer for index, member in enumerate(group) if member.work}
         starts = [0, *accumulate(self.tensor_part_container.num_parts_by_peer)]

@@ -44,7 +44,7 @@ def options(args: BasePeerArguments, *, relays: bool, relay: str | None) -> dict
         "announce_maddrs": args.announce_maddrs,
         "no_listen": args.client_mode,
         "use_ipfs": args.use_ipfs,
-        # libp2p's own DHT is not behind the gate, and would tell strangers our members.
+        # libp2p's own DHT asks for no greeting, and would tell strangers our members.
         "dht_mode": "server" if args.use_ipfs and not args.client_mode else "client",
         "force_reachability": "public" if relays else "private" if relay else None,
         "use_relay": relays or bool(relay),

@@ -57,8 +57,11 @@ def _signed_part(record: DHTRecord, value: bytes) -> bytes:
 
 
 class Dht:
+    """Stores and reads records in hivemind's Kademlia DHT. No round depends on it, and a look-up has a deadline."""
+
     def __init__(self, node: DHTNode, prefix: str) -> None:
-        self._node, self._prefix = node, prefix
+        self._node = node
+        self._prefix = prefix
 
     @classmethod
     async def create(cls, transport: Transport, key: Key, run: Run, client_mode: bool) -> Self:

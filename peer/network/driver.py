@@ -26,7 +26,10 @@ class Driver:
     """Makes no decision of the protocol's. It gives the node one event at a time, and carries out effects in order."""
 
     def __init__(self, host: Host, service: Service, nat: Nat, on_connected: Callable[[], None]) -> None:
-        self._host, self._service, self._nat, self._on_connected = host, service, nat, on_connected
+        self._host = host
+        self._service = service
+        self._nat = nat
+        self._on_connected = on_connected
         self._node = Node(host.state)
         self._fetcher = Fetcher(host, service, lambda step: self.dispatch(events.Fetching(step)))
         self.loader = StateLoader(host, service, self._fetcher)

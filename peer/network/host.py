@@ -1,4 +1,4 @@
-"""What the parts of the network process share."""
+"""What the parts of the network process share, beside the node."""
 
 import asyncio
 import contextlib

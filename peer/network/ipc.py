@@ -12,7 +12,7 @@ from potluck.peer.protocol.signing import Signed
 from potluck.peer.protocol.summary import Summary
 
 HEADER_BYTES = 8
-Purpose = Literal["join", "rejoin", "carry", "status", "probe"]
+Purpose = Literal["join", "rejoin", "change", "status", "probe"]
 
 
 class Start(Note, frozen=True):
@@ -24,7 +24,7 @@ class Start(Note, frozen=True):
     heartbeat: float
     invite: str | None
     manifest: Signed | None
-    errand: Purpose = "join"
+    purpose: Purpose = "join"
     relay: str | None = None  # the multiaddr of the relay to be dialled through
     trace: bool = False  # whether to send a notes.Trace for every transition
 

@@ -56,6 +56,8 @@ class Link:
 
 
 class _Connection:
+    """One network process, and the threads that read, write and watch its socket."""
+
     def __init__(self, inbox: "queue.SimpleQueue[ipc.ToMain | None]", log: Path, *, first: bool) -> None:
         self.outbox: queue.SimpleQueue[ipc.ToNetwork | None] = queue.SimpleQueue()
         self._inbox = inbox

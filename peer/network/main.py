@@ -142,9 +142,9 @@ class NetworkProcess:
         service.answer, service.serve = self._answer, self._server.serve
         await service.add_p2p_handlers(transport)
         self.tasks.spawn(self._show_life(transport))
-        if start.errand not in ("join", "rejoin"):
-            return await self._run_errand(start.errand, AdminClient(host, service))
-        self._driver.dispatch(events.Start(reach=start.errand == "join"))
+        if start.purpose not in ("join", "rejoin"):
+            return await self._serve_command(start.purpose, AdminClient(host, service))
+        self._driver.dispatch(events.Start(reach=start.purpose == "join"))
         await self._take_part(await self._begin, transport)
 
     def _make_host(
@@ -177,12 +177,12 @@ class NetworkProcess:
         self.tasks.spawn(presence.keep_tidy(host, transport, driver))
         self.tasks.spawn(self._metrics.keep_publishing(dht))
 
-    async def _run_errand(self, errand: ipc.Purpose, client: AdminClient) -> None:
-        if errand == "carry":
+    async def _serve_command(self, purpose: ipc.Purpose, client: AdminClient) -> None:
+        if purpose == "change":
             self._tell(await client.look_around())
             self._tell(await client.deliver(await self._deliver))
         else:
-            self._tell(await (client.fetch_summary() if errand == "status" else client.probe()))
+            self._tell(await (client.fetch_summary() if purpose == "status" else client.probe()))
 
     def _report_connected(self, transport: Transport, args: BasePeerArguments, listen: list[str]) -> None:
         state = self._host.state

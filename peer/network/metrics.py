@@ -21,14 +21,16 @@ class MetricsCollector:
     """Publishes this peer's metrics, and gathers the others'. No round waits for either."""
 
     def __init__(self, host: Host, service: Service) -> None:
-        self._host, self._state = host, host.state
+        self._host = host
+        self._state = host.state
         self._service = service
         self.dht: Dht | None = None
         self._own: ipc.Publish | None = None
         self._metrics: dict[str, Metrics] = {}
         self._looking: asyncio.Task[None] | None = None
         self._summary: Summary | None = None
-        self._summarised_at, self._summarising = 0.0, asyncio.Lock()
+        self._summarised_at = 0.0
+        self._summarising = asyncio.Lock()
 
     def publish(self, note: ipc.Publish) -> None:
         self._own = note

@@ -20,8 +20,10 @@ class Nat:
     """Tests by a dial-back whether others can reach this peer, and moves it behind a libp2p circuit relay if not."""
 
     def __init__(self, host: Host, service: Service, relay: str | None) -> None:
-        self._host, self._state = host, host.state
-        self._service, self._relay = service, relay
+        self._host = host
+        self._state = host.state
+        self._service = service
+        self._relay = relay
         if relay:
             service.transport.addresses = (f"{relay}/p2p-circuit",)
 

@@ -31,6 +31,8 @@ async def let_caller_close(timeout: float) -> None:
 
 
 class Service(ServicerBase):  # type: ignore[misc]
+    """Makes and answers calls over hivemind's RPC. Every call ends: with an answer of the right type, or an error."""
+
     answer: Callable[[str, Question], Awaitable[object]]
     serve: Callable[[str, Want], AsyncGenerator[bytes, None]]
 
@@ -123,7 +125,7 @@ class Service(ServicerBase):  # type: ignore[misc]
     async def _extend_while_alive(
         self, peer: str, deadline: asyncio.Timeout, failure_timeout: float, most: float
     ) -> None:
-        """A slow donor gets `most` seconds for a chunk, but a frozen one only `patience`."""
+        """A slow donor gets `most` seconds for a chunk, but a frozen one only `failure_timeout`."""
         now = asyncio.get_running_loop().time
         end = now() + most
         with contextlib.suppress(UnreachableError):

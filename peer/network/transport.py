@@ -46,7 +46,10 @@ class _CappedReader:
     """hivemind reads whatever length a stream's sender names."""
 
     def __init__(self, reader: asyncio.StreamReader, transport: "Transport", peer: str, *, incoming: bool) -> None:
-        self._reader, self._transport, self._peer, self._incoming = reader, transport, peer, incoming
+        self._reader = reader
+        self._transport = transport
+        self._peer = peer
+        self._incoming = incoming
 
     async def readexactly(self, size: int) -> bytes:
         if size > (limit := self._transport.longest_message + _FRAMING_BYTES):
@@ -59,7 +62,7 @@ class _CappedReader:
 
 
 class Transport(P2P):  # type: ignore[misc]
-    """Every call and stream, in or out and the DHT's too, is preceded by one mutual greeting."""
+    """Carries calls and streams over libp2p. Each one, in or out and the DHT's too, follows a mutual greeting."""
 
     credentials: Credentials
     book: AddressBook

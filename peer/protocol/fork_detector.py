@@ -18,7 +18,8 @@ class ForkDetector:
     """Collects the claims of peers that are ahead of us or on another branch. The rule in forks.py weighs them."""
 
     def __init__(self, state: NodeState, failures: FailureDetector) -> None:
-        self._state, self._failures = state, failures
+        self._state = state
+        self._failures = failures
         self._claims: dict[str, Claim] = {}
         self._active_at: dict[int, float] = {}  # when so many trainers were last seen at work on our head
         self.outranked = False  # another peer leads the same round as we do, with the better right

@@ -19,7 +19,8 @@ class ManifestGossip:
     """
 
     def __init__(self, state: NodeState, visit: Callable[[str], None]) -> None:
-        self._state, self._visit = state, visit
+        self._state = state
+        self._visit = visit
         self._merging = False
 
     def is_news(self, message: Status | Presence) -> bool:

@@ -88,6 +88,8 @@ class Offence(Struct, frozen=True):
 
 
 class Record(Struct, frozen=True):
+    """One step, as its leader signs it: whose work is in it, and the hash of the result that all apply."""
+
     purpose: ClassVar[str] = "record"
 
     step: Count

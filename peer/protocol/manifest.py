@@ -119,6 +119,8 @@ C = TypeVar("C", Amendment, Rollback)
 
 
 class Manifest(Struct, frozen=True):
+    """All that defines a run, and the founder's changes to it. Only the founder's key can sign one."""
+
     purpose: ClassVar[str] = "manifest"
 
     protocol: int  # that it was founded under

@@ -61,7 +61,9 @@ class Round:
         began: float | None = None,
     ) -> None:
         parent = history.head.record
-        self.run, self.parent, self.leader = run, history.head, leader
+        self.run = run
+        self.parent = history.head
+        self.leader = leader
         self.phase: Phase = "collecting"
         self.record: Record | None = None
         self.committed_at = now
@@ -69,13 +71,15 @@ class Round:
         self._quorum = Quorum(parent, leader, self.reputation, now)
         self._slots = self._quorum.slots
         self._leases = Leases(parent)
-        self._step, self._epoch = parent.step + 1, run.epoch
+        self._step = parent.step + 1
+        self._epoch = run.epoch
         self._past = history.last_records(validation.PAST_STEPS)
         self._name = name
         self._names = {member.peer: member.name for member in parent.members}
         self._expiration = averaging_expiration
         self._share_out = share_out
-        self._opened, self._began = now, began or now
+        self._opened = now
+        self._began = began or now
         self._claims_deadline = now if leader == parent.leader else now + _CLAIM_SECONDS
         self._catching_up: dict[str, float] = {}  # when each was last heard
         self._round_states = 0

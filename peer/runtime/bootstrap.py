@@ -142,7 +142,7 @@ class Bootstrap:
                 heartbeat=self._heartbeat,
                 invite=self._invite.token if self._invite else None,
                 manifest=self.run.signed if self.run else None,
-                errand="rejoin" if self._connected else "join",
+                purpose="rejoin" if self._connected else "join",
                 relay=self._relay,
                 trace=console.logger.isEnabledFor(logging.DEBUG),
             )

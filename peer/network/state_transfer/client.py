@@ -68,9 +68,12 @@ class StateClient:
     """Downloads one snapshot at a time. What it returns has matched its listing's hashes, and is of this run."""
 
     def __init__(self, host: Host, service: Service, fetcher: Fetcher) -> None:
-        self._host, self._state = host, host.state
-        self._service, self._fetcher = service, fetcher
-        self._journal, self._disk = self._host.folder.journal, Disk()
+        self._host = host
+        self._state = host.state
+        self._service = service
+        self._fetcher = fetcher
+        self._journal = self._host.folder.journal
+        self._disk = Disk()
         self._fetched: Fetched | None = None
         self._listings: dict[str, asyncio.Task[Listing]] = {}
         self._distrusted: set[str] = set()
@@ -78,7 +81,7 @@ class StateClient:
         self.agreeing = asyncio.Lock()  # to stop meanwhile would have the donors write their snapshots twice
 
     async def discard(self, *, failed: bool = False) -> None:
-        """`failed` if it could not be loaded. Nobody can tell which donor spoilt a mixture, so there is no other."""
+        """`failed` if it could not be loaded. Nobody can tell which donor's shard ruined a mixture, so there is no other."""
         self._may_mix &= not (failed and self._fetched and self._fetched.mixed)
         self._fetched = None
         await self._disk.run(download.discard, self._journal.download)

@@ -30,7 +30,10 @@ class Bar:
     """The progress bar of one download. Without a label it shows nothing."""
 
     def __init__(self, host: Host, label: str | None, total: int) -> None:
-        self._host, self._label, self._total, self._shown_at = host, label, total, 0.0
+        self._host = host
+        self._label = label
+        self._total = total
+        self._shown_at = 0.0
 
     def show(self, done: int) -> None:
         if self._label and (done == self._total or time.monotonic() - self._shown_at > 0.1):
@@ -42,7 +45,9 @@ class Fetcher:
     """Downloads single things, each within the size that it can rightly have, and checks them before it keeps them."""
 
     def __init__(self, host: Host, service: Service, on_step: Callable[[int], None]) -> None:
-        self._host, self._state, self._service = host, host.state, service
+        self._host = host
+        self._state = host.state
+        self._service = service
         self._on_step = on_step  # is told the step before each one that is asked for
 
     async def chunks(self, donor: str, want: Want, limit: int) -> AsyncGenerator[bytes, None]:

@@ -21,7 +21,8 @@ class StateLoader:
     """Runs one transfer at a time. The journal loses its own steps only once the replica has loaded the new state."""
 
     def __init__(self, host: Host, service: Service, fetcher: Fetcher) -> None:
-        self._host, self._journal = host, host.folder.journal
+        self._host = host
+        self._journal = host.folder.journal
         self.client = StateClient(host, service, fetcher)
         self._busy = asyncio.Lock()
         self.loaded: ipc.Loaded | None = None  # the replica's answer

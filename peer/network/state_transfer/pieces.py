@@ -51,6 +51,8 @@ class _Shard:
 
 
 class Pieces:
+    """Decides which donor is asked for which bytes. A shard is done only once it has matched its hash."""
+
     def __init__(self, sizes: Mapping[str, int], stored: Mapping[str, tuple[str, list[int]]]) -> None:
         self._shards = {name: _Shard(size) for name, size in sizes.items()}  # those that are not checked yet
         for name, (hash, pieces) in stored.items():

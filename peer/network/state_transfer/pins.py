@@ -63,8 +63,11 @@ class WriteBudget:
 
 
 class Pins:
+    """Keeps a snapshot readable while a peer downloads it, within bounds on their number, age and writing."""
+
     def __init__(self, host: Host) -> None:
-        self._host, self._state = host, host.state
+        self._host = host
+        self._state = host.state
         self._budget = WriteBudget()
         self._pins: dict[str, _Pin] = {}  # by the id of their step
         self._writes: dict[int, asyncio.Task[None]] = {}

@@ -29,9 +29,13 @@ _MISSING, _PENDING = (msgspec.msgpack.encode(parcel) for parcel in (Parcel(state
 
 
 class StateServer:
+    """The donor's side of a transfer. It serves only the run's own files, and weights only while it is current."""
+
     def __init__(self, host: Host, transport: Transport) -> None:
-        self._host, self._state = host, host.state
-        self._transport, self.pins = transport, Pins(host)
+        self._host = host
+        self._state = host.state
+        self._transport = transport
+        self.pins = Pins(host)
 
     async def snapshots(self, peer: str) -> Snapshots | None:
         """None if we are not up to date ourselves."""

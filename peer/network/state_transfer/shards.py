@@ -41,8 +41,12 @@ class ShardFetch:
     """One attempt. A donor that fails is left out, and the attempt fails only when the rest cannot complete it."""
 
     def __init__(self, host: Host, fetcher: Fetcher, disk: Disk, download: Download, pieces: Pieces) -> None:
-        self._host, self._state = host, host.state
-        self._fetcher, self._disk, self._download, self._pieces = fetcher, disk, download, pieces
+        self._host = host
+        self._state = host.state
+        self._fetcher = fetcher
+        self._disk = disk
+        self._download = download
+        self._pieces = pieces
         self._changed = Signal()
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._unanswered: set[str] = set()

@@ -122,7 +122,7 @@ class Leader(Follower):
         self._announce()
         self.scheduler.notify()
         news = self._news
-        if round.record:  # it is signed on the leader's next turn
+        if round.record:  # `advance` is about to sign it
             yield from self.scheduler.until(lambda: not self.is_open)
         elif not round.has_news_for(peer, heartbeat):
             yield from self.scheduler.until(

@@ -22,7 +22,8 @@ class Syncing(Role):
 
     def __init__(self, state: NodeState, discovery: Discovery, plan: Sync, repairs: Repairs) -> None:
         super().__init__(state, discovery)
-        self._plan, self._repairs = plan, repairs
+        self._plan = plan
+        self._repairs = repairs
         self.donor = plan.donor
 
     def __str__(self) -> str:

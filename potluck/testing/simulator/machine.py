@@ -36,7 +36,10 @@ class Machine:
         via: str | None,
         copy_of: "Machine | None" = None,
     ) -> None:
-        self.world, self.name, self.profile, self.habits = world, name, profile, habits
+        self.world = world
+        self.name = name
+        self.profile = profile
+        self.habits = habits
         self.key: Key = copy_of.key if copy_of else key_for(name)
         self.id: str = self.key.peer_id
         self.disk: Disk = copy_of.disk.copy() if copy_of else Disk()

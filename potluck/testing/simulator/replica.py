@@ -62,7 +62,10 @@ class Replica:
     """Keeps the books as the real one does: work is done with only when an adopted record names it."""
 
     def __init__(self, me: str, disk: Disk, habits: Habits, send: Callable[[events.Event], None]) -> None:
-        self._me, self._disk, self._habits, self._send = me, disk, habits, send
+        self._me = me
+        self._disk = disk
+        self._habits = habits
+        self._send = send
         self.unsent: list[Sample] = []
         self.offers: dict[int, list[Sample]] = {}
         self._shunned: deque[Spans] = deque(maxlen=8)

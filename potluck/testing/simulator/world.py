@@ -31,7 +31,9 @@ class World:
     """Runs jobs in the order of their times. Links delay and reorder messages, and a partition loses them."""
 
     def __init__(self, seed: int, founder: str, settings: dict[str, Any], *, trace: bool = False) -> None:
-        self.random, self.now, self.traces = Random(seed), 0.0, trace
+        self.random = Random(seed)
+        self.now = 0.0
+        self.traces = trace
         self.delay = (0.01, 0.01)  # the least and the most that a message takes
         self.machines: dict[str, Machine] = {}
         self.saved: dict[str, Checkpoint] = {}  # by a script's labels
@@ -40,7 +42,8 @@ class World:
         self._jobs: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
         self.args = CollaborativeArguments.pick(settings).resolved()
-        model, optimizer = ModelSpec((), (), _NOTHING), OptimizerSpec("SGD", ())
+        model = ModelSpec((), (), _NOTHING)
+        optimizer = OptimizerSpec("SGD", ())
         manifest = Manifest(PROTOCOL_VERSION, b"nonce", 0, settings | self.args.shared(), model, optimizer, {})
         self.run = Run.open(FOUNDER_KEY.sign_value(manifest))
         key = key_for(founder)
