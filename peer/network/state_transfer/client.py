@@ -81,7 +81,7 @@ class StateClient:
         self.agreeing = asyncio.Lock()  # to stop meanwhile would have the donors write their snapshots twice
 
     async def discard(self, *, failed: bool = False) -> None:
-        """`failed` if it could not be loaded. Nobody can tell which donor's shard ruined a mixture, so there is no other."""
+        """`failed` if it could not be loaded. Nobody can tell who ruined a mixture, so there is no other."""
         self._may_mix &= not (failed and self._fetched and self._fetched.mixed)
         self._fetched = None
         await self._disk.run(download.discard, self._journal.download)
