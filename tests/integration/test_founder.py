@@ -9,11 +9,16 @@ import pytest
 from potluck.peer.checkpoint.archive import Archive
 from potluck.peer.protocol.branches import total_credit
 from potluck.peer.protocol.signing import Key
-from potluck.testing.swarm import read_lines, wait_until
+from potluck.testing.swarm import wait_until
 
 from support.commands import as_founder
 
 pytestmark = [pytest.mark.swarm, pytest.mark.slow]
+
+
+def made(peer):
+    """The steps of every process that has run in its folder."""
+    return [event for event in peer.all_events() if event["event"] == "step"]
 
 
 def test_a_restored_founder_loses_no_change_and_finds_its_run_past_departed_peers(swarm):
@@ -63,7 +68,14 @@ def test_a_branch_that_was_given_up_is_restored_from_forks_or_from_a_volunteers_
     name = own["message"].partition("potluck rollback ")[2].split()[0]
     assert name in as_founder(founder, "rollback", status=2)
 
+    # Only a step that is made while a rollback is on its way may go without credit.
+    credited = {event["id"] for event in made(volunteer) if event["time"] < sent["time"]}
+
+    def steps_since_loading():
+        return {e["id"] for e in founder.events("step") if e["time"] > founder.events("downloaded")[-1]["time"]}
+
     def roll_back(choice, checkpoint):
+        credited.update(wait_until(steps_since_loading, "a step"))
         loaded = len(volunteer.events("downloaded"))
         as_founder(founder, "rollback", choice, "--force")
         event = wait_until(lambda: volunteer.events("downloaded")[loaded:], "the rollback")[0]
@@ -81,13 +93,6 @@ def test_a_branch_that_was_given_up_is_restored_from_forks_or_from_a_volunteers_
     backup = Archive.open(founder.folder / "state.zip")
     assert backup.history.holds(sent["step"], checkpoints[1].history.head.id)
 
-    made = {
-        event["id"]: event
-        for peer in (founder, volunteer)
-        for event in read_lines(peer.folder / "events.jsonl")
-        if event["event"] == "step"
-    }
-    credit = total_credit(backup.run, backup.history).total()
-    # A step that is made while a rollback is on its way has no credit.
-    assert 0 <= sum(event["samples"] for event in made.values()) - credit <= 10 * 16
-    assert credit > backup.history.credit.total()
+    samples = {event["id"]: event["samples"] for peer in (founder, volunteer) for event in made(peer)}
+    least = sum(samples[id] for id in credited | steps_since_loading())
+    assert least <= total_credit(backup.run, backup.history).total() <= sum(samples.values())
