@@ -153,7 +153,7 @@ class Admin:
         """Whether the folder shows that no peer can be running: its own is not, and it was alone or has finished."""
         history = self.folder.journal.history()
         members = {*history.past_trainers(), *(member.peer for member in history.head.record.members)}
-        alone = len(members) == 1 and not self._book.peers()
+        alone = len(members.union(self._book.peers())) == 1
         return not self.folder.is_in_use() and (alone or self.run.ends_by(history.step))
 
 

@@ -36,7 +36,7 @@ def test_a_restored_founder_loses_no_change_and_finds_its_run_past_departed_peer
         saved["peers"] |= {Key.from_seed(bytes([number]) * 32).peer_id: [address] for number in range(100)}
         book.write_text(json.dumps(saved))
         assert "Delivered to 1 peer" in as_founder(founder, "revoke", "ada")
-        assert "waiting for trainers" in as_founder(founder, "status")
+        assert "of 100000" in as_founder(founder, "status")
 
     restored = swarm.script("restored", update={"total_steps": 10**6}, **options)
     stable.wait_for("amended", lambda event: "total_steps to at least 1000000" in event["message"])

@@ -42,8 +42,8 @@ def read_before(folder):
     return {p for event in events for span in event.get("own_positions", ()) for p in range(*span)}
 
 
-def steer(swarm, *words):
-    return swarm.start("admin", [*POTLUCK, *map(str, words), "--output_dir", "founder"]).finish()
+def steer(swarm, *words, status=0):
+    return swarm.start("admin", [*POTLUCK, *map(str, words), "--output_dir", "founder"]).finish(status)
 
 
 def assert_went_on(peer, expected):
@@ -166,7 +166,7 @@ def test_an_auxiliary_founder_and_its_member_resume(swarm):
 
 def test_a_run_is_rolled_back_to_a_released_backup(swarm):
     expected = unpack(swarm, "aux")
-    steer(swarm, "rollback", 3)
+    steer(swarm, "rollback", 3, status=3)  # its member may be running
     aux = swarm.command("founder", "aux", **expected["settings"])
     go_on(swarm, aux, expected, "rolled-back", "founder/state.step-3.zip")
 
