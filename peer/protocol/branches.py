@@ -9,7 +9,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from potluck.peer.protocol.history import RECENT_RECORDS, Count, History, Record
+from potluck.peer.protocol.history import RECENT_RECORDS, Count, History
 from potluck.peer.protocol.manifest import Rollback, Run, Undone
 
 _MOST_IDS = 32  # by which a later rollback recognises the branch that this one leaves
@@ -20,14 +20,8 @@ def last_shared_step(one: History, other: History) -> int:
     return bisect.bisect_left(steps, True, key=lambda step: one.id_at(step) != other.id_at(step)) - 1
 
 
-def _records_after(history: History, step: int) -> list[Record]:
-    return [record for record in history.last_records(RECENT_RECORDS) if record.step > step]
-
-
 def samples_after(history: History, step: int) -> int:
-    """Steps that are older than its records are taken to be as large as those."""
-    records = _records_after(history, step)
-    return sum(record.samples for record in records) * (history.step - step) // max(len(records), 1)
+    return history.head.record.total_samples - history.samples_at(max(step, 0))
 
 
 class ForkPoint(Struct, frozen=True):
@@ -49,8 +43,8 @@ class ForkPoint(Struct, frozen=True):
 
 def _rewound(history: History, step: int) -> Counter[str]:
     credit = history.credit.copy()
-    for record in _records_after(history, step):
-        for member in record.members:
+    for record in history.last_records(RECENT_RECORDS):
+        for member in record.members if record.step > step else ():
             if member.work and member.name:
                 credit[member.name] -= member.work.samples
     return credit

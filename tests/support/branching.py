@@ -10,7 +10,7 @@ FOUNDING = History.starting_with(make_step(member(A)))
 
 def grown(history, steps, samples=1, name="guest", epoch=0):
     """A copy with so many more steps. Branches differ if their samples or names do."""
-    history = History.restore(history.save())
+    history = history.copy()
     for _ in range(steps):
         record = make_step(member(A, samples, name=name), after=history.head).record
         history.append(Step.open(KEYS[0].sign_value(replace(record, epoch=epoch))))
