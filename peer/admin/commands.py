@@ -24,6 +24,8 @@ from potluck.peer.protocol.changes import Change, rollback_risks
 from potluck.peer.protocol.manifest import Amendment, FileSpec, Run, Values, check_has_end
 from potluck.peer.storage import files
 
+_MOST_CLOCK_LAG = 30 * 86400  # seconds that other peers' word can add to the time of a revocation
+
 
 class UndeliveredError(PotluckError):
     """A change has been signed and kept, but has reached no peer of a run that may be going on."""
@@ -53,6 +55,7 @@ class Admin:
         self._book = AddressBook(folder.addresses)
         self._steps: dict[str, int] = {}
         self._trainers = 0
+        self._clock_offset = 0.0
 
     def invite(self, name: str, seconds: float | None) -> str:
         """The line that the invited paste."""
@@ -69,10 +72,11 @@ class Admin:
             raise UsageError(f"no invite is known under the name {name!r}; there are: {', '.join(known)}")
         last = self._keyring.issued(self.run, name)
         with self._in_touch() as link:
-            # A restored founder's clock can be behind what it has signed before.
+            # A restored founder's clock can be behind what it has signed before, and behind an invite that it lacks.
+            lag = min(max(-self._clock_offset, 0), _MOST_CLOCK_LAG)
             manifest = self.run.manifest
             signed_at = [*manifest.revoked.values(), *(order for order, _ in manifest.changes)]
-            until = max(milliseconds(), last.issued if last else 0, *signed_at)
+            until = max(milliseconds() + int(1000 * lag), last.issued if last else 0, *signed_at)
             return self._send(link, [], revoked=manifest.revoked | {name: until})
 
     def amend(self, settings: Values, from_step: int | None, new_files: list[Path], *, force: bool = False) -> str:
@@ -130,6 +134,7 @@ class Admin:
             self.run = Run.open(survey.manifest)
             self._steps = survey.steps
             self._trainers = survey.trainers
+            self._clock_offset = survey.clock_offset
             yield link
 
     def _send(self, link: Link, shown: list[str], **changes: Any) -> str:

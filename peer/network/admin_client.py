@@ -79,7 +79,7 @@ class AdminClient:
                     roster = await self._service.ask(peer, AskRoster(), Roster | None, SURVEY_SECONDS)
                     trainers |= {other for other, attendee in (roster or {}).items() if attendee.profile.trains}
         steps = {peer: status.step for peer, status in statuses.items()}
-        return ipc.Surveyed(self._state.run.signed, steps, len(trainers))
+        return ipc.Surveyed(self._state.run.signed, steps, len(trainers), self._service.transport.clock_offset)
 
     async def _merge_manifest_of(self, peer: str) -> None:
         state = self._state

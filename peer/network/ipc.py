@@ -117,6 +117,7 @@ class Surveyed(Note, frozen=True):
     manifest: Signed
     steps: dict[str, int]  # of the peers that answered
     trainers: int = 0  # that are present
+    clock_offset: float = 0.0  # by which this machine's clock is ahead of theirs
 
 
 class Delivered(Note, frozen=True):

@@ -1,7 +1,6 @@
 """Keeps a peer findable, and its tables of other peers fresh."""
 
 import asyncio
-import statistics
 import time
 
 from potluck.peer.network.dht import Dht
@@ -52,7 +51,7 @@ async def keep_tidy(host: Host, transport: Transport, driver: Driver) -> None:
         await transport.forget_departed()
         transport.book.touch(transport.admitted)
         driver.check_still_admitted()
-        offset = statistics.median_low(transport.clock_offsets.values() or [0])
+        offset = transport.clock_offset
         if abs(offset) > MOST_CLOCK_SKEW and time.monotonic() >= remind_at:
             remind_at = time.monotonic() + _CLOCK_REMINDER_SECONDS
             text = f"This machine's clock is {offset:+.0f} s from its peers', so its metrics may be lost: turn on NTP"

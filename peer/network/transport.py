@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import statistics
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -87,6 +88,11 @@ class Transport(P2P):  # type: ignore[misc]
         self.addresses = tuple(str(address) for address in self._visible_maddrs)[:16]
         await super()._add_protobuf_unary_handler(_GREETING, self._on_hello, BytesValue)
         await super()._add_protobuf_unary_handler(_WHO_IS_IT, self._on_who_is_it, BytesValue)
+
+    @property
+    def clock_offset(self) -> float:
+        """The seconds by which our clock is ahead of most peers'."""
+        return statistics.median_low(self.clock_offsets.values() or [0.0])
 
     def follow(self, run: Run) -> None:
         if self.credentials.run is None:  # until now, we could not tell who needs an invite

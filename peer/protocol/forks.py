@@ -5,12 +5,12 @@ that the other side has witnessed allow. Otherwise the branch with more trainers
 Each side tells the other how much it believes, so both reach the same verdict.
 """
 
-import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 from potluck.peer.errors import DamagedError
+from potluck.peer.protocol.branches import last_shared_step
 from potluck.peer.protocol.history import Evidence, History, Step
 from potluck.peer.protocol.manifest import Run
 
@@ -135,8 +135,7 @@ def supersedes(newer: tuple[Run, History], older: tuple[Run, History]) -> bool:
         return new_run.accepts(new.head)
     if old.holds(new.step, new.head.id) or new.holds(old.step, old.head.id):
         return new.step > old.step
-    steps = range(min(new.step, old.step) + 1)
-    shared = max(bisect.bisect_left(steps, True, key=lambda step: new.id_at(step) != old.id_at(step)) - 1, 0)
+    shared = max(last_shared_step(new, old), 0)
 
     def branch(history: History, other: History) -> Branch:
         trainers, samples = history.proofs_after(shared + 1), history.samples_at(history.step) - new.samples_at(shared)

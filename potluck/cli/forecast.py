@@ -32,7 +32,7 @@ class Forecast:
     aux_monthly_bytes: float | None  # in and out
     trainer_memory_bytes: float  # without activations
     aux_memory_bytes: float | None
-    disk_bytes: float  # of a founding trainer's folder at its fullest, without what it keeps for joiners
+    disk_bytes: float  # of a founding trainer's folder at its fullest, without forks/ and what it keeps for joiners
     days: float
 
 

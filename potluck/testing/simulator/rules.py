@@ -1,6 +1,7 @@
 """The rules that every history must keep. A breach is an AssertionError."""
 
 from potluck.peer.protocol import spans
+from potluck.peer.protocol.branches import last_shared_step
 from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.manifest import Run
 from potluck.testing.simulator.replica import Sample
@@ -39,6 +40,6 @@ class Rules:
     def check_switch(self, old: History, new: History) -> None:
         """`old` is given up to the fork rule."""
         self.branches_given_up += 1
-        shared = max(step for step in range(min(old.step, new.step) + 1) if old.id_at(step) == new.id_at(step))
+        shared = last_shared_step(old, new)
         trainers = len(new.proofs_after(shared + 1)) >= len(old.proofs_after(shared + 1))
         assert trainers or new.samples_at(new.step) > old.samples_at(old.step), "fewer trainers with less work won"
