@@ -5,7 +5,6 @@ import json
 import shutil
 import socket
 
-import peft
 import pytest
 import torch
 import transformers
@@ -16,30 +15,11 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from potluck import UsageError
 from potluck.peer.errors import PotluckError
 from potluck.peer.models import export_metadata, from_export, loading
-from potluck.peer.models.factory import ModelFactory, loaded
-from potluck.peer.optim.tensors import ModelTensors, shared_tensors, trainable_in
-from potluck.peer.training.router_loss import training_loss
+from potluck.peer.optim.tensors import trainable_in
 
 from support import architectures, tiny
-from support.alone import Alone
-
-IDS = torch.tensor([[6, 10, 7, 11, 8]])
-
-
-def built(kind, saved_as=AutoModelForCausalLM, dtype=torch.float32, **more):
-    torch.manual_seed(0)
-    return saved_as.from_config(architectures.config(kind, **more), dtype=dtype).eval()
-
-
-def run_on(folder, base, **settings):
-    data = tiny.write_rows(folder / "data.jsonl", tiny.rows(40))
-    base = base if isinstance(base, str) else tiny.pretrained(folder / "base", base)
-    return Alone(folder, **{"model_name_or_path": base, "dataset": data, "seq_length": 16} | settings)
-
-
-def joiner(run, **settings):
-    factory = ModelFactory(run.factory.args.changed(**settings), run.factory.run_files, run.factory.cache)
-    return loaded(factory.model(), shared_tensors(run.model))
+from support.marks import slow
+from support.pretrained import IDS, assert_exports_agree, built, joiner, run_on
 
 
 def edited(folder, model, change, **config):
@@ -54,26 +34,6 @@ def edited(folder, model, change, **config):
 def publish(hub, folder):
     hub.public[name := f"lab/{folder.parent.name}"] = {path.name: path.read_bytes() for path in folder.iterdir()}
     return name
-
-
-def assert_exports_agree(run, **for_peft):
-    """With its adapters far from zero, from a peer that holds nothing else."""
-    for name, tensor in trainable_in(run.model).items():
-        if "lora_" in name:
-            tensor.data.normal_(std=0.1)
-    batch, opener = run.task.collate(run.samples.first(4)), run.task.model_class
-    expected, holder = joiner(run, precision="float32").eval()(**batch).logits, run.factory.holder()
-    assert len({ModelTensors.of(each, run.factory.frozen_name).spec for each in (run.model, holder)}) == 1
-    run.model = loaded(holder, shared_tensors(run.model))
-    args = export_metadata.settings_of(folder := run.export(), {"precision": "float32"})
-    opened = [from_export.load_exported(folder, args)[1]]
-    if run.task.args.lora_r:
-        with_peft = getattr(peft, f"AutoPeft{opener.__name__[4:]}", peft.AutoPeftModel)
-        opened.append(with_peft.from_pretrained(folder, dtype=torch.float32, **for_peft))
-        from_export.merge(folder, args, folder := run.folder / "merged")
-    for each in (*opened, opener.from_pretrained(folder)):
-        torch.testing.assert_close(each.eval()(**batch).logits, expected, atol=1e-4, rtol=1e-4)
-    return folder
 
 
 def in_fp8(block, scale_name="weight_scale_inv"):
@@ -253,10 +213,6 @@ def test_the_stop_tokens_of_an_export_are_those_of_the_merged_model(tmp_path):
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "model").eos_token_id == [3, 5]
 
 
-def slow(*cases):
-    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
-
-
 @pytest.mark.parametrize(
     ("kind", "task", "lora_r", "precision"),
     [
@@ -292,82 +248,6 @@ def test_a_nested_model_regresses(tmp_path):
 def test_a_model_that_transformers_lacks_for_the_task_is_named(tmp_path):
     with pytest.raises(UsageError, match="transformers has no mistral3 model for the task causal-lm"):
         run_on(tmp_path, built("mistral3", AutoModelForImageTextToText))
-
-
-def gradients(model, loss):
-    model.zero_grad()
-    loss.backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
-
-
-@pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "gpt_oss"])
-def test_the_balancing_loss_is_transformers_own_without_the_padding(kind):
-    model = built(kind, router_aux_loss_coef=1.0, num_hidden_layers=2, initializer_range=0.2).train()
-    task = tiny.task()
-    batch = task.collate([{"input_ids": ids, "labels": ids} for ids in ([6, 10], [7, 11, 8, 12, 9, 13])])
-    expected = gradients(model, model(**batch, output_router_logits=True).loss)
-    model.activation_checkpointing_enable({"use_reentrant": False})
-    torch.testing.assert_close(gradients(model, loss := training_loss(task, model, batch)), expected)
-    torch.testing.assert_close(loss, model.eval()(**batch).loss)
-
-
-@pytest.mark.parametrize(
-    ("kind", "task"), [("mixtral", "causal-lm"), ("mixtral", "classification"), ("switch_transformers", "seq2seq")]
-)
-def test_the_balancing_loss_counts_in_training_alone(tmp_path, kind, task):
-    saved_as, scores, routers = AutoModelForSeq2SeqLM if task == "seq2seq" else AutoModelForCausalLM, [], []
-    quiet = {"dropout_rate": 0.0, "router_jitter_noise": 0.0}
-    for coefficient, multiple in ((0.001, 1), (1.0, 1), (1.0, 16)):
-        base = built(kind, saved_as, router_aux_loss_coef=coefficient, **quiet)
-        run = run_on(tmp_path, base, task=task, pad_to_multiple_of=multiple)
-        scores.append(run.score().loss)
-        run.forward_backward.compute(run.samples.first(4))
-        found = [p.grad for name, p in run.model.named_parameters() if ".gate." in name or ".router." in name]
-        routers.append(torch.cat(found))
-    assert scores == pytest.approx([scores[0]] * 3)
-    assert (routers[1] - routers[0]).norm() > 0.1 * routers[0].norm()
-    torch.testing.assert_close(routers[1], routers[2])
-    assert not json.loads((run.export() / "config.json").read_text()).get("output_router_logits")
-
-
-USUAL = ["gate_proj", "up_proj", "down_proj"]
-STACKS = {"experts.gate_up_proj", "experts.down_proj"}
-
-
-@pytest.mark.parametrize(
-    ("kind", "targets", "parameters"),
-    [
-        ("mixtral", ["w1", "w2", "w3"], STACKS),
-        ("mixtral", ["q_proj", "w2", "gate"], {"experts.down_proj", "gate.weight"}),
-        ("gpt_oss", [], STACKS),
-        *slow(("mixtral", ["q_proj"], set()), ("qwen3_moe", [], STACKS), ("granitemoe", USUAL, STACKS)),
-        *slow(("deepseek_v3", USUAL, STACKS), ("llama4", ["experts", "router"], STACKS | {"router.weight"})),
-    ],
-)
-def test_experts_get_adapters_by_their_usual_names(tmp_path, kind, targets, parameters):
-    run = run_on(tmp_path, built(kind), lora_r=2, **{"lora_target_modules": targets} if targets else {}).train(1)
-    assert {".".join(name.split(".")[-2:]) for name in run.model.base_model.targeted_parameter_names} == parameters
-    assert all(tensor.grad.any() for name, tensor in trainable_in(run.model).items() if "lora_B" in name)
-    assert_exports_agree(run)
-
-
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [({"lora_target_modules": ["up_proj"]}, "one matrix: name both"), ({"lora_dropout": 0.1}, "none for experts")],
-)
-def test_adapters_that_experts_cannot_have_are_refused(tmp_path, settings, cause):
-    with pytest.raises(UsageError, match=cause):
-        run_on(tmp_path, built("mixtral"), lora_r=2, **settings)
-
-
-@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "gemma3"])
-def test_a_run_of_0_1_0_keeps_the_adapters_that_peft_picked(tmp_path, kind):
-    run = run_on(tmp_path, built(kind), lora_r=2)
-    frozen = json.loads((path := run.factory.run_files / "frozen.json").read_text())
-    path.write_text(json.dumps({key: frozen[key] for key in ("name", "repo", "revision", "hashes", "new", "folder")}))
-    then = peft.get_peft_model(built(kind), peft.LoraConfig("CAUSAL_LM", r=2, target_modules="all-linear"))
-    specs = [ModelTensors.of(each, "base").spec for each in (then, run.factory.model(), run.model)]
-    assert specs[0] == specs[1] != specs[2]
 
 
 @pytest.fixture(params=["offline", "unreachable"])
