@@ -4,6 +4,7 @@ That takes a tenth of the time. Tests of signals, `potluck local` and Docker sta
 """
 
 import ctypes
+import gc
 import logging
 import multiprocessing
 import os
@@ -17,7 +18,7 @@ from potluck.testing import startup
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", "hivemind", "potluck.peer.training.loop", "potluck.aux.main", "peft", "datasets"]
+    ["torch._dynamo", "potluck.peer.network.main", "potluck.peer.training.loop", "potluck.aux.main", "peft", "datasets"]
     + ["pytest"] * ("pytest" in sys.modules)  # each fork runs the imports of its parent's main module
 )
 
@@ -51,6 +52,7 @@ class _NetworkProcess:
 
 
 def _become(command: list[str], log: Path, cwd: Path, env: dict[str, str]) -> None:
+    gc.freeze()  # a collection would go through all that was imported, and copy its pages
     import torch
 
     from potluck.peer.network import link
