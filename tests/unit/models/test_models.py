@@ -161,7 +161,7 @@ def test_a_quantised_model_on_the_hub_is_refused_before_its_weights_are_download
     ],
 )
 def test_what_is_no_part_of_the_function_is_left_out(tmp_path, monkeypatch, name, task, told):
-    monkeypatch.setattr("potluck.peer.telemetry.events.logger.warning", lambda _, text: said.append(text))
+    monkeypatch.setattr("potluck.peer.telemetry.console.logger.warning", lambda _, text: said.append(text))
     original, said = built("llama", num_nextn_predict_layers=1), []
     run = run_on(tmp_path, edited(tmp_path / "base", original, with_tensor(name)), task=task)
     assert torch.equal(run.model.model(IDS)[0], original.model(IDS)[0])
