@@ -51,7 +51,7 @@ class _NetworkProcess:
         self.returncode = os.waitpid(self.pid, 0)[1]
 
 
-def _become(command: list[str], log: Path, cwd: Path, env: dict[str, str]) -> None:
+def _become(launcher: list[str], words: list[str], log: Path, cwd: Path, env: dict[str, str]) -> None:
     gc.freeze()  # a collection would go through all that was imported, and copy its pages
     import torch
 
@@ -59,9 +59,8 @@ def _become(command: list[str], log: Path, cwd: Path, env: dict[str, str]) -> No
 
     vars(link)["subprocess"] = types.SimpleNamespace(Popen=_NetworkProcess, DEVNULL=None)
     torch.set_num_threads(1)
-    words = command[command.index(sys.executable) + 1 :]
-    if command[:3] == ["ip", "netns", "exec"]:
-        assert ctypes.CDLL(None).setns(os.open(f"/run/netns/{command[3]}", os.O_RDONLY), 0) == 0
+    if launcher[:3] == ["ip", "netns", "exec"]:
+        assert ctypes.CDLL(None).setns(os.open(f"/run/netns/{launcher[3]}", os.O_RDONLY), 0) == 0
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     stream: Any
     for stream in (sys.stdout, sys.stderr):
@@ -81,7 +80,8 @@ class WarmProcess:
     """As much of Popen as the tests use."""
 
     def __init__(self, command: list[str], log: Path, cwd: Path, env: dict[str, str]) -> None:
-        self._process = _context.Process(target=_become, args=(command, log, cwd, env))
+        python = command.index(sys.executable)  # here, since the fork may spell it otherwise
+        self._process = _context.Process(target=_become, args=(command[:python], command[python + 1 :], log, cwd, env))
         self._process.start()
         assert self._process.pid
         self.pid = self._process.pid

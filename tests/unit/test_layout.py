@@ -86,5 +86,5 @@ def test_the_tests_that_are_marked_as_swarms_are_the_integration_tests():
         )
 
 
-def test_the_makefile_chooses_tests_by_marker():
-    assert not re.search(r"tests/|test_\w|PYTHONPATH", (ROOT / "Makefile").read_text())
+def test_the_makefile_names_no_test_file():
+    assert not re.search(r"test_\w|test_\*|PYTHONPATH", (ROOT / "Makefile").read_text())
