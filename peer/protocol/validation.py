@@ -9,7 +9,7 @@ honest trainer with other data from a faulty one, so no trainer is left out for 
 - Any other that is far above the usual is an outlier. Its say falls with the square of its excess, as in a redescending
   M-estimator. Plain clipping would not do, since a negated update of the usual size cancels an honest one.
 - The reducers measure each outlier's direction. One that keeps agreeing with the others gets an ordinary trainer's say,
-  or its full say if it is not too large for that. Noise and negated updates never do, however long they persist.
+  or its full say where that is safe. Noise and negated updates never do, however long they persist.
 """
 
 import math
@@ -28,7 +28,7 @@ MOST_REFUSALS = 3
 _RECENT_STEPS = 3  # in which the others' work still shows what is usual
 _NORM_FACTOR = 4.0  # up to which a contribution is ordinary
 _EQUAL_SAY_FACTOR = 5.0  # up to which an outlier has an ordinary trainer's say, whatever its direction
-_FULL_SAY_FACTOR = 8.0  # up to which one that agrees is not scaled, and above which one that does not is named
+_FULL_SAY_FACTOR = 8.0  # up to which a gradient that agrees is not scaled, and above which one that does not is named
 _FULL_SAY_FACTOR_OF_TWO, _LEAST_SAY_OF_TWO = 64.0, 0.5
 _AGREEMENT_STEPS = (3, 8)  # the fewest and the most that it is judged on
 _LEAST_AGREEMENT = 0.02
@@ -114,12 +114,14 @@ class Validator:
 
         excess = ratio / noise
         majority = _is_outvoted(work, votes, self._norm_like(work)) or len(votes) <= 2 < trainers
+        size = max(ratio, times_usual(lambda other: other.norm))  # without the allowances, which rest on claims
         if self._agrees(peer):
-            full = excess <= (_FULL_SAY_FACTOR if majority else _FULL_SAY_FACTOR_OF_TWO)
-            return Finding(outlier=_outlier(1 if full else 1 / ratio, 1 / excess_weight), offence=offence)
+            # A weight change that is several times the majority's overshoots, even in the right direction.
+            full = (excess <= _FULL_SAY_FACTOR and not self._local) if majority else excess <= _FULL_SAY_FACTOR_OF_TWO
+            return Finding(outlier=_outlier(1 if full else 1 / size, 1 / excess_weight), offence=offence)
         say = max(min(_EQUAL_SAY_FACTOR / (excess * strictness), 1) ** 2, 0 if majority else _LEAST_SAY_OF_TWO)
         heavier = work.weight / fmean([other.weight for p, other in votes.items() if p != peer] or [work.weight])
-        outlier = _outlier(say / ratio, say / max(excess_weight, heavier))
+        outlier = _outlier(say / size, say / max(excess_weight, heavier))
         return Finding(outlier=outlier, offence=too_large if excess > _FULL_SAY_FACTOR else offence)
 
     def _times_usual(self, peer: str, work: Work, votes: Mapping[str, Work], measure: Measure, trainers: int) -> float:

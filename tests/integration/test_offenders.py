@@ -41,7 +41,7 @@ def test_an_honest_trainer_with_larger_gradients_counts_beside_one_other_and_bes
     assert_one_history(first, large, third)
     its_id, records = large.wait_for("ready")["peer_id"], Archive.open(first.folder / "state.zip").history.latest()
     outliers = [m.outlier for step in records for m in step.record.members if m.peer == its_id and m.outlier]
-    assert any(outlier.agreement > 0.02 and outlier.scale == outlier.trust == 1 for outlier in outliers), outliers
+    assert any(o.agreement > 0.02 and o.trust == 1 and (o.scale == 1) == (sync == "gradients") for o in outliers)
 
 
 @pytest.mark.parametrize("sync", ["gradients", "local"])

@@ -107,12 +107,15 @@ def test_without_a_majority_a_joiner_is_never_evicted(table_of, times, plain, fi
 
 @pytest.mark.parametrize("others", [(A, B), (A, B, C)])
 @pytest.mark.parametrize("steps_before", [0, 5])
-def test_an_honest_trainer_five_times_the_others_counts_at_once_and_soon_in_full(table_of, others, steps_before):
+def test_an_honest_trainer_five_times_the_others_counts_at_once_and_soon_in_full_if_safe(
+    table_of, others, steps_before
+):
     table, norms = table_of(others), dict.fromkeys(others, 1)
     run(table, steps_before, norms)
     records = run(table, 6, norms | {D: 5}, cosines={D: 0.1})
-    assert [say(record, D) for record in records] == pytest.approx([1, 1, 1, 5, 5, 5])
-    assert is_plain(records[-1], len(others) + 1)
+    in_full = table.run.rules.sync == "gradients"
+    assert [say(record, D) for record in records] == pytest.approx([1] * 3 + [5 if in_full else 1] * 3)
+    assert is_plain(records[-1], len(others) + 1) == in_full
     assert not any(record.offences for record in records)
 
 
