@@ -122,7 +122,8 @@ class Validator:
         say = max(min(_EQUAL_SAY_FACTOR / (excess * strictness), 1) ** 2, 0 if majority else _LEAST_SAY_OF_TWO)
         heavier = work.weight / fmean([other.weight for p, other in votes.items() if p != peer] or [work.weight])
         outlier = _outlier(say / size, say / max(excess_weight, heavier))
-        return Finding(outlier=outlier, offence=too_large if excess > _FULL_SAY_FACTOR else offence)
+        named = excess > (_FULL_SAY_FACTOR if strictness == 1 else _EQUAL_SAY_FACTOR)
+        return Finding(outlier=outlier, offence=too_large if named else offence)
 
     def _times_usual(self, peer: str, work: Work, votes: Mapping[str, Work], measure: Measure, trainers: int) -> float:
         own = measure(work)

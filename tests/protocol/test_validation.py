@@ -143,6 +143,12 @@ def test_a_bad_trainer_in_four_earns_nothing_by_persisting(table_of, norm, cosin
     assert sum(D not in record.works for record in records) == (good_steps and min_trainers == 1) * MOST_REFUSALS
 
 
+def test_an_offender_gains_nothing_when_its_excess_falls_a_little(table_of):
+    table = table_of((A, B, C, D))
+    run(table, 3, THREE | {D: 10}, cosines={D: -0.1})
+    assert all(say(record, D) < 0.03 for record in run(table, 6, THREE | {D: 6.5}, cosines={D: -0.1}))
+
+
 def test_chance_agreement_earns_nothing(table_of):
     table = table_of((A, B, C, D))
     for cosine in [0.15, -0.1, 0.2, 0.05, -0.15, 0.1] * 2:
