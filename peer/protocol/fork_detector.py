@@ -1,16 +1,19 @@
 """Compares other peers' histories and leaders with ours."""
 
+from collections.abc import Mapping
+
 from potluck.peer.protocol import forks
 from potluck.peer.protocol.effects import Call
 from potluck.peer.protocol.election import rank
 from potluck.peer.protocol.failure_detector import FailureDetector
-from potluck.peer.protocol.forks import Claim, Lead
-from potluck.peer.protocol.history import MOST_PROOFS, Evidence
+from potluck.peer.protocol.forks import Claim, Lead, Witness
+from potluck.peer.protocol.history import MOST_PROOFS, Evidence, History
 from potluck.peer.protocol.messages import AskEvidence, AskId, Status
 from potluck.peer.protocol.scheduler import Procedure
 from potluck.peer.protocol.state import NodeState
 
 _MOST_FAILURES = 3  # after which a peer that cannot deliver its history is not believed for a while
+_ROUNDS_KEPT = 4096
 _ACTIVE_SECONDS = 3.0  # for which a count of the trainers at work holds
 
 
@@ -22,6 +25,8 @@ class ForkDetector:
         self._failures = failures
         self._claims: dict[str, Claim] = {}
         self._active_at: dict[int, float] = {}  # when so many trainers were last seen at work on our head
+        self._at_work: Mapping[int, float] = {}
+        self._last_at_work: tuple[History, int, float] | None = None
         self.outranked = False  # another peer leads the same round as we do, with the better right
 
     def forget(self) -> None:
@@ -30,7 +35,22 @@ class ForkDetector:
 
     def count_active(self, trainers: int) -> None:
         """The highest recent count holds, since each round begins with nobody heard."""
-        self._active_at[min(trainers, MOST_PROOFS)] = self._state.now
+        state = self._state
+        self._active_at[min(trainers, MOST_PROOFS)] = state.now
+        if trainers > 1 and state.known_history and state.has_committed:
+            self._at_work = self._witness().at_work
+            self._last_at_work = state.history, state.history.step, state.now
+
+    def _witness(self) -> Witness:
+        """Several trainers count as at work from one sight of them to the next, unless two timeouts lie between."""
+        state = self._state
+        history, step, since = self._last_at_work or (None, 0, 0.0)
+        at_work = dict(self._at_work) if history is state.history else {}
+        if history is state.history and (gap := state.now - since) < 2 * state.failure_timeout:
+            at_work[step] = at_work.get(step, 0.0) + gap
+        if len(at_work) > _ROUNDS_KEPT:
+            del at_work[next(iter(at_work))]
+        return Witness(state.history, state.unix_time, at_work)
 
     @property
     def lead(self) -> Lead | None:
@@ -52,7 +72,7 @@ class ForkDetector:
         state = self._state
         if state.known_history is None or question.shared > state.history.step:
             return None
-        return forks.evidence(state.history, question.shared, question.trainers, state.unix_time)
+        return self._witness().evidence(question.shared, question.trainers)
 
     def compare(self, peer: str, status: Status) -> Procedure[None]:
         state = self._state
@@ -79,7 +99,7 @@ class ForkDetector:
             evidence = yield Call(peer, question, Evidence, state.failure_timeout)
             if still_holds():
                 held = state.held[0] if state.held else None
-                self._claims[peer] = claim = Claim.examine(history, peer, step, shared, evidence, held, state.unix_time)
+                self._claims[peer] = claim = Claim.examine(self._witness(), peer, step, shared, evidence, held)
                 if claim.forks or state.leader:
                     state.trace(f"hears from {peer} of a branch after step {shared}: {claim.branch}")
 

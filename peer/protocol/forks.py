@@ -5,8 +5,10 @@ that the other side has witnessed allow. Otherwise the branch with more trainers
 Each side tells the other how much it believes, so both reach the same verdict.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from statistics import median
 from typing import Self
 
 from potluck.peer.errors import DamagedError
@@ -16,7 +18,8 @@ from potluck.peer.protocol.manifest import Run
 
 _CLEARLY_MORE = 1.5  # times the other side's samples
 _STEPS_IN_HAND = 2  # that the other side is credited with, for the work that it has not committed yet
-_SPEED_UP = 2.0  # a trainer that is alone waits for nobody
+_SPEED_UP = 2.0  # while we were away, since a trainer that is alone waits for nobody
+_USUAL_STEPS = 9
 _YOUNG_BRANCH_STEPS = 4
 
 
@@ -39,24 +42,41 @@ class Branch:
         return (self.trainers, self.samples, self.id) > (other.trainers, other.samples, other.id)
 
 
-def possible_samples(ours: History, shared: int, trainers: Iterable[str], now: float) -> int:
-    """What these trainers could have computed elsewhere since the step `shared`, while they did not work with us."""
-    total = 0.0
-    for trainer in set(trainers):
-        last = min(max(ours.last_step_of(trainer) or 0, shared), ours.step)
-        total += _SPEED_UP * ours.speed_of(trainer) * max(now - ours.time_at(last), 0.0)
-    return int(min(total, 2**62)) if total > 0 else 0
+@dataclass(frozen=True)
+class Witness:
+    """What one side has seen, by which it judges how much the other can have done."""
 
+    history: History
+    now: float  # Unix time
+    at_work: Mapping[int, float] = field(default_factory=dict)  # seconds with several trainers, after each step
 
-def evidence(ours: History, shared: int, their_trainers: Iterable[str], now: float) -> Evidence:
-    following = ours.after(ours.id_at(shared) or "")
-    return Evidence(
-        ours.head.id,
-        ours.head.record.total_samples,
-        ours.proofs_after(shared),
-        following.signed if following else None,
-        possible_samples(ours, shared, their_trainers, now),
-    )
+    def possible_samples(self, shared: int, trainers: Iterable[str]) -> int:
+        """What these trainers can have computed elsewhere since the step `shared`, while they did not work with us."""
+        history, seconds_after = self.history, cache(self._seconds_after)
+        total = sum(
+            speed * seconds_after(min(max(history.last_step_of(trainer) or 0, shared), history.step))
+            for trainer in set(trainers)
+            if (speed := history.speed_of(trainer))
+        )
+        return int(min(total, 2**62)) if total > 0 else 0
+
+    def _seconds_after(self, step: int) -> float:
+        """A round that we were at work on counts for no longer than a usual one, or stalling us would earn time."""
+        usual = median(record.seconds for record in self.history.last_records(_USUAL_STEPS))
+        rounds = [seconds for parent, seconds in self.at_work.items() if parent >= step]
+        away = max(self.now - self.history.time_at(step) - sum(rounds), 0.0)
+        return _SPEED_UP * away + sum(min(seconds, usual) for seconds in rounds)
+
+    def evidence(self, shared: int, their_trainers: Iterable[str]) -> Evidence:
+        ours = self.history
+        following = ours.after(ours.id_at(shared) or "")
+        return Evidence(
+            ours.head.id,
+            ours.head.record.total_samples,
+            ours.proofs_after(shared),
+            following.signed if following else None,
+            self.possible_samples(shared, their_trainers),
+        )
 
 
 @dataclass(frozen=True)
@@ -73,9 +93,8 @@ class Claim:
     witnessed: bool  # it goes on from our head with a result that we received ourselves
 
     @classmethod
-    def examine(
-        cls, ours: History, peer: str, step: int, shared: int, shown: Evidence, held: str | None, now: float
-    ) -> Self:
+    def examine(cls, witness: Witness, peer: str, step: int, shared: int, shown: Evidence, held: str | None) -> Self:
+        ours = witness.history
         # A signature on a parent that we have too may have been given to our own branch, and copied from there.
         trainers = [
             trainer
@@ -89,7 +108,7 @@ class Claim:
             except DamagedError:
                 trainers = []
         samples = shown.total_samples - ours.samples_at(shared)
-        branch = Branch(len(trainers), samples, possible_samples(ours, shared, trainers, now), shown.head)
+        branch = Branch(len(trainers), samples, witness.possible_samples(shared, trainers), shown.head)
         return cls(peer, step, shared, ours.head.id, forks, branch, shown.believes, witnessed)
 
     def beats(self, run: Run, ours: History, active_trainers: int) -> bool:
@@ -139,7 +158,7 @@ def supersedes(newer: tuple[Run, History], older: tuple[Run, History]) -> bool:
 
     def branch(history: History, other: History) -> Branch:
         trainers, samples = history.proofs_after(shared + 1), history.samples_at(history.step) - new.samples_at(shared)
-        believed = possible_samples(other, shared, trainers, history.time_at(history.step))
+        believed = Witness(other, history.time_at(history.step)).possible_samples(shared, trainers)
         return Branch(len(trainers), samples, believed, history.head.id)
 
     return branch(new, old).beats(branch(old, new), new_run.at(shared + 1).target_batch_size)

@@ -13,8 +13,6 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from potluck.peer.protocol import spans, stalls, validation
-from potluck.peer.protocol.drift import DRIFT_TOLERANCE as DRIFT_TOLERANCE
-from potluck.peer.protocol.drift import drift as drift
 from potluck.peer.protocol.drift import find_drifted
 from potluck.peer.protocol.exchange import LONGEST_HOLD, Agreed, Exchange
 from potluck.peer.protocol.history import History, Member, Offence, Record, Work
@@ -82,7 +80,6 @@ class Round:
         self._began = began or now
         self._claims_deadline = now if leader == parent.leader else now + _CLAIM_SECONDS
         self._catching_up: dict[str, float] = {}  # when each was last heard
-        self._round_states = 0
         self._parent_digest: str | None = None
         self._attempts = 0
         self._retry_at = now
@@ -179,9 +176,8 @@ class Round:
         missing = self._target - sum(self._counted().values())
         rate = sum(each.rate for each in slots)
         knows_group = slot.heartbeat and (slot.heartbeat.attempt, slot.heartbeat.phase) == (self.attempt, self.phase)
-        self._round_states += 1
         return RoundState(
-            serial=self._round_states,
+            serial=0,  # the leader numbers it
             attempt=self.attempt,
             phase=self.phase,
             lease=self._leases.of(peer),

@@ -36,6 +36,6 @@ def lie(forged: History, question: QUESTIONS, honest: object) -> object:
         case AskId(step):
             return forged.id_at(step)
         case AskEvidence(shared):
-            return forks.evidence(forged, shared, (), 0)
+            return forks.Witness(forged, 0).evidence(shared, ())
     assert isinstance(honest, Status)
     return replace(honest, step=forged.step, head=forged.head.id)

@@ -29,8 +29,8 @@ TRUNK = grown(History.starting_with(make_step(member(A))), SHARED, member(A, 4),
 
 def follows(ours, theirs, *, active=0, shared=SHARED, now=None, spoil=lambda evidence: evidence):
     now = now or max(history.time_at(history.step) for history in (ours, theirs))
-    evidence = spoil(forks.evidence(theirs, shared, ours.proofs_after(shared + 1), now))
-    claim = forks.Claim.examine(ours, A, theirs.step, shared, evidence, None, now)
+    evidence = spoil(forks.Witness(theirs, now).evidence(shared, ours.proofs_after(shared + 1)))
+    claim = forks.Claim.examine(forks.Witness(ours, now), A, theirs.step, shared, evidence, None)
     return forks.choose(RUN, ours, [claim], active) is not None
 
 

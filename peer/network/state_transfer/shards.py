@@ -13,8 +13,8 @@ from potluck.peer.network.host import Host, Signal
 from potluck.peer.network.state_transfer.disk import Disk
 from potluck.peer.network.state_transfer.fetcher import Bar, Fetcher
 from potluck.peer.network.state_transfer.pieces import Pieces, Request
+from potluck.peer.protocol.drift import DRIFT_TOLERANCE, drift
 from potluck.peer.protocol.messages import WantShard
-from potluck.peer.protocol.round import DRIFT_TOLERANCE, drift
 
 _LANES = 2  # requests to one donor at a time, so that its link does not rest between two
 _TRIES, _PAUSE_SECONDS = 8, 10.0  # for a donor that has failed, while the others go on
