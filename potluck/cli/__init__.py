@@ -8,6 +8,7 @@ import logging
 import os
 import select
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -257,10 +258,15 @@ def main() -> NoReturn:
     console.open_closed_descriptors()
     if sys.argv[1:] and sys.argv[1] in _LONG_RUNNING:
         console.queue_streams()
-    status = _run(sys.argv[1:])
-    with contextlib.suppress(KeyboardInterrupt):
-        console.drain()
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            with contextlib.suppress(OSError):
-                stream.flush()
+    try:
+        status = _run(sys.argv[1:])
+    except Exception:  # noqa: BLE001 - printed here, so that it is drained with the rest
+        traceback.print_exc()
+        sys.exit(1)
+    finally:
+        with contextlib.suppress(KeyboardInterrupt):
+            console.drain()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError):
+            stream.flush()
     os._exit(status)  # all is saved, and a thread that reads ahead in Arrow can crash Python's own shutdown
