@@ -13,6 +13,7 @@ MODES = {
 }
 FAULTS = {
     "none (three trainers)": None,
+    "honest": '{"kind": "none"}',
     "NaN": '{"kind": "nan"}',
     "noise x 100": '{"kind": "noise", "by": 100}',
     "x 1000": '{"kind": "scale", "by": 1000}',
@@ -34,7 +35,7 @@ def run(sync, fault):
             loss = first.wait_for("eval", lambda event: event["step"] > 0)["loss"]
             return (
                 loss,
-                sum(event["trainers"] == 4 for event in first.events("step")),
+                sum(event["samples"] for event in first.events("step")),
                 len({e["peer"] for e in first.events("offence")}),
             )
         finally:
@@ -44,7 +45,7 @@ def run(sync, fault):
 for sync in sys.argv[1:] or MODES:
     baseline = None
     for name, fault in FAULTS.items():
-        loss, taken, named = run(sync, fault)
+        loss, samples, named = run(sync, fault)
         baseline = baseline or loss
-        outcome = f"loss {loss:.3f} ({loss / baseline - 1:+.1%}), got into {taken} steps, {named} named"
+        outcome = f"loss {loss:.3f} ({loss / baseline - 1:+.1%}), {samples} samples, {named} named"
         print(f"{sync:<10} {name:<22} {outcome}", flush=True)

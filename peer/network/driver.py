@@ -142,7 +142,7 @@ class Driver:
         return answer
 
     async def _all_reduce(self, operation: effects.AllReduce) -> tuple[Outcome, Sequence[bytes]]:
-        host, works = self._host, [member.work for member in operation.group if member.work]
+        host = self._host
         exchange = AllReduce(
             self._service,
             operation.attempt,
@@ -151,7 +151,7 @@ class Driver:
             parts=operation.parts,
             folder=host.folder.journal.incoming,
             stall_timeout=host.state.args.averaging_timeout,
-            largest_result=validation.largest_result(works, host.state.run.rules.compression),
+            largest_result=validation.largest_result(operation.group, host.state.run.rules.compression),
         )
         self._service.route_parts_to(exchange)
         return await exchange.complete(), exchange.result

@@ -205,8 +205,9 @@ def exceeds(squares: float, norm: float) -> bool:
     return math.sqrt(squares) > norm * _ROUNDING + 1e-15
 
 
-def largest_result(works: Collection[Work], compression: str | None) -> float:
-    """The norm that no honest merge of these contributions can pass, however its outliers are weighted."""
-    if compression == "sparse":  # each value is a mean over its senders only
-        return math.hypot(*(work.norm for work in works))
-    return max(work.norm for work in works)
+def largest_result(members: Collection[Member], compression: str | None) -> float:
+    """The norm that no honest merge of these members' contributions can pass."""
+    if compression == "sparse":  # each value is a mean over its senders only, and a few contributions come unmerged
+        return math.hypot(*(member.work.norm for member in members if member.work))
+    works = [_as_merged(member) for member in members if member.work]
+    return sum(work.weight * work.norm for work in works) / sum(work.weight for work in works)

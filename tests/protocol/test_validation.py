@@ -6,8 +6,8 @@ from protocol.table import TRAINER, Table
 
 from potluck.peer.compression.scheme import scales_of, shares_of
 from potluck.peer.protocol import spans
-from potluck.peer.protocol.history import Work
-from potluck.peer.protocol.validation import MOST_REFUSALS, Finding, Validator
+from potluck.peer.protocol.history import Outlier, Work
+from potluck.peer.protocol.validation import MOST_REFUSALS, Finding, Validator, largest_result
 from potluck.testing.runs import A, B, C, D, make_step, member
 
 THREE = dict.fromkeys((A, B, C), 1.0)
@@ -192,3 +192,9 @@ def test_a_trainer_that_is_left_alone_is_believed_in_the_end(norm, refusals):
         table.attempt({A: norm})
         assert f"the work of ada ({A[-6:]}) was left out, since its norm is {norm} times" in table.state.last_failure
     assert is_plain(table.step({A: norm}, most_attempts=1), 1)
+
+
+def test_an_outlier_that_is_scaled_down_does_not_widen_what_a_reducer_may_return():
+    huge = replace(member(B, 10).work, norm=1000.0)
+    members = [member(A, 10), member(B, work=huge, outlier=Outlier(scale=0.001, trust=0.5)), member(C, trains=False)]
+    assert largest_result(members, "int8") == pytest.approx(1)

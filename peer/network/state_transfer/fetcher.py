@@ -92,9 +92,10 @@ class Fetcher:
         def check_and_store() -> Step:
             try:
                 step, result = journal.unpack(path, number, parent)
-                works = step.record.works.values()
-                squares = scheme.check_result(result, len(works))
-                if validation.exceeds(squares, validation.largest_result(works, rules.compression)):
+                if not step.record.works:
+                    raise DamagedError(f"step {number} holds no work")
+                squares = scheme.check_result(result, len(step.record.works))
+                if validation.exceeds(squares, validation.largest_result(step.record.members, rules.compression)):
                     text = f"the result of step {number} is larger than any merge of its contributions can be"
                     raise DamagedError(text)
                 journal.take_in(step, path)
