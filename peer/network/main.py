@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import importlib.metadata
+import os
 import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 from msgspec.structs import replace
 
 from potluck.peer.auth.admission import Credentials
@@ -150,8 +152,11 @@ class NetworkProcess:
     def _make_host(
         self, start: ipc.Start, key: Key, folder: Folder, transport: Transport, invite: Invite | None
     ) -> Host:
-        process = time.time_ns() // 10**6 << _PROCESS_BITS | secrets.randbits(_PROCESS_BITS)
-        config = Config(key, process, start.heartbeat, invite.run_id if invite else None, start.trace)
+        # From the main process's start, so that replacing this one does not make a copy of the peer the earlier one.
+        process = int(1000 * psutil.Process(os.getppid()).create_time()) << _PROCESS_BITS | secrets.randbits(
+            _PROCESS_BITS
+        )
+        config = Config(key, process, start.heartbeat, invite, start.trace)
         profile = replace(start.profile, dialable=True, relayed=True) if start.relay else start.profile
         env, args = TransportEnvironment(transport), CollaborativeArguments.pick(start.collab_settings)
         run = Run.open(start.manifest) if start.manifest else None

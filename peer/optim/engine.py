@@ -324,7 +324,7 @@ class Engine:
         if not (entry := folder.journal.read_after(replica.history.head, checked=True)):
             raise PotluckError(f"step {replica.history.step + 1} has gone from {folder.root / 'journal'}")
         beside_loop = replica.mode.trains and not replica.mode.changes_model
-        ruined = replica.apply(*entry, self._beside_loop(merging=True) if beside_loop else None)
+        ruined = replica.apply(*entry, self._beside_loop(merging=True) if beside_loop else None, note.seen_at)
         self._prepare_wanted, self.offered = None, False
         if ruined:
             self._restore()

@@ -157,7 +157,11 @@ class Replica:
         self.mode.drop_unsent()
 
     def apply(
-        self, step: Step, result: Sequence[bytes], aside: AbstractContextManager[None] | None = None
+        self,
+        step: Step,
+        result: Sequence[bytes],
+        aside: AbstractContextManager[None] | None = None,
+        seen_at: float | None = None,
     ) -> Divergence | None:
         """Says how the step has ruined the weights, if so. The slow part, which leaves the work alone, runs `aside`."""
         weights, working = None, partial(self.mode.lane.working, beside_loop=not self.mode.changes_model)
@@ -169,7 +173,7 @@ class Replica:
                     merged = self.mode.fingerprint()
             with working():
                 self._account_for(step.record)
-            self.history.append(step)
+            self.history.append(step, seen_at)
             divergence = self._judge(self.weights, merged)
             weights = None if divergence else merged
         finally:

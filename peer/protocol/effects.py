@@ -1,11 +1,11 @@
 """What a node asks of its driver. Its notes to the replica, in notes.py, are effects too."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from potluck.peer.protocol.events import Request
-from potluck.peer.protocol.history import Member, Step
+from potluck.peer.protocol.history import History, Member, Step
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Question
 from potluck.peer.protocol.notes import Note
@@ -91,6 +91,8 @@ class LoadSnapshot(Operation):
     donor: str | None
     abandons_branch: bool
     repair: bool
+    least_step: int  # that the snapshot should have, if the donor can write one
+    accepts: Callable[[History], bool]  # is asked before any weights are fetched
 
 
 class DiscardDownload(Operation):

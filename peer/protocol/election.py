@@ -12,12 +12,16 @@ def rank(head: Step, peer: str, trains: bool) -> tuple[bool, bool, bool, str]:
     return (peer != head.record.leader, member is None or member.demoted, trains, peer)
 
 
-def elect(head: Step, me: str, statuses: Mapping[str, Status]) -> str | None:
-    """The leader for the round after `head`, given everyone who answered, this peer included. None means wait."""
+def elect(head: Step, me: str, statuses: Mapping[str, Status], *, patient: bool = True) -> str | None:
+    """The leader for the round after `head`, given everyone who answered, this peer included. None means wait.
+
+    Once it is no longer `patient`, a minority that follows an unknown leader does not keep it waiting.
+    """
     here = {peer: status for peer, status in statuses.items() if status.current and status.head == head.id}
     able = {peer: status for peer, status in here.items() if status.profile.dialable}
     leading = {peer: status for peer, status in able.items() if status.leader == peer}
-    if not leading and any(status.leader not in (None, *statuses) for status in here.values()):
+    elsewhere = sum(status.leader not in (None, *statuses) for status in here.values())
+    if not leading and elsewhere and (patient or 2 * elsewhere >= len(here)):
         return None  # others follow a leader that we cannot reach, and a second one would fork the run
     if able:
         choices = leading or able

@@ -18,6 +18,7 @@ class FailureDetector:
     def __init__(self, state: NodeState) -> None:
         self._state = state
         self._suspected_at: dict[str, float] = {}
+        self._refusals: dict[str, tuple[float, float]] = {}  # when each first and last declined to lead this round
         self._failed_downloads: deque[tuple[str | None, float]] = deque(maxlen=_REMEMBERED_DOWNLOADS)
 
     @property
@@ -47,3 +48,17 @@ class FailureDetector:
 
     def failed_downloads(self, donor: str) -> int:
         return sum(peer == donor and at > self._horizon for peer, at in self._failed_downloads)
+
+    def declined_to_lead(self, peer: str) -> bool:
+        """Notes that it has, and returns whether that was not the first time."""
+        again, now = peer in self._refusals, self._state.now
+        self._refusals[peer] = self._refusals.get(peer, (now, now))[0], now
+        return again
+
+    def will_not_lead(self) -> set[str]:
+        """An honest peer declines only until it has looked round itself."""
+        longest = 2 * self._state.failure_timeout
+        return {peer for peer, (first, last) in self._refusals.items() if last - first > longest}
+
+    def forget_refusals(self) -> None:
+        self._refusals = {}

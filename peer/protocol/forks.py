@@ -6,14 +6,13 @@ Each side tells the other how much it believes, so both reach the same verdict.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from statistics import median
 from typing import Self
 
-from potluck.peer.errors import DamagedError
-from potluck.peer.protocol.branches import last_shared_step
-from potluck.peer.protocol.history import Evidence, History, Step
+from potluck.peer.protocol.branches import last_shared_step, samples_after
+from potluck.peer.protocol.history import RECENT_RECORDS, Evidence, History, Proof, Step
 from potluck.peer.protocol.manifest import Run
 
 _CLEARLY_MORE = 1.5  # times the other side's samples
@@ -50,24 +49,28 @@ class Witness:
     now: float  # Unix time
     at_work: Mapping[int, float] = field(default_factory=dict)  # seconds with several trainers, after each step
 
-    def possible_samples(self, shared: int, trainers: Iterable[str]) -> int:
+    def possible_samples(self, shared: int, trainers: Iterable[str], claimant: str) -> int:
         """What these trainers can have computed elsewhere since the step `shared`, while they did not work with us."""
-        history, seconds_after = self.history, cache(self._seconds_after)
-        total = sum(
-            speed * seconds_after(min(max(history.last_step_of(trainer) or 0, shared), history.step))
-            for trainer in set(trainers)
-            if (speed := history.speed_of(trainer))
-        )
+        history, seconds_after = self.history, cache(lambda step: self._seconds_after(max(step or 0, shared)))
+        speeds = {trainer: history.speed_of(trainer) for trainer in trainers}
+        total = sum(speed * seconds_after(history.last_step_of(peer)) for peer, speed in speeds.items() if speed)
+        # A member that has been away may have found a trainer that we never saw.
+        if not all(speeds.values()) and (left_at := history.last_seen(claimant)) is not None:
+            total += history.usual_speed() * seconds_after(left_at)
         return int(min(total, 2**62)) if total > 0 else 0
 
     def _seconds_after(self, step: int) -> float:
         """A round that we were at work on counts for no longer than a usual one, or stalling us would earn time."""
-        usual = median(record.seconds for record in self.history.last_records(_USUAL_STEPS))
+        history = self.history
+        step = min(step, history.step)
+        usual = median(record.seconds for record in history.last_records(_USUAL_STEPS))
         rounds = [seconds for parent, seconds in self.at_work.items() if parent >= step]
-        away = max(self.now - self.history.time_at(step) - sum(rounds), 0.0)
+        # Nobody knows when a step of protocol 1 was made. That counts for a claim only just after the upgrade.
+        dates = map(history.time_at, range(step, max(history.step - RECENT_RECORDS, step) + 1))
+        away = max(self.now - next(filter(None, dates), 0.0) - sum(rounds), 0.0)
         return _SPEED_UP * away + sum(min(seconds, usual) for seconds in rounds)
 
-    def evidence(self, shared: int, their_trainers: Iterable[str]) -> Evidence:
+    def evidence(self, shared: int, their_trainers: Iterable[str], caller: str) -> Evidence:
         ours = self.history
         following = ours.after(ours.id_at(shared) or "")
         return Evidence(
@@ -75,72 +78,56 @@ class Witness:
             ours.head.record.total_samples,
             ours.proofs_after(shared),
             following.signed if following else None,
-            self.possible_samples(shared, their_trainers),
+            self.possible_samples(shared, their_trainers, caller),
         )
+
+
+def _trainers(run: Run, proofs: Mapping[str, Proof], other: Mapping[str, Proof], shared: int) -> set[str]:
+    """Those of one side. A trainer counts for the side on which it has worked last, by its own signature."""
+
+    def counts(trainer: str, proof: Proof | None) -> bool:
+        # Both sides can hold work from the step at which they part.
+        return bool(proof and proof.step > shared + 1 and proof.epoch == run.epoch and proof.is_by(trainer))
+
+    def has_left(trainer: str, proof: Proof) -> bool:
+        return trainer in other and other[trainer].time > proof.time and counts(trainer, other[trainer])
+
+    return {trainer for trainer, proof in proofs.items() if counts(trainer, proof) and not has_left(trainer, proof)}
 
 
 @dataclass(frozen=True)
 class Claim:
-    """Another peer's history, as far as it has proved it."""
+    """Another peer's history as far as it has proved it, beside ours as that was then."""
 
     peer: str
     step: int
     shared: int  # the last step that is in both histories
-    against: str  # our head when it was examined
     forks: bool
-    branch: Branch
-    believes: int  # of our side
-    witnessed: bool  # it goes on from our head with a result that we received ourselves
+    theirs: Branch
+    ours: Branch
+    next: Step | None  # its record after our head
 
     @classmethod
-    def examine(cls, witness: Witness, peer: str, step: int, shared: int, shown: Evidence, held: str | None) -> Self:
-        ours = witness.history
+    def examine(cls, run: Run, witness: Witness, peer: str, step: int, shared: int, shown: Evidence) -> Self:
+        history, own = witness.history, witness.history.proofs_after(shared)
         # A signature on a parent that we have too may have been given to our own branch, and copied from there.
-        trainers = [
-            trainer
-            for trainer, proof in shown.proofs.items()
-            if proof.step > shared and not ours.holds(proof.step - 1, proof.parent) and proof.is_by(trainer)
-        ]
-        forks, witnessed = shared < ours.step, False
-        if shown.next and not forks:
-            try:
-                witnessed = Step.open(shown.next).record.result == held
-            except DamagedError:
-                trainers = []
-        samples = shown.total_samples - ours.samples_at(shared)
-        branch = Branch(len(trainers), samples, witness.possible_samples(shared, trainers), shown.head)
-        return cls(peer, step, shared, ours.head.id, forks, branch, shown.believes, witnessed)
+        proofs = {p: proof for p, proof in shown.proofs.items() if not history.holds(proof.step - 1, proof.parent)}
+        trainers, base = _trainers(run, proofs, own, shared), history.samples_at(shared)
+        believed = witness.possible_samples(shared, trainers, peer)
+        theirs = Branch(len(trainers), shown.total_samples - base, believed, shown.head)
+        samples = history.head.record.total_samples - base
+        ours = Branch(len(_trainers(run, own, proofs, shared)), samples, shown.believes, history.head.id)
+        forks = shared < history.step
+        return cls(peer, step, shared, forks, theirs, ours, Step.open(shown.next) if shown.next and not forks else None)
 
-    def beats(self, run: Run, ours: History, active_trainers: int) -> bool:
-        """Two or more trainers that are at work on our head are a branch before they have made a step."""
-        # Not for long, or an idle trainer would count on its own side only, and neither side would yield.
-        young = active_trainers > 1 and ours.step - self.shared <= _YOUNG_BRANCH_STEPS
-        trainers = max(len(ours.proofs_after(self.shared + 1)), active_trainers if young else 0)
-        samples = ours.head.record.total_samples - ours.samples_at(self.shared)
-        own = Branch(trainers, samples, self.believes, ours.head.id)
-        return self.branch.beats(own, run.at(self.shared + 1).target_batch_size)
-
-
-@dataclass(frozen=True)
-class Lead:
-    """A peer to follow, and how far."""
-
-    peer: str
-    step: int
-    forks: bool
-
-
-def choose(run: Run, ours: History, claims: Iterable[Claim], active_trainers: int) -> Lead | None:
-    live = [claim for claim in claims if claim.forks or claim.against == ours.head.id]
-    if witnessed := next((claim for claim in live if claim.witnessed), None):
-        further = witnessed.beats(run, ours, active_trainers)
-        return Lead(witnessed.peer, witnessed.step if further else ours.step + 1, forks=False)
-
-    def credible(claim: Claim) -> tuple[int, int]:
-        return ours.samples_at(claim.shared) + min(claim.branch.samples, claim.branch.believed), claim.step
-
-    best = max((claim for claim in live if claim.beats(run, ours, active_trainers)), key=credible, default=None)
-    return Lead(best.peer, best.step, best.forks) if best else None
+    def beats(self, run: Run, own_step: int, active_trainers: int = 0, *, insisting: bool = False) -> bool:
+        """`insisting` on our own work, whether or not the other side believes it."""
+        # Trainers at work are a branch before they have made a step. Not for long, or an idle one would count on its
+        # own side only, and neither side would yield.
+        young = active_trainers > 1 and own_step - self.shared <= _YOUNG_BRANCH_STEPS
+        trainers = max(self.ours.trainers, active_trainers if young else 0)
+        ours = replace(self.ours, trainers=trainers, believed=self.ours.samples if insisting else self.ours.believed)
+        return self.theirs.beats(ours, run.at(self.shared + 1).target_batch_size)
 
 
 def supersedes(newer: tuple[Run, History], older: tuple[Run, History]) -> bool:
@@ -157,8 +144,9 @@ def supersedes(newer: tuple[Run, History], older: tuple[Run, History]) -> bool:
     shared = max(last_shared_step(new, old), 0)
 
     def branch(history: History, other: History) -> Branch:
-        trainers, samples = history.proofs_after(shared + 1), history.samples_at(history.step) - new.samples_at(shared)
-        believed = Witness(other, history.time_at(history.step)).possible_samples(shared, trainers)
+        trainers = _trainers(new_run, history.proofs_after(shared), other.proofs_after(shared), shared)
+        witness, samples = Witness(other, history.time_at(history.step)), samples_after(history, shared)
+        believed = witness.possible_samples(shared, trainers, history.head.record.leader)
         return Branch(len(trainers), samples, believed, history.head.id)
 
     return branch(new, old).beats(branch(old, new), new_run.at(shared + 1).target_batch_size)

@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 
-from potluck.peer.errors import DamagedError, UsageError
 from potluck.peer.protocol import notes
 from potluck.peer.protocol.effects import Call, FetchFiles, SaveManifest
-from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import AskManifest, Presence, Status
 from potluck.peer.protocol.scheduler import Procedure
 from potluck.peer.protocol.signing import Signed
@@ -29,15 +27,9 @@ class ManifestGossip:
     def pull(self, peer: str, timeout: float) -> Procedure[None]:
         yield from self.merge((yield Call(peer, AskManifest(), Signed, timeout)), peer)
 
-    def merge(self, signed: Signed, donor: str) -> Procedure[bool]:
-        """Returns whether it is a manifest of our run, all of whose changes we now have."""
+    def merge(self, signed: Signed, donor: str) -> Procedure[None]:
         state = self._state
-        try:
-            theirs = Run.open(signed)
-        except UsageError as error:
-            raise DamagedError(f"its manifest cannot be used: {error}") from None
-        if theirs.id != (state.run.id if state.known_run else state.config.run_id):
-            return False
+        theirs = state.open_manifest(signed)
         yield from state.scheduler.until(lambda: not self._merging)
         # A new relay knows the run only from its invite.
         merged = state.run.merged(theirs) if state.known_run else theirs
@@ -53,4 +45,3 @@ class ManifestGossip:
             state.tell(notes.Amended(state.run.signed))
             for peer in list(state.env.connected_peers()):  # they pull when they see our version
                 self._visit(peer)
-        return True

@@ -8,6 +8,7 @@ from statistics import median_high
 from typing import Annotated, ClassVar, Self
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from potluck.peer.errors import DamagedError
 from potluck.peer.protocol.signing import Key, Signed, digest, peer_id_of, verify
@@ -47,16 +48,23 @@ class Proof(Struct, frozen=True, array_like=True):
 
     step: Count
     parent: Hash
-    key: bytes
-    signature: bytes
+    key: Annotated[bytes, Meta(max_length=2048)]
+    signature: Annotated[bytes, Meta(max_length=2048)]
+    # Protocol 1 had neither. They keep a proof from being shown for a branch that its trainer has left.
+    epoch: Count = 0
+    time: Count = 0  # Unix milliseconds, by the trainer's clock
 
     @classmethod
-    def by(cls, key: Key, step: int, parent: str) -> Self:
-        return cls(step, parent, key.public, key.sign("work", f"{step} {parent}".encode()))
+    def by(cls, key: Key, step: int, parent: str, epoch: int = 0, time: int = 0) -> Self:
+        unsigned = cls(step, parent, key.public, b"", epoch, time)
+        return replace(unsigned, signature=key.sign("work", unsigned._statement))
 
     def is_by(self, peer: str) -> bool:
-        signed = f"{self.step} {self.parent}".encode()
-        return peer_id_of(self.key) == peer and verify(self.key, "work", signed, self.signature)
+        return peer_id_of(self.key) == peer and verify(self.key, "work", self._statement, self.signature)
+
+    @property
+    def _statement(self) -> bytes:
+        return f"{self.step} {self.parent}{f' {self.epoch} {self.time}' if self.epoch or self.time else ''}".encode()
 
 
 class Outlier(Struct, frozen=True):
@@ -233,19 +241,22 @@ class History:
         return int(_MARK.unpack_from(self._marks, step * _MARK.size)[0])
 
     def time_at(self, step: int) -> float:
+        """0 for a step of protocol 1, which has no date."""
         return float(_MARK.unpack_from(self._marks, step * _MARK.size)[1])
 
     def append(self, step: Step, seen_at: float | None = None) -> None:
-        """A peer that saw the step being made dates it by its own clock, and not by its leader's word."""
+        """Steps are dated by this peer's own clock: `seen_at` if it saw one being made, or else from the last."""
         if (step.record.parent, step.record.step) != (self.head.id, self.step + 1):
             raise DamagedError(f"the record of step {step.record.step} does not follow step {self.step}")
         self._ids += bytes.fromhex(step.id)
+        last, date = self.head.record, self.time_at(self.step)
+        since = max(step.record.time - last.time, 0.0)
+        self._mark(step.record, seen_at or (date + since if date and last.time else max(step.record.time, date)))
         self._recent.append(step)
-        self._mark(step.record, step.record.time if seen_at is None else seen_at)
         for member in step.record.members:
             if member.work and member.name:
                 self.credit[member.name] += member.work.samples
-            if member.work and member.proof:
+            if member.work and member.proof and member.proof.step == step.record.step:
                 self._last_worked.pop(member.peer, None)
                 self._last_worked[member.peer] = member.proof
         while len(self._last_worked) > MOST_PROOFS:
@@ -257,7 +268,7 @@ class History:
         seconds = max(record.seconds, time - before if before else 0.0, 1e-3)
         self._marks += _MARK.pack(record.total_samples, time)
         for member in record.members:
-            if member.work and member.proof:
+            if member.work and member.proof and member.proof.step == record.step:
                 speeds = (*self._speeds.get(member.peer, ()), member.work.samples / seconds)
                 self._speeds[member.peer] = speeds[-_SPEEDS_KEPT:]
 
@@ -277,6 +288,14 @@ class History:
     def past_trainers(self) -> list[str]:
         """The most recent first."""
         return list(reversed(self._last_worked))
+
+    def usual_speed(self) -> float:
+        return median_high([*map(self.speed_of, self._speeds)] or [0.0])
+
+    def last_seen(self, peer: str) -> int | None:
+        """The last step that it is known to have been a member of."""
+        recent = (step.record.step for step in reversed(self._recent) if step.record.member(peer))
+        return next(recent, self.last_step_of(peer))
 
     def proofs_after(self, step: int) -> dict[str, Proof]:
         return {peer: proof for peer, proof in self._last_worked.items() if proof.step > step}

@@ -269,9 +269,12 @@ class Run:
         manifest, signed = _joined(list(parts.values())), Signed.together(*parts)
         if not 1 <= manifest.protocol <= PROTOCOL_VERSION:
             raise UsageError(f"the run is of protocol {manifest.protocol}: install the Potluck that its founder has")
-        rules = CollaborativeArguments().within(manifest.settings).resolved()
         steps = sorted({0, *(amendment.step for amendment in manifest.amendments)}, reverse=True)
-        terms = {step: Terms.of(manifest, step) for step in steps}
+        try:
+            rules = CollaborativeArguments().within(manifest.settings).resolved()
+            terms = {step: Terms.of(manifest, step) for step in steps}
+        except OverflowError:
+            raise DamagedError("a manifest is malformed: a number in it is too large") from None
         return cls(run_id(signed.key, manifest.nonce), manifest, signed, rules, terms)
 
     @property

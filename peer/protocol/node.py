@@ -147,12 +147,13 @@ class Node:
             case messages.AskId(step) if state.known_history:
                 return state.history.id_at(step)
             case messages.AskEvidence():
-                return discovery.forks.evidence(question)
+                return discovery.forks.evidence(peer, question)
             case messages.Announce(manifest):
                 try:
-                    return (yield from discovery.gossip.merge(manifest, peer))
+                    yield from discovery.gossip.merge(manifest, peer)
                 except (UnreachableError, DamagedError):
                     return False
+                return True
         return None
 
     def _leader(self, parent: str | None = None) -> Leader | None:

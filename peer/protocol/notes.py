@@ -63,6 +63,7 @@ class Apply(Note, frozen=True):
     received_bytes: int
     straggler_seconds: float  # from this peer's offer to the group's closing
     exchange_seconds: float  # from there to the record; both are 0 for a step that is replayed
+    seen_at: float | None = None  # Unix time, if this peer saw it being made
 
 
 class Amended(Note, frozen=True):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from potluck.peer.protocol.messages import Profile
 
+_LEAST_BANDWIDTH, _MOST_BANDWIDTH = 0.1, 1e5  # Mbit/s. Further apart, they make the solver fail
 ShareOut = Callable[[tuple[float, ...]], Sequence[float]]  # from bandwidths to shares
 
 
@@ -17,5 +18,6 @@ def deal_shares(
     for reducers in (willing, direct, able):
         links = tuple(reducers[peer].bandwidth if peer in reducers else 0.0 for peer in group)
         if any(links):
+            links = tuple(link and min(max(link, _LEAST_BANDWIDTH), _MOST_BANDWIDTH) for link in links)
             return dict(zip(group, share_out(links), strict=True))
     return {peer: float(peer == leader) for peer in group}  # every member has reached the leader

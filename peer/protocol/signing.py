@@ -1,7 +1,7 @@
 """Keys in libp2p's format, the peer ids that they imply, and signed JSON."""
 
 import hashlib
-from typing import ClassVar, Protocol, Self, TypeVar
+from typing import Annotated, ClassVar, Protocol, Self, TypeVar
 
 import base58
 import msgspec
@@ -68,7 +68,8 @@ class Signed(msgspec.Struct, frozen=True, omit_defaults=True):
     payload: str
     key: bytes
     signature: bytes
-    beside: tuple[tuple[str, bytes], ...] = ()  # more payloads with their signatures, by the same key
+    # More payloads with their signatures, by the same key.
+    beside: Annotated[tuple[tuple[str, bytes], ...], msgspec.Meta(max_length=128)] = ()
 
     @classmethod
     def together(cls, first: "Signed", *others: "Signed") -> Self:

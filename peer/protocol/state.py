@@ -7,13 +7,15 @@ from random import Random
 from typing import Protocol
 
 from potluck.peer.config.arguments import CollaborativeArguments
+from potluck.peer.errors import RefusedError, UsageError
 from potluck.peer.protocol import notes
 from potluck.peer.protocol.history import History, Step
+from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Profile
 from potluck.peer.protocol.round import failure_timeout
 from potluck.peer.protocol.scheduler import Scheduler
-from potluck.peer.protocol.signing import Key
+from potluck.peer.protocol.signing import Key, Signed
 from potluck.peer.protocol.spans import Spans
 
 _REMINDER_SECONDS = 60
@@ -56,8 +58,20 @@ class Config:
     key: Key
     process: int  # tells this process from others with its key. A later one has a higher number
     heartbeat_interval: float
-    run_id: str | None  # that its invite is for
+    invite: Invite | None  # all that it knows of its run, until it has the manifest
     trace: bool = False
+
+
+@dataclass(frozen=True)
+class Held:
+    """The result of an exchange, which no adopted record names yet."""
+
+    result: str
+    parts: Sequence[bytes]
+    leader: str
+
+    def is_named_by(self, step: Step) -> bool:
+        return (step.record.result, step.record.leader) == (self.result, self.leader)
 
 
 @dataclass
@@ -84,7 +98,7 @@ class NodeState:
     has_committed: bool = False  # has taken part in a step since it started
     lease: Spans = ()
     due: float | None = None  # when the next step is expected
-    held: tuple[str, Sequence[bytes]] | None = None  # a result, under its hash, that no record names yet
+    held: Held | None = None
     signed: tuple[Step, float] | None = None  # the last step that it has committed as the leader, and when
     obstacle: str | None = None  # why no step is being made
 
@@ -123,6 +137,17 @@ class NodeState:
     @property
     def at_end(self) -> bool:
         return self.run.ends_by(self.history.step)
+
+    def open_manifest(self, signed: Signed) -> Run:
+        """Refuses one of another run. Only the founder's are parsed, once it is known who that is."""
+        run, invite = self.known_run, self.config.invite
+        founder, id = (run.signed.key, run.id) if run else (invite.founder, invite.run_id) if invite else (None, None)
+        try:
+            if founder in (None, signed.key) and (opened := Run.open(signed)).id == (id or opened.id):
+                return opened
+        except UsageError as error:
+            raise RefusedError(str(error)) from None
+        raise RefusedError("it sent the manifest of another run")
 
     def adopt_run(self, run: Run) -> None:
         self.known_run = run

@@ -31,6 +31,8 @@ _ERROR_PREFIX = "potluck: "
 
 
 class _Child:
+    """One peer of the swarm, as a process whose output is passed on under its name."""
+
     def __init__(
         self, name: str, command: str, values: dict[str, Any], env: dict[str, str], ended: "queue.Queue[_Child]"
     ) -> None:

@@ -66,7 +66,7 @@ def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
     return install
 
 
-def spoil(offer: Offer, sound: Sequence[bytes], scheme: Scheme, fault: Fault) -> tuple[Offer, list[bytes]]:
+def corrupt(offer: Offer, sound: Sequence[bytes], scheme: Scheme, fault: Fault) -> tuple[Offer, list[bytes]]:
     work, parts, kind = offer.work, list(sound), fault["kind"]
     assert work is not None
     if kind in ("scale", "noise"):
@@ -79,12 +79,12 @@ def spoil(offer: Offer, sound: Sequence[bytes], scheme: Scheme, fault: Fault) ->
     elif kind == "claim":
         work = replace(work, **{fault["field"]: getattr(work, fault["field"]) * 10_000})
     else:
-        spoilt: dict[str, Callable[[bytes], bytes]] = {
+        corruptions: dict[str, Callable[[bytes], bytes]] = {
             "nan": lambda part: b"\xff" * len(part),
             "shape": lambda part: part[:-64],
             "oversized": lambda _: bytes(2**22),
         }
-        parts[:-1] = map(spoilt[kind], parts[:-1])
+        parts[:-1] = map(corruptions[kind], parts[:-1])
     return replace(offer, work=work), parts
 
 
@@ -121,7 +121,7 @@ def install() -> None:
     def _(dispatch: Any, self: Any, event: Any) -> Any:
         kinds = ("scale", "noise", "claim", "nan", "shape", "oversized")
         if isinstance(event, events.Offered) and event.offer.work and (fault := armed(*kinds)):
-            event = events.Offered(event.attempt, *spoil(event.offer, event.parts, self._host.scheme, fault))
+            event = events.Offered(event.attempt, *corrupt(event.offer, event.parts, self._host.scheme, fault))
         if isinstance(event, events.Completed) and isinstance(event.result, messages.RoundState):
             strike(event.result.phase)
         return dispatch(self, event)

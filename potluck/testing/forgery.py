@@ -16,7 +16,7 @@ def forge(real: History, liar: Key) -> History:
     history = real.copy()
     for _ in range(100):
         head, step = history.head, history.step + 1
-        own = Proof.by(liar, step, head.id)
+        own = Proof.by(liar, step, head.id, head.record.epoch, 2**60)
         members = tuple(
             replace(m, proof=own if m.peer == liar.peer_id else m.proof and replace(m.proof, step=step))
             for m in head.record.members
@@ -36,6 +36,6 @@ def lie(forged: History, question: QUESTIONS, honest: object) -> object:
         case AskId(step):
             return forged.id_at(step)
         case AskEvidence(shared):
-            return forks.Witness(forged, 0).evidence(shared, ())
+            return forks.Witness(forged, 0).evidence(shared, (), "")
     assert isinstance(honest, Status)
     return replace(honest, step=forged.step, head=forged.head.id)

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from potluck.peer.protocol import forks
-from potluck.peer.protocol.history import History, Step
+from potluck.peer.protocol.history import History, Proof, Step
+from potluck.peer.protocol.manifest import Rollback
 from potluck.testing.forgery import forge
-from potluck.testing.runs import KEYS, A, B, C, D, make_run, make_step, member
+from potluck.testing.runs import KEYS, A, B, C, D, E, make_run, make_step, member
 
 RUN, SHARED = make_run(), 3
 
@@ -27,11 +28,12 @@ def grown(history, steps, *members, after_pause=0, seconds=1):
 TRUNK = grown(History.starting_with(make_step(member(A))), SHARED, member(A, 4), member(B, 4), member(C, 4))
 
 
-def follows(ours, theirs, *, active=0, shared=SHARED, now=None, spoil=lambda evidence: evidence):
+def follows(ours, theirs, *, active=0, shared=SHARED, now=None, alter=lambda evidence: evidence):
     now = now or max(history.time_at(history.step) for history in (ours, theirs))
-    evidence = spoil(forks.Witness(theirs, now).evidence(shared, ours.proofs_after(shared + 1)))
-    claim = forks.Claim.examine(forks.Witness(ours, now), A, theirs.step, shared, evidence, None)
-    return forks.choose(RUN, ours, [claim], active) is not None
+    evidence = alter(forks.Witness(theirs, now).evidence(shared, ours.proofs_after(shared + 1), E))
+    return forks.Claim.examine(RUN, forks.Witness(ours, now), E, theirs.step, shared, evidence).beats(
+        RUN, ours.step, active
+    )
 
 
 def test_clearly_more_work_wins_then_more_trainers_and_then_more_samples():
@@ -84,7 +86,7 @@ def test_proofs_that_are_copied_from_our_branch_or_invented_do_not_count():
     copied = ours.proofs_after(SHARED)
     invented = {peer: replace(proof, step=50, parent="f" * 64) for peer, proof in copied.items()}
     for proofs in (copied, invented):
-        assert not follows(ours, alone, spoil=lambda shown, more=proofs: replace(shown, proofs=shown.proofs | more))
+        assert not follows(ours, alone, alter=lambda shown, more=proofs: replace(shown, proofs=shown.proofs | more))
 
 
 def test_an_idle_trainer_does_not_keep_a_fork_open():
@@ -97,3 +99,30 @@ def test_a_history_of_format_1_gets_estimates_of_its_samples_and_speeds():
     opened = History.restore(replace(history.save(), marks=b"", speeds={}))
     assert [opened.samples_at(step) for step in range(204)] == [12 * step for step in range(204)]
     assert opened.speed_of(A) == 12
+
+
+def test_a_proof_counts_neither_after_a_rollback_nor_for_a_branch_that_its_trainer_has_left():
+    def trainers(shown, own, run=RUN):
+        proofs = [{key.peer_id: Proof.by(key, 9, "f" * 64, *each) for key in KEYS[:2]} for each in (shown, own)]
+        return forks._trainers(run, *proofs, SHARED)
+
+    assert trainers((0, 2), (0, 1)) == {A, B}
+    assert trainers((0, 1), (0, 2)) == set()
+    rolled_back = RUN.revised(KEYS[0], 77, rollbacks=(Rollback(SHARED, TRUNK.head.id, {}),))
+    assert trainers((0, 2), (77, 1), rolled_back) == set()
+    assert trainers((77, 2), (77, 1), rolled_back) == {A, B}
+
+
+def test_a_false_proof_in_our_own_history_counts_for_nobody():
+    ours, theirs = grown(TRUNK, 3, member(A, 10)), grown(TRUNK, 4, member(B, 10))
+    saved = ours.save()
+    ours = History.restore(replace(saved, last_worked=saved.last_worked | {C: Proof(6, "0" * 64, b"x", b"y")}))
+    assert follows(ours, theirs) != follows(theirs, ours)
+
+
+def test_a_step_without_a_date_earns_time_only_just_after_the_upgrade():
+    undated = History.restore(replace(TRUNK.save(), marks=b"", speeds={}))
+    for steps, is_believed in ((3, True), (100, False)):
+        ours = grown(undated, steps, member(B, 5), member(C, 5))
+        believed = forks.Witness(ours, ours.time_at(ours.step)).possible_samples(SHARED, [A], A)
+        assert (believed > 1.5 * 10 * (steps + 2)) == is_believed

@@ -88,3 +88,15 @@ def test_the_tests_that_are_marked_as_swarms_are_the_integration_tests():
 
 def test_the_makefile_names_no_test_file():
     assert not re.search(r"test_\w|test_\*|PYTHONPATH", (ROOT / "Makefile").read_text())
+
+
+def test_every_package_and_every_long_class_says_what_it_is_for():
+    missing = []
+    for path in files(*CORE, "recipes/**/*.py", "potluck/testing/**/*.py"):
+        name, module = path.relative_to(ROOT), ast.parse(path.read_text())
+        if path.name == "__init__.py" and not ast.get_docstring(module):
+            missing.append(str(name))
+        for node in ast.walk(module):
+            if isinstance(node, ast.ClassDef) and node.end_lineno - node.lineno >= 40 and not ast.get_docstring(node):
+                missing.append(f"{name}: {node.name}")
+    assert not missing, "\n".join(missing)

@@ -23,6 +23,7 @@ from potluck.peer.network.state_transfer.fetcher import Bar, Fetcher
 from potluck.peer.network.state_transfer.pieces import Pieces
 from potluck.peer.network.state_transfer.shards import ShardFetch, usable_shards
 from potluck.peer.network.transport import retrieve
+from potluck.peer.protocol.effects import LoadSnapshot
 from potluck.peer.protocol.history import Step
 from potluck.peer.protocol.messages import AskId, AskSnapshots, Snapshots, WantSnapshot
 
@@ -86,17 +87,23 @@ class StateClient:
         self._fetched = None
         await self._disk.run(download.discard, self._journal.download)
 
-    async def fetch(self, reference: str, *, repair: bool = False, early: bool = False) -> Fetched:
-        """Leaves a whole archive at the journal's `download`. A `repair` takes the reference's own state, at its head.
+    async def fetch(self, reference: str, wanted: LoadSnapshot | None) -> Fetched:
+        """Leaves a whole archive at the journal's `download`. A repair takes the reference's own state, at its head.
 
-        An `early` fetch is for a replica that is not built yet. It shows no bar, and goes on collecting steps.
+        Without `wanted` it is for a replica that is not built yet. It shows no bar, and goes on collecting steps.
         """
+        early, repair = wanted is None, bool(wanted and wanted.repair)
         mixing = self._may_mix and self._state.run.rules.sync == "gradients" and not repair
         done = asyncio.Event()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._forget_listings)
             async with self.agreeing:
-                fetched, donors = await self._agree(reference, repair=repair, mixing=mixing)
+                fetched, donors = await self._agree(
+                    reference, wanted.least_step if wanted else 0, repair=repair, mixing=mixing
+                )
+            if wanted and not wanted.accepts(fetched.download.listing.history):
+                await self.discard()
+                raise DamagedError("its snapshot is not of the history that it has claimed")
             collecting = _begin(self._collect(fetched, list(donors), done, early=early))
             shards = _begin(self._fetch_shards(fetched, donors, mixing=mixing, early=early))
             cleanup.callback(collecting.cancel)
@@ -110,7 +117,7 @@ class StateClient:
                 await collecting
         return fetched
 
-    async def _agree(self, reference: str, *, repair: bool, mixing: bool) -> tuple[Fetched, list[str]]:
+    async def _agree(self, reference: str, least: int, *, repair: bool, mixing: bool) -> tuple[Fetched, list[str]]:
         """The download to go on with or to begin, and its donors, the reference first."""
         offers = {reference: await self._ask(reference, self._state.failure_timeout)}
         if not is_small(self._host.scheme):
@@ -123,7 +130,11 @@ class StateClient:
             fetched.run_step = offer.step
             holders = [peer for peer in offers if fetched.download.listing.step in offers[peer].held]
             return fetched, list(dict.fromkeys([reference, *holders]))[:_MOST_DONORS]
-        first = max(offer.step, self._state.history.step) if repair else max(offer.step - _FRESH_STEPS, 0)
+        first = (
+            max(offer.step, self._state.history.step)
+            if repair
+            else max(offer.step - _FRESH_STEPS, min(least, offer.step))
+        )
         wants = [WantSnapshot(first)] if repair else [WantSnapshot(first), WantSnapshot()]
         shared = [step for step in offer.held if step >= first and all(step in offers[peer].held for peer in donors)]
         if len(donors) > 1 and (agreed := max(shared) if shared else offer.next) is not None and agreed >= first:

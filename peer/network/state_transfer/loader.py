@@ -30,7 +30,7 @@ class StateLoader:
     async def prefetch(self, donor: str) -> None:
         """Goes on until it is cancelled. What it has fetched is on disk, where the next transfer finds it."""
         async with self._busy:
-            fetching = asyncio.create_task(self.client.fetch(donor, early=True))
+            fetching = asyncio.create_task(self.client.fetch(donor, None))
             fetching.add_done_callback(retrieve)
             try:
                 await asyncio.shield(fetching)
@@ -42,7 +42,7 @@ class StateLoader:
     async def load(self, operation: LoadSnapshot) -> tuple[History, list[Step]]:
         async with self._busy:
             if operation.donor:
-                fetched = await self.client.fetch(operation.donor, repair=operation.repair)
+                fetched = await self.client.fetch(operation.donor, operation)
                 history, steps = fetched.download.listing.history, list(fetched.steps)
             else:
                 await self.client.discard()

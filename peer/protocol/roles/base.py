@@ -9,6 +9,7 @@ from potluck.peer.protocol import notes, spans
 from potluck.peer.protocol.discovery import Discovery
 from potluck.peer.protocol.effects import Call
 from potluck.peer.protocol.events import Event
+from potluck.peer.protocol.forks import Claim
 from potluck.peer.protocol.history import RECENT_RECORDS, Step
 from potluck.peer.protocol.messages import CatchUpProgress, Status
 from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL
@@ -39,7 +40,7 @@ class Sync:
     why: str
     donor: str | None
     leader: str | None = None  # that the donor follows
-    replay_to: int | None = None  # the donor's step, if its history goes on from ours
+    claim: Claim | None = None  # the donor's, if that is why
     abandons_branch: bool = False
     repair: bool = False
 
@@ -75,7 +76,7 @@ class Role:
             return "the run is rolled back"
         if state.needs_state:
             return "its replica has lost its weights"
-        return f"{lead.peer} has the better history" if (lead := self.discovery.forks.lead) else None
+        return f"{claim.peer} has the better history" if (claim := self.discovery.forks.winner) else None
 
     def best_donor(self, statuses: dict[str, Status]) -> str | None:
         state, failures, initial = self.state, self.discovery.failures, self.state.env.initial_peers()
@@ -88,10 +89,12 @@ class Role:
         state = self.state
         if not state.run.accepts(step):
             raise DamagedError(f"step {step.record.step} has been rolled back")
-        state.history.append(step, state.unix_time if seen_made else None)
+        seen_at = state.unix_time if seen_made else None
+        state.history.append(step, seen_at)
+        self.discovery.failures.forget_refusals()
         state.held = state.obstacle = None
         state.lease = spans.common(state.lease, step.record.unread)
-        state.tell(notes.Apply(0, 0, *waits))
+        state.tell(notes.Apply(0, 0, *waits, seen_at))
 
         def keeping_up() -> bool:
             return state.needs_state or state.history.step - state.progress.step < RECENT_RECORDS

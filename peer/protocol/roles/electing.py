@@ -1,5 +1,7 @@
 """The role of a node that knows of no leader."""
 
+from msgspec.structs import replace
+
 from potluck.peer.protocol.effects import FindCheckpoint
 from potluck.peer.protocol.election import elect
 from potluck.peer.protocol.messages import Status
@@ -24,15 +26,14 @@ class Electing(Role):
         while True:
             self.discovery.forks.forget()
             statuses = yield from self.discovery.survey()
-            if lead := self.discovery.forks.lead:
-                leader = statuses[lead.peer].leader if lead.peer in statuses else None
-                if lead.forks:
-                    return Sync("its branch loses", lead.peer, leader, abandons_branch=True)
-                return Sync(f"it is behind step {lead.step}", lead.peer, leader, replay_to=lead.step)
+            if claim := self.discovery.forks.winner:
+                leader = statuses[claim.peer].leader if claim.peer in statuses else None
+                why = "its branch loses" if claim.forks else f"it is behind step {claim.step}"
+                return Sync(why, claim.peer, leader, claim, abandons_branch=claim.forks)
             if state.rolled_back and (yield FindCheckpoint()):
                 return Sync("the run is rolled back", None, abandons_branch=True)
             lacks_state = state.known_history is None or state.needs_state or state.rolled_back
-            if transition := self._find_donor(statuses) if lacks_state else self._elect(statuses):
+            if transition := self._find_donor(statuses) if lacks_state else self._elect(statuses, began):
                 return transition
             if state.now - began > _QUIET_SECONDS:
                 whom = "that holds the run's weights" if lacks_state else "that this one can dial, to lead the round"
@@ -46,8 +47,11 @@ class Electing(Role):
         why = "the run is rolled back" if self.state.rolled_back else "it has no weights"
         return Sync(why, donor, statuses[donor].leader, abandons_branch=self.state.rolled_back)
 
-    def _elect(self, statuses: dict[str, Status]) -> Follow | None:
+    def _elect(self, statuses: dict[str, Status], began: float) -> Follow | None:
         state = self.state
         state.current = True
-        leader = elect(state.history.head, state.me, statuses | {state.me: self.discovery.status_for(state.me)})
+        statuses[state.me] = self.discovery.status_for(state.me)
+        for peer in self.discovery.failures.will_not_lead() & statuses.keys() - {state.me}:
+            statuses[peer] = replace(statuses[peer], profile=replace(statuses[peer].profile, dialable=False))
+        leader = elect(state.history.head, state.me, statuses, patient=state.now - began < 2 * state.failure_timeout)
         return Follow("elected", leader or state.me) if leader or state.at_end else None

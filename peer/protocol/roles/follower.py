@@ -9,10 +9,10 @@ from potluck.peer.protocol.effects import AllReduce, Call, DiscardDownload, EndA
 from potluck.peer.protocol.events import Event, Offered
 from potluck.peer.protocol.history import Proof, Step
 from potluck.peer.protocol.messages import Committed, Heartbeat, NoPlace, NotLeading, Outcome, RoundState, Verdict
-from potluck.peer.protocol.pacing import report_delay
+from potluck.peer.protocol.pacing import RETRY_SECONDS, report_delay
 from potluck.peer.protocol.roles.base import Elect, Follow, Role, Sync, Transition
 from potluck.peer.protocol.scheduler import Procedure, Task
-from potluck.peer.protocol.state import NodeState
+from potluck.peer.protocol.state import Held, NodeState
 
 _MOST_CALLS = 3  # in flight for progress alone
 
@@ -143,7 +143,8 @@ class Follower(Role):
             case Committed():
                 self.ending = verdict
             case NotLeading():
-                self.ending = Elect(f"{self.leader} does not lead")
+                again = self.discovery.failures.declined_to_lead(self.leader)
+                self.ending = Elect(f"{self.leader} does not lead", RETRY_SECONDS * again)
             case NoPlace():
                 size = state.run.rules.target_group_size
                 state.waiting(f"Waiting for a place: the run has its target_group_size of {size}")
@@ -154,6 +155,7 @@ class Follower(Role):
         if old and old.process == new.process and old.serial >= new.serial:
             return
         self._round_state = new
+        self.discovery.failures.forget_refusals()
         self._take_news(new, old)
         if old and old.attempt != new.attempt:
             self._drop_attempt()
@@ -191,8 +193,9 @@ class Follower(Role):
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Offered) and self._round_state and event.attempt == self._round_state.attempt:
-            key, step = self.state.config.key, self.parent.record.step + 1
-            proof = Proof.by(key, step, self.parent.id) if event.offer.work else None
+            state, step = self.state, self.parent.record.step + 1
+            signed = step, self.parent.id, state.run.epoch, max(int(1000 * state.unix_time), 0)
+            proof = Proof.by(state.config.key, *signed) if event.offer.work else None
             self._offered = Offered(event.attempt, replace(event.offer, proof=proof), event.parts)
             self._offered_at = self.state.now
 
@@ -207,7 +210,7 @@ class Follower(Role):
             outcome, parts = yield AllReduce(round_state.attempt, group, offered.parts if offered and work else None)
             self._outcome = outcome
             if outcome.result:
-                self.state.held = outcome.result, parts
+                self.state.held = Held(outcome.result, parts, self.leader)
 
     def _drop_attempt(self) -> None:
         if self._exchange:
@@ -222,9 +225,9 @@ class Follower(Role):
         state, record = self.state, step.record
         if (record.parent, record.step) != (self.parent.id, self.parent.record.step + 1):
             raise DamagedError(f"its record does not follow step {self.parent.record.step}")
-        took_part = state.held is not None and state.held[0] == record.result
+        took_part = state.held is not None and state.held.result == record.result
         if state.held and took_part:
-            yield StoreStep(step, state.held[1])
+            yield StoreStep(step, state.held.parts)
         else:
             self.fetched_through = self.parent.record.step
             with self.in_sight_of(self.leader):

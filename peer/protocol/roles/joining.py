@@ -104,13 +104,7 @@ class Joining(Role):
                 raise UnreachableError("it is a relay that no member has reached yet")
             yield Call(peer, Announce(state.run.signed), bool, DELIVERY_SECONDS)
             return state.run
-        try:
-            run = Run.open(signed)
-        except UsageError as error:
-            raise RefusedError(str(error)) from None
-        if (state.run.id if state.known_run else state.config.run_id) not in (None, run.id):
-            raise RefusedError("it sent the manifest of another run")
-        return run
+        return state.open_manifest(signed)
 
     def _enter(self, peer: str, run: Run) -> Procedure[None]:
         state = self.state

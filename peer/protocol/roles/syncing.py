@@ -4,8 +4,9 @@ import contextlib
 
 from potluck.peer.errors import SilentError, UnreachableError
 from potluck.peer.protocol.discovery import Discovery
-from potluck.peer.protocol.effects import FetchStep, LoadSnapshot
+from potluck.peer.protocol.effects import FetchStep, LoadSnapshot, StoreStep
 from potluck.peer.protocol.events import Event, Fetching
+from potluck.peer.protocol.history import History
 from potluck.peer.protocol.repairs import Repairs
 from potluck.peer.protocol.roles.base import Elect, Follow, Role, Sync, Transition
 from potluck.peer.protocol.scheduler import Procedure
@@ -24,6 +25,7 @@ class Syncing(Role):
         super().__init__(state, discovery)
         self._plan = plan
         self._repairs = repairs
+        self._leader = plan.leader
         self.donor = plan.donor
 
     def __str__(self) -> str:
@@ -46,16 +48,25 @@ class Syncing(Role):
             self._repairs.count(state.history.step)
         self.discovery.forks.forget()
         why = f"it has step {state.history.step}"
-        if plan.leader is None or plan.leader in (state.me, *self.discovery.failures.suspects()):
+        if self._leader is None or self._leader in (state.me, *self.discovery.failures.suspects()):
             return Elect(why)
         if state.rolled_back or state.needs_state:
             return Elect(why)
         state.current = True
-        return Follow(why, plan.leader)  # another survey could take longer than a round, and we would never arrive
+        return Follow(why, self._leader)  # another survey could take longer than a round, and we would never arrive
 
     def _replay(self) -> Procedure[bool]:
-        state, donor, last = self.state, self._plan.donor, self._plan.replay_to
-        if not donor or last is None or state.needs_state or not state.env.replay_is_cheaper(last - state.history.step):
+        state, claim = self.state, self._plan.claim
+        if not claim or claim.forks or state.needs_state:
+            return False
+        donor, last = claim.peer, claim.step
+        if claim.next and state.held and self.discovery.forks.is_witnessed(claim):
+            # The rest of its claim has to win by itself.
+            self._leader = self._leader if last == claim.next.record.step else None
+            yield StoreStep(claim.next, state.held.parts)
+            yield from self.append(claim.next)
+            return True
+        if not state.env.replay_is_cheaper(last - state.history.step):
             return False
         state.trace(f"replays steps {state.history.step + 1} to {last}")
         try:
@@ -74,8 +85,18 @@ class Syncing(Role):
         if state.known_history:  # the replica still reads our own steps from the journal
             yield from self.scheduler.until(lambda: state.needs_state or state.progress.head == state.history.head.id)
         state.trace("loads a snapshot")
-        state.known_history, steps = yield LoadSnapshot(plan.donor, plan.abandons_branch, plan.repair)
+        least = plan.claim.step if plan.claim and plan.claim.forks else 0
+        state.known_history, steps = yield LoadSnapshot(
+            plan.donor, plan.abandons_branch, plan.repair, least, self._accepts
+        )
         state.needs_state = False
         state.held = state.obstacle = None
         for step in steps:
             yield from self.append(step)
+
+    def _accepts(self, offered: History) -> bool:
+        """A donor must not use the occasion to replace our history with some other."""
+        state, plan = self.state, self._plan
+        if plan.claim and not (state.needs_state or state.rolled_back):
+            return self.discovery.forks.bears_out(plan.claim, offered)
+        return not plan.repair or offered.holds(state.history.step, state.history.head.id)

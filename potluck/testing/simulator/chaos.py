@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from potluck.peer.protocol import events
 from potluck.peer.protocol.messages import Profile
 from potluck.peer.protocol.signing import digest
 from potluck.testing.simulator import founder
@@ -13,6 +14,7 @@ FAILURE_TIMEOUT = 5
 # A partition can cost a wait for the leader, one for its members, and one for a donor, each with a survey after it.
 STEP_SECONDS = 60
 _TROUBLES = ["kill"] * 4 + ["freeze", "partition"] * 2 + ["mend", "drift", "amend", "rollback", "outlier"]
+_TROUBLES += ["leave", "lengthy absence"]
 
 
 def make_world(seed: int, size: int, *, trace: bool = False) -> World:
@@ -25,7 +27,9 @@ def make_world(seed: int, size: int, *, trace: bool = False) -> World:
         trains, dialable = number > 0 or seed % 3 > 0, number < 2 or world.random.random() < 0.6
         hangs = number == 3 and seed % 7 == 0
         habits = Habits(world.random.uniform(0.5, 1.5) if trains and not hangs else 0)
-        Machine(world, f"p{number}", Profile(trains, dialable, True, 100), habits, "p0" if number else None).start()
+        machine = Machine(world, f"p{number}", Profile(trains, dialable, True, 100), habits, "p0" if number else None)
+        machine.clock_error = world.random.choice([0, 0, -3600, 300])
+        machine.start()
     agree_on_a_new_step(world)
     return world
 
@@ -36,11 +40,13 @@ def play(world: World, troubles: int) -> Counter[str]:
     for _ in range(troubles):
         kinds[kind := world.random.choice(_TROUBLES)] += 1
         _make_trouble(world, kind)
-        if world.random.random() < 0.3:
+        if world.random.random() < 0.5:  # otherwise the next trouble comes on top of it
             _check_progress(world)
         world.wait(world.random.expovariate(1 / 4))
     _mend(world)
     agree_on_a_new_step(world)
+    failures = [machine.failure for machine in world.machines.values() if machine.failure]
+    assert not failures or kinds["drift"] > 3, f"an honest peer has stopped: {failures}"
     return kinds
 
 
@@ -69,12 +75,27 @@ def _make_trouble(world: World, kind: str) -> None:
         _mend(world)
     elif kind == "drift" and victim.disk.state:
         victim.disk.state.weights = digest(random.randbytes(8))
+    elif kind == "leave" and victim.awake:
+        victim.dispatch(events.Leave(3))
+        world.run_until(lambda: not victim.node, 10)
+    elif kind == "lengthy absence":
+        _swap_those_at_work(world)
     elif kind == "outlier":
         victim.habits.norm = random.choice([5, 1000])
     elif kind == "amend":
         founder.amend(machines[0], {"target_batch_size": random.randint(1, 3) * len(machines)})
     elif kind == "rollback" and (disk := machines[0].disk).state:
         founder.roll_back(machines[0], random.choice([disk.state, *disk.backups]).copy())
+
+
+def _swap_those_at_work(world: World) -> None:
+    """Some go on alone for a while and stop, and then the others return."""
+    absent = world.random.sample(list(world.machines.values()), len(world.machines) // 2)
+    for machine in absent:
+        machine.kill()
+    world.wait(40)
+    for machine in world.machines.values():
+        machine.start() if machine in absent else machine.kill()
 
 
 def _mend(world: World) -> None:

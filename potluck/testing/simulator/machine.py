@@ -4,15 +4,27 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
+from msgspec import msgpack
+from msgspec.structs import replace
+
 from potluck.peer.errors import MissingError, SilentError, UnreachableError, UsageError
 from potluck.peer.protocol import effects, events, notes
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.messages import Outcome, Presence, Profile, RoundState, Status
+from potluck.peer.protocol.messages import (
+    Heartbeat,
+    NotLeading,
+    Outcome,
+    Presence,
+    Profile,
+    Question,
+    RoundState,
+    Status,
+)
 from potluck.peer.protocol.node import Node
 from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL
 from potluck.peer.protocol.scheduler import Scheduler
-from potluck.peer.protocol.signing import Key, digest
+from potluck.peer.protocol.signing import MALFORMED, Key, digest
 from potluck.peer.protocol.state import Config, NodeState
 from potluck.testing import forgery
 from potluck.testing.simulator.replica import Checkpoint, Disk, Habits, Replica
@@ -54,7 +66,7 @@ class Machine:
         self.failure: str | None = None
         self._connections: dict[str, Machine] = {}
         self._pending: set[effects.Operation] = set()
-        self._callers: dict[events.Request, tuple[Machine, effects.Operation]] = {}
+        self._callers: dict[events.Request, tuple[Machine, effects.Call]] = {}
         self._forged: History | None = None
         world.machines[name] = self
 
@@ -62,12 +74,13 @@ class Machine:
 
     def start(self) -> None:
         self.failure, self.replica = None, Replica(self.id, self.disk, self.habits, self._from_replica)
+        self._started_at = UNIX_START + self.world.now + self.clock_error
         self._start_node(reach=True)
 
     def _start_node(self, *, reach: bool) -> None:
         world = self.world
-        process = int(1000 * (UNIX_START + world.now + self.clock_error)) << 20 | world.random.getrandbits(20)
-        config = Config(self.key, process, HEARTBEAT_INTERVAL, world.run.id, world.traces)
+        process = int(1000 * self._started_at) << 20 | world.random.getrandbits(20)
+        config = Config(self.key, process, HEARTBEAT_INTERVAL, None, world.traces)
         self.node = Node(NodeState(config, self, Scheduler(world.now), world.args, self.profile, self.disk.run))
         self._wake_at = math.inf
         self._tick()
@@ -154,6 +167,13 @@ class Machine:
                 self._learn(result.addresses)
             self.dispatch(events.Completed(operation, result, error))
 
+    def _take_answer(self, call: effects.Call, answer: bytes) -> None:
+        try:
+            decoded = msgpack.decode(answer, type=call.answer_type)
+        except MALFORMED as error:
+            return self.complete(call, error=UnreachableError(str(error)))
+        self.complete(call, decoded)
+
     def _carry_out(self, effect: effects.Effect, state: NodeState) -> None:
         match effect:
             case effects.Operation():
@@ -165,8 +185,12 @@ class Machine:
                 if self.habits.lies and isinstance(request.question, forgery.QUESTIONS):
                     self._forged = self._forged or forgery.forge(state.history, self.key)
                     answer = forgery.lie(self._forged, request.question, answer)
+                elif self.habits.declines and isinstance(request.question, Heartbeat):
+                    answer = NotLeading()
+                elif self.habits.follows_a_ghost and isinstance(answer, Status):
+                    answer = replace(answer, leader=key_for("a ghost").peer_id)
                 caller, call = self._callers.pop(request)
-                self._send(caller, partial(caller.complete, call, answer))
+                self._send(caller, partial(caller._take_answer, call, msgpack.encode(answer)))
             case effects.Connected():
                 self.disk.run, history = state.run, self.disk.state.history.copy() if self.disk.state else None
                 self._later(0, partial(self.dispatch, events.Begin(state.run, history, self.world.args)))
@@ -191,7 +215,9 @@ class Machine:
             case effects.Call(peer, question, _, timeout):
 
                 def ask(other: Machine) -> None:
-                    other._callers[request := events.Request(self.id, question)] = self, operation
+                    other._callers[
+                        request := events.Request(self.id, msgpack.decode(msgpack.encode(question), type=Question))
+                    ] = self, operation
                     other.dispatch(request)
 
                 return self._visit(operation, peer, timeout, ask)
@@ -254,7 +280,8 @@ class Machine:
 
     def _fetch_snapshot(self, operation: effects.LoadSnapshot, donor: "Machine") -> None:
         if donor.node and donor.node.state.current and donor.disk.state:
-            load = partial(self._load, operation, donor.disk.state.copy())
+            state = Checkpoint(donor._forged, digest(b"forged")) if donor._forged else donor.disk.state
+            load = partial(self._load, operation, state.copy())
             donor._later(_SNAPSHOT_SECONDS, partial(donor._send, self, load))
         else:
             donor._send(self, partial(self.complete, operation, error=MissingError("it is not up to date itself")))
@@ -265,8 +292,10 @@ class Machine:
         state = self.node.state
         if not state.run.accepts(checkpoint.history.head):
             return self.complete(operation, error=MissingError("its snapshot has been rolled back"))
+        if not operation.accepts(checkpoint.history):
+            return self.complete(operation, error=MissingError("its snapshot is not what it has claimed"))
         if operation.abandons_branch and not state.rolled_back:
-            self.world.rules.check_switch(state.history, checkpoint.history)
+            self.world.rules.check_switch(state.run, state.history, checkpoint.history)
             self.notices.append(notes.Notice("fork", None, True, {}))
         self.replica.load(checkpoint, abandons_branch=operation.abandons_branch)
         self._later(0, partial(self.complete, operation, (checkpoint.history.copy(), [])))

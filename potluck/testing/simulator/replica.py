@@ -56,6 +56,8 @@ class Habits:
     speed: float = 4.0  # samples a second; at 0 the training loop hangs
     norm: float = 1.0  # of its contributions
     lies: bool = False  # about its history
+    declines: bool = False  # to lead, whenever it is elected
+    follows_a_ghost: bool = False  # it names a leader that does not exist
 
 
 class Replica:
@@ -121,7 +123,7 @@ class Replica:
                 self._shunned.append(spans.of(position for _, position in self.unsent))
                 self.drop_work()
             case notes.Apply():
-                self._apply(self._disk.journal[self._state.history.head.id])
+                self._apply(self._disk.journal[self._state.history.head.id], note.seen_at)
             case _:
                 return
         self.report()
@@ -135,9 +137,9 @@ class Replica:
         positions = spans.of(position for _, position in self.unsent)
         return Offer(fingerprint, Work(number, count, count, None, positions, count, self._habits.norm))
 
-    def _apply(self, step: Step) -> None:
+    def _apply(self, step: Step, seen_at: float | None = None) -> None:
         state, named = self._state, step.record.works.get(self._me)
-        state.history.append(step)
+        state.history.append(step, seen_at)
         state.weights = digest(f"{state.weights} {step.record.result}".encode())
         if named:
             counted = self.offers.get(named.number, self.unsent)

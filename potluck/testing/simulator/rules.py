@@ -1,7 +1,7 @@
 """The rules that every history must keep. A breach is an AssertionError."""
 
 from potluck.peer.protocol import spans
-from potluck.peer.protocol.branches import last_shared_step
+from potluck.peer.protocol.branches import last_shared_step, samples_after
 from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.manifest import Run
 from potluck.testing.simulator.replica import Sample
@@ -15,7 +15,6 @@ class Rules:
         self.counted: dict[str, frozenset[Sample]] = {founding.id: frozenset()}  # up to each step
         self.offers: dict[int, list[Sample]] = {}
         self.received: set[tuple[str, str]] = set()  # who has had which result
-        self.branches_given_up = 0
         self._rounds: set[tuple[int, str, int]] = set()
 
     def check_commit(self, run: Run, step: Step, process: int) -> None:
@@ -37,9 +36,12 @@ class Rules:
         assert not samples & self.counted[record.parent], "work was counted twice"
         self.steps[step.id], self.counted[step.id] = step, self.counted[record.parent] | samples
 
-    def check_switch(self, old: History, new: History) -> None:
+    def check_switch(self, run: Run, old: History, new: History) -> None:
         """`old` is given up to the fork rule."""
-        self.branches_given_up += 1
         shared = last_shared_step(old, new)
-        trainers = len(new.proofs_after(shared + 1)) >= len(old.proofs_after(shared + 1))
-        assert trainers or new.samples_at(new.step) > old.samples_at(old.step), "fewer trainers with less work won"
+        lost, won = (samples_after(history, shared) for history in (old, new))
+        trainers = len(new.proofs_after(shared + 1)) >= len(
+            old.proofs_after(shared + 1).keys() - new.proofs_after(shared)
+        )
+        assert trainers or won > lost, "fewer trainers with less work won"
+        assert lost <= 2 * (won + 2 * run.at(shared + 1).target_batch_size), "clearly more work was given up"
