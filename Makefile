@@ -63,17 +63,17 @@ soak: install
 	$(BIN)/python benchmarks/soak.py $(MINUTES)
 
 finetune: install
-	POTLUCK_TEST_PATIENCE=3600 $(BIN)/python benchmarks/finetune.py $(if $(CORPUS),"$(CORPUS)")
+	POTLUCK_TEST_TIMEOUT=3600 $(BIN)/python benchmarks/finetune.py $(if $(CORPUS),"$(CORPUS)")
 
 defaults: install
-	POTLUCK_TEST_PATIENCE=3600 $(BIN)/python benchmarks/defaults.py $(ONLY)
+	POTLUCK_TEST_TIMEOUT=3600 $(BIN)/python benchmarks/defaults.py $(ONLY)
 
 GPU_TESTS = $(BIN)/python -m pytest --quiet
 # With BIN=, in an environment that is ready, such as one with another torch.
 gpu: $(if $(filter command line,$(origin BIN)),,install)
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("this needs a GPU, and torch finds none")'
 	$(if $(ONLY),,$(GPU_TESTS) -m 'gpu and not whole_gpu' --numprocesses 6 && $(GPU_TESTS) -m whole_gpu)
-	POTLUCK_TEST_PATIENCE=300 $(BIN)/python benchmarks/gpu.py $(ONLY)
+	POTLUCK_TEST_TIMEOUT=300 $(BIN)/python benchmarks/gpu.py $(ONLY)
 
 offenders leaks corpus: install
 	$(BIN)/python benchmarks/$@.py

@@ -72,7 +72,7 @@ class Host:
                 self._stop.allow_ctrl_c()
                 self._finish_uploads()
 
-    def attend(self, session: Session, trainer_args: HFTrainerArguments | None, *duties: Duty) -> None:
+    def serve(self, session: Session, trainer_args: HFTrainerArguments | None, *duties: Duty) -> None:
         """Call it before the session starts, so that no step is missed. `trainer_args` if the model can be built."""
         replica, observers = session.replica, session.engine.observers
         observers.append(_Curves(self.metrics_store, session))

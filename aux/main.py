@@ -50,7 +50,7 @@ def _serve_tensors(run: Run, peer_config: PeerConfig, bootstrap: Bootstrap, host
     optimizer = algorithms.from_spec(run.manifest.optimizer) if run.rules.sync == "gradients" else None
     update_args = UpdateArguments.pick(peer_config.trainer_args.stated())
     session = Session(skeleton_of(run.manifest.model), optimizer, bootstrap, update_args)
-    host.attend(session, None)
+    host.serve(session, None)
     with session:
         if bootstrap.entrances and not session.engine.ended:
             invitation = bootstrap.invitation()
@@ -97,7 +97,7 @@ def _serve_model(peer_config: PeerConfig, bootstrap: Bootstrap, host: Host, stop
         for evaluator in evaluators:
             evaluator.keep_if_best()
 
-    host.attend(session, workload.args, *evaluators)
+    host.serve(session, workload.args, *evaluators)
     session.start()
     try:
         lifecycle.arrive(session)

@@ -57,7 +57,7 @@ class Monitor(Observer):
         replica = self._session.replica
         same_step = self._gathered_at_step == replica.history.step  # or else the roster may be of another
         self._gathered_at_step = replica.history.step
-        trainers = [attendee for attendee in roster.values() if attendee.profile.trains]
+        trainers = [entry for entry in roster.values() if entry.profile.trains]
         heeds = replica.weights and same_step and replica.rules.detect_divergence
         if heeds and replica.run.accepts(replica.history.head) and trainers and all(t.diverged for t in trainers):
             replica.halt(Divergence.at(replica.history, "its trainers get no finite loss"))

@@ -29,7 +29,7 @@ def main(names):
     if os.geteuid() or not shutil.which("tc"):
         sys.exit("the benchmarks make network namespaces, which needs root and iproute2")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its peers and namespaces go with it
-    os.environ.update(POTLUCK_TEST_PATIENCE="900", HF_HUB_DISABLE_TELEMETRY="1")
+    os.environ.update(POTLUCK_TEST_TIMEOUT="900", HF_HUB_DISABLE_TELEMETRY="1")
     from report import FOLDER, Report
 
     for name in names or BENCHMARKS:

@@ -1,6 +1,7 @@
 """What a founder can do to a run from its folder: invite, revoke, amend and roll back."""
 
 import contextlib
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from potluck.peer.auth.keyring import FOUNDER, Keyring, milliseconds
 from potluck.peer.checkpoint.archive import Archive
 from potluck.peer.checkpoint.folder import Folder
 from potluck.peer.config import multiaddrs
-from potluck.peer.config.arguments import BasePeerArguments
+from potluck.peer.config.arguments import NAME, BasePeerArguments
 from potluck.peer.config.schedule import check_decay
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
@@ -64,12 +65,13 @@ class Admin:
         invite = self._keyring.issue(self._key, self.run, name, seconds)
         return Invitation(self._book.entrances, self._args, invite.token, words_to_fill_in(self.run)).line
 
-    def revoke(self, name: str) -> str:
+    def revoke(self, name: str, *, force: bool = False) -> str:
         if name == FOUNDER or self.run.public:
             raise UsageError("a public run admits everyone" if self.run.public else "the founder cannot be revoked")
         known = sorted({*self._keyring.issued_names(), *self.folder.journal.history().credit} - {FOUNDER})
-        if name not in known:
-            raise UsageError(f"no invite is known under the name {name!r}; there are: {', '.join(known)}")
+        if name not in known and not (force and re.fullmatch(NAME, name)):
+            remedy = "Add --force for one that another copy of this folder has issued"
+            raise UsageError(f"no invite is known under the name {name!r}; there are: {', '.join(known)}. " + remedy)
         last = self._keyring.issued(self.run, name)
         with self._in_touch() as link:
             # A restored founder's clock can be behind what it has signed before, and behind an invite that it lacks.
@@ -106,7 +108,7 @@ class Admin:
         step = chosen.history.step
         with chosen.path.open("rb") as source, self._in_touch() as link:
             # The others would stop and wait for the checkpoint, so they hear of it only from the peer that has it.
-            own = {multiaddrs.split_peer(maddr)[1] for maddr in self._book.maddrs()[0]}
+            own = self._own_peer
             if self._steps and not own & self._steps.keys():
                 raise UsageError(
                     "the run is going on without the founder's peer: start that first, to hand the checkpoint out"
@@ -117,12 +119,18 @@ class Admin:
                 raise PotluckError("the checkpoint was replaced by a newer one just now: look again at which are kept")
             change = f"step: {now} -> {step}"
             sound = [each for each in checkpoints.sound_steps if each != step] + [step] * checkpoints.is_sound(chosen)
+            if not self.folder.journal.history().holds(step, chosen.history.head.id):
+                sound = [each for each in sound if each == step]  # those of the present branch are no alternative
             _refuse_unless(force, change, rollback_risks(self.run, chosen.run, now, step, sound))
             source.seek(0)
             with files.atomically(self.folder.rollback, mode=0o600) as copy:
                 shutil.copyfileobj(source, copy)
             rollback = rollback_to(chosen.history, self.run, self.folder.journal.history(), chosen.index.fork)
             return self._send(link, [change], rollbacks=(*self.run.manifest.rollbacks, rollback))
+
+    @property
+    def _own_peer(self) -> set[str]:
+        return {multiaddrs.split_peer(maddr)[1] for maddr in self._book.maddrs()[0]}
 
     @contextlib.contextmanager
     def _in_touch(self) -> Iterator[Link]:
@@ -142,8 +150,11 @@ class Admin:
         self.run = self.run.revised(self._key, milliseconds(), **changes)
         self.folder.keep_manifest(self.run.signed)
         link.send(ipc.Deliver(self.run.signed, list(self._steps)))
-        if count := answer(link, ipc.Delivered).peers:
-            outcome = f"Delivered to {count} peer{'s' * (count > 1)}; the others hear of it from there"
+        takers = answer(link, ipc.Delivered).peers
+        if takers and self._own_peer.issuperset(takers):
+            outcome = "Delivered to 1 peer, the founder's own. Keep that running until the others have been in touch"
+        elif takers:
+            outcome = f"Delivered to {len(takers)} peer{'s' * (len(takers) > 1)}; the others hear of it from there"
         elif at_rest:
             outcome = "No peer has it yet: it takes effect when the founder's peer next starts"
         else:
@@ -151,7 +162,7 @@ class Admin:
                 "No peer has taken the change, so any that are running go on without it. It is kept in "
                 f"{self.folder.manifest}, and takes effect when the founder's peer next starts and reaches them"
             )
-            raise UndeliveredError(". ".join([*shown, outcome]))
+            raise UndeliveredError(f"{'; '.join(shown)}. {outcome}" if shown else outcome)
         return "\n".join([*shown, outcome])
 
     def _is_at_rest(self) -> bool:

@@ -61,4 +61,4 @@ class AdminArguments(Settings):
     from_step: int | None = setting(
         None, "The first step to make with the change; unset means the next", least=1, most=MAX_COUNT
     )
-    force: bool = setting(False, "Make the change although it could wreck the run")
+    force: bool = setting(False, "Make the change although it looks like a slip")

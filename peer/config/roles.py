@@ -58,7 +58,7 @@ EVAL_FLAGS = {
 }
 MERGE_FLAGS = {"model_name_or_path", "task_file"}
 INVITE_FLAGS = {"output_dir", "name", "expires"}
-REVOKE_FLAGS = {"output_dir"}
+REVOKE_FLAGS = {"output_dir", "force"}
 ROLLBACK_FLAGS = {"output_dir", "state_path", "force"}
 AMENDABLE = {
     *("learning_rate", "lr_scheduler_type", "min_lr_ratio", "num_decay_steps", "decay_type"),

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from itertools import compress
 
 from potluck.peer.errors import PotluckError, RefusedError, UnreachableError, UsageError
 from potluck.peer.network import ipc
@@ -77,7 +78,7 @@ class AdminClient:
                     merged.add(status.version)
                 if status.leader == peer:  # only it knows of those that cannot be dialled
                     roster = await self._service.ask(peer, AskRoster(), Roster | None, SURVEY_SECONDS)
-                    trainers |= {other for other, attendee in (roster or {}).items() if attendee.profile.trains}
+                    trainers |= {other for other, entry in (roster or {}).items() if entry.profile.trains}
         steps = {peer: status.step for peer, status in statuses.items()}
         return ipc.Surveyed(self._state.run.signed, steps, len(trainers), self._service.transport.clock_offset)
 
@@ -91,12 +92,16 @@ class AdminClient:
     async def deliver(self, note: ipc.Deliver) -> ipc.Delivered:
         self._state.adopt_run(Run.open(note.manifest))
 
+        tickets, revoked = dict(self._service.transport.admitted), self._state.run.manifest.revoked
+
         async def deliver_to(peer: str) -> bool:
             with contextlib.suppress(UnreachableError):
-                return bool(await self._service.ask(peer, Announce(note.manifest), bool, DELIVERY_SECONDS))
+                taken = await self._service.ask(peer, Announce(note.manifest), bool, DELIVERY_SECONDS)
+                # One that it revokes stops, and passes nothing on.
+                return bool(taken) and not ((ticket := tickets.get(peer)) and ticket.lapse(revoked, 0))
             return False
 
-        return ipc.Delivered(sum(await asyncio.gather(*map(deliver_to, note.peers))))
+        return ipc.Delivered(list(compress(note.peers, await asyncio.gather(*map(deliver_to, note.peers)))))
 
     async def fetch_summary(self) -> ipc.Summarised:
         """From an auxiliary peer if there is one, since only those know the held-out loss."""
@@ -108,10 +113,10 @@ class AdminClient:
                     await self._service.ask(peer, AskSummary(), Summary, 2 * self._state.failure_timeout)
                 )
         first = answers[self._service.transport.book.peers()[0]]
-        cause = "no peer that holds the run answers" if isinstance(first, Status) else first
-        raise (UsageError if isinstance(first, RefusedError) else PotluckError)(
-            f"cannot read the run's status: {cause}"
-        )
+        if isinstance(first, RefusedError):
+            raise UsageError(f"cannot read the run's status: {first}")
+        cause = "" if isinstance(first, Status) else f" (the first: {first})"
+        raise PotluckError(f"cannot read the run's status: no peer that holds it answers{cause}. Is one running?")
 
     async def probe(self) -> ipc.Probed:
         transport = self._service.transport

@@ -121,7 +121,7 @@ class Surveyed(Note, frozen=True):
 
 
 class Delivered(Note, frozen=True):
-    peers: int
+    peers: list[str]  # that have taken it, and are still members
 
 
 class Connected(Note, frozen=True):

@@ -108,7 +108,7 @@ class Record(Struct, frozen=True):
     lr_factor: Amount  # recorded, so that a step replays the same after the schedule is amended
     total_samples: Count
     unread: Spans
-    epoch: Count = field(default=0, name="era")  # the rollbacks before it
+    epoch: Count = field(default=0, name="era")  # the `order` of the last rollback before it
     offences: dict[PeerId, Offence] = {}
     barred: dict[PeerId, Count] = {}
     seconds: Amount = 0.0  # that the round took, by its leader's clock

@@ -305,7 +305,7 @@ class Metrics(Struct, frozen=True):
     waiting: Annotated[float, Meta(ge=0, le=1)] = 0.0  # the share of its time in which it did not compute
 
 
-class Attendee(Struct, frozen=True, array_like=True):
+class RosterEntry(Struct, frozen=True, array_like=True):
     """A peer that is in touch with the leader now."""
 
     name: Text | None
@@ -316,4 +316,4 @@ class Attendee(Struct, frozen=True, array_like=True):
     diverged: bool = False
 
 
-Roster = Annotated[dict[PeerId, Attendee], Meta(max_length=1024)]
+Roster = Annotated[dict[PeerId, RosterEntry], Meta(max_length=1024)]

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from potluck.peer.protocol.branches import total_credit
 from potluck.peer.protocol.history import Amount, Count, Finite, History, PeerId, Text
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.messages import Attendee, Metrics
+from potluck.peer.protocol.messages import Metrics, RosterEntry
 
 MOST_INCIDENTS = 20
 MOST_CHARACTERS = 400  # of a Text
@@ -77,15 +77,15 @@ def pace(history: History) -> tuple[float, float] | None:
     return median(r.seconds for r in records), median(r.samples / r.seconds for r in records)
 
 
-def describe_peer(peer: str, attendee: Attendee, metrics: Metrics | None, history: History) -> PeerSummary:
-    profile = attendee.profile
+def describe_peer(peer: str, entry: RosterEntry, metrics: Metrics | None, history: History) -> PeerSummary:
+    profile = entry.profile
     return PeerSummary(
         id=peer,
-        name=attendee.name,
-        nickname=attendee.nickname,
+        name=entry.name,
+        nickname=entry.nickname,
         trains=profile.trains,
         device=metrics.device if metrics else None,
-        samples_per_second=attendee.rate,
+        samples_per_second=entry.rate,
         reachability="relayed" if profile.relayed else "direct" if profile.dialable else "outbound only",
         waiting=metrics.waiting if metrics else None,
         last_step=history.last_step_of(peer),

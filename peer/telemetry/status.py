@@ -75,7 +75,7 @@ class StatusTracker:
         self._waiting = waiting
         self._stepped = False
         if roster is not None:
-            self.take_trainers(sum(attendee.profile.trains for attendee in roster.values()))
+            self.take_trainers(sum(entry.profile.trains for entry in roster.values()))
         if self._collected() > self._most_collected:
             self._most_collected = self._collected()
             # A trainer gathers only when it is asked, so the rise may be as old as the gathering before.
@@ -83,11 +83,11 @@ class StatusTracker:
         self._gathered_at = time.monotonic()
 
     def _collected(self) -> int:
-        samples = sum(attendee.samples for attendee in (self._roster or {}).values())
+        samples = sum(entry.samples for entry in (self._roster or {}).values())
         return min(samples, self._replica.rules.target_batch_size)
 
     def _stall_seconds(self) -> float:
-        rate = sum(attendee.rate for attendee in (self._roster or {}).values() if attendee.profile.trains)
+        rate = sum(entry.rate for entry in (self._roster or {}).values() if entry.profile.trains)
         computing = self._replica.rules.target_batch_size / rate if rate else 0.0
         pace = summary.pace(self._replica.history)
         late = _LATE_STEPS * max(computing, pace[0] if pace else 0.0) + _LATE_WAITS * self._straggler_seconds
@@ -131,8 +131,8 @@ class StatusTracker:
             samples_per_second=speed,
             seconds_left=step_seconds * max(total - head.step - share, 0) if total and step_seconds else None,
             peers=[
-                summary.describe_peer(peer, attendee, self._metrics.get(peer), history)
-                for peer, attendee in sorted((self._roster or {}).items())
+                summary.describe_peer(peer, entry, self._metrics.get(peer), history)
+                for peer, entry in sorted((self._roster or {}).items())
             ],
             leaderboard=summary.leaderboard(run, history),
             incidents=incidents,

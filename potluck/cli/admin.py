@@ -28,7 +28,7 @@ def invite(values: dict[str, Any]) -> None:
 def revoke(values: dict[str, Any]) -> None:
     if not values["operand"]:
         raise UsageError("name the invite, as in: potluck revoke lab-two")
-    print(_admin(values).revoke(values["operand"]))
+    print(_admin(values).revoke(values["operand"], force=values.get("force", False)))
 
 
 def amend(values: dict[str, Any]) -> None:

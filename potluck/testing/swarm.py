@@ -25,7 +25,7 @@ Environment = dict[str, str]
 POTLUCK = [sys.executable, "-m", "potluck"]
 SCRIPT = Path(__file__).with_name("script_peer.py")
 LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
-PATIENCE = int(os.environ.get("POTLUCK_TEST_PATIENCE", 120))
+TIMEOUT = int(os.environ.get("POTLUCK_TEST_TIMEOUT", 120))
 
 
 def flags(settings: Mapping[str, object]) -> list[str]:
@@ -35,7 +35,7 @@ def flags(settings: Mapping[str, object]) -> list[str]:
     return words
 
 
-def wait_until(condition: Callable[[], T], what: str, timeout: float = PATIENCE) -> T:
+def wait_until(condition: Callable[[], T], what: str, timeout: float = TIMEOUT) -> T:
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
@@ -145,7 +145,7 @@ class Peer:
                 process.send_signal(number)
 
     def finish(self, status: int = 0) -> Self:
-        assert self.process.wait(PATIENCE) == status, self.output
+        assert self.process.wait(TIMEOUT) == status, self.output
         assert "Traceback" not in self.output, self.output
         return self
 
@@ -196,7 +196,7 @@ class Swarm:
         return self.start(name, [*self.launcher(name), sys.executable, str(SCRIPT), json.dumps(options)], env)
 
     def again(self, peer: Peer) -> Peer:
-        peer.process.wait(PATIENCE)
+        peer.process.wait(TIMEOUT)
         peer._last, peer.ended = len(peer.all_events()), time.time()
         return self.start(peer.folder, peer.command, peer.env, peer.cwd)
 

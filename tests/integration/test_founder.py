@@ -45,10 +45,16 @@ def test_a_restored_founder_loses_no_change_and_finds_its_run_past_departed_peer
     entrance = stable.address["initial_peers"]
     assert "revoked" in swarm.command("ada", "aux", initial_peers=entrance, invite=token).finish(2).output
 
+    assert "Add --force" in as_founder(restored, "revoke", "eve", status=2)
+    assert "Delivered to 2 peers" in as_founder(restored, "revoke", "eve", "--force")
+    token = as_founder(restored, "invite", "bob").split()[-1]
+    bob = swarm.command("bob", "aux", initial_peers=restored.address["initial_peers"], invite=token)
+    bob.wait_for("step")
+
     restored.stop_script()
     run = Archive.open(stable.stop().folder / "state.zip").run
-    assert (run.total_steps, list(run.manifest.revoked), run.signed.beside) == (10**6, ["ada"], ())
-    assert "No peer has taken the change" in as_founder(restored, "revoke", "guest", status=3)
+    assert (run.total_steps, list(run.manifest.revoked), run.signed.beside) == (10**6, ["ada", "eve"], ())
+    assert "No peer has taken the change" in as_founder(restored, "revoke", "bob", status=3), "only bob has heard"
 
 
 @pytest.mark.parametrize(("sync", "repeats"), [("gradients", 1), ("local", 3)])

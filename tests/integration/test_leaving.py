@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from potluck.testing.swarm import PATIENCE, read_lines, wait_until
+from potluck.testing.swarm import TIMEOUT, read_lines, wait_until
 
 from support.commands import run_of
 
@@ -47,7 +47,7 @@ def test_a_crash_after_ctrl_c_is_told(swarm, tmp_path, role, during, error):
     peer = swarm.command(role, role, **crashing(tmp_path, role, during, error))
     peer.wait_for_step(1) if role == "peer" else peer.printed_line
     peer.process.send_signal(signal.SIGINT)
-    assert peer.process.wait(PATIENCE) == 1
+    assert peer.process.wait(TIMEOUT) == 1
     assert "on purpose" in peer.output
 
 
@@ -56,7 +56,7 @@ def test_a_local_swarm_tells_of_a_trainers_crash_after_ctrl_c_and_still_saves_th
     events = local.folder / "aux" / "events.jsonl"
     wait_until(lambda: any(event["event"] == "step" for event in read_lines(events)), "a step")
     local.process.send_signal(signal.SIGINT)
-    assert local.process.wait(PATIENCE) == 1
+    assert local.process.wait(TIMEOUT) == 1
     assert "ZeroDivisionError: on purpose" in local.output
     assert local.output.endswith("potluck: trainer-1: ended with status 1\n")
     assert read_lines(events)[-1]["event"] == "stopped"

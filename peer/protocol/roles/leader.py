@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from potluck.peer.protocol import notes
 from potluck.peer.protocol.discovery import Discovery
 from potluck.peer.protocol.history import Step
-from potluck.peer.protocol.messages import Attendee, Committed, Heartbeat, NoPlace, Roster, RoundState
+from potluck.peer.protocol.messages import Committed, Heartbeat, NoPlace, Roster, RosterEntry, RoundState
 from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL
 from potluck.peer.protocol.roles.base import Elect
 from potluck.peer.protocol.roles.follower import Follower
@@ -145,6 +145,6 @@ class Leader(Follower):
     def roster(self) -> Roster:
         env = self.state.env
         return {
-            peer: Attendee(env.name_of(peer), env.nickname_of(peer), h.profile, h.rate, h.samples, h.diverged)
+            peer: RosterEntry(env.name_of(peer), env.nickname_of(peer), h.profile, h.rate, h.samples, h.diverged)
             for peer, h in self.round.heartbeats().items()
         }

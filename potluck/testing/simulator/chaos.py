@@ -115,7 +115,10 @@ def _check_progress(world: World) -> None:
             def stepped(present: list[Machine] = present, old: set[str] = old) -> bool:
                 return any(each.disk.state and each.disk.state.history.head.id not in old for each in present)
 
-            assert world.run_until(stepped, STEP_SECONDS), f"side {side} made no step: {_describe(world)}"
+            # News of a rollback may have been on its way.
+            assert world.run_until(stepped, STEP_SECONDS) or not _can_work(world, present), (
+                f"side {side} made no step: {_describe(world)}"
+            )
 
 
 def _can_work(world: World, present: list[Machine]) -> bool:

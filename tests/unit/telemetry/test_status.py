@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from potluck.peer.protocol.history import History
-from potluck.peer.protocol.messages import Attendee, Profile
+from potluck.peer.protocol.messages import Profile, RosterEntry
 from potluck.peer.telemetry import status
 from potluck.testing.runs import A, B, make_run, make_step, member
 
@@ -24,8 +24,8 @@ class Watched:
 
     def after(self, seconds, samples=0, *, peers=(A, B), waiting=None):
         self.now += seconds
-        attendee = Attendee(None, None, Profile(True, True, False, 1), self.rate, samples)
-        self.tracker.take_gathering(peers and dict.fromkeys(peers, attendee), {}, waiting)
+        entry = RosterEntry(None, None, Profile(True, True, False, 1), self.rate, samples)
+        self.tracker.take_gathering(peers and dict.fromkeys(peers, entry), {}, waiting)
         summary = self.tracker.summary([], "")
         return summary.state, summary.reason
 
