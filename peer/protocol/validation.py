@@ -10,6 +10,8 @@ honest trainer with other data from a faulty one, so no trainer is left out for 
   M-estimator. Plain clipping would not do, since a negated update of the usual size cancels an honest one.
 - The reducers measure each outlier's direction. One that keeps agreeing with the others gets an ordinary trainer's say,
   or its full say where that is safe. Noise and negated updates never do, however long they persist.
+- One that keeps opposing a majority has almost no say while it is twice their size, and is named. So that no allowance
+  can hide it, any contribution that is both large and heavy is measured, which changes nothing in the mean.
 """
 
 import math
@@ -28,12 +30,14 @@ MOST_REFUSALS = 3
 _RECENT_STEPS = 3  # in which the others' work still shows what is usual
 _NORM_FACTOR = 4.0  # up to which a contribution is ordinary
 _EQUAL_SAY_FACTOR = 5.0  # up to which an outlier has an ordinary trainer's say, whatever its direction
-_FULL_SAY_FACTOR = 8.0  # up to which a gradient that agrees is not scaled, and above which one that does not is named
+_FULL_SAY_FACTOR = 8.0  # up to which a gradient that agrees is not scaled
+_NAMING_FACTOR = 16.0  # above which a majority names one that neither agrees nor opposes
+_OPPOSING_SAY = 0.1  # on both its size and its weight
 _FULL_SAY_FACTOR_OF_TWO, _LEAST_SAY_OF_TWO = 64.0, 0.5
 _AGREEMENT_STEPS = (3, 8)  # the fewest and the most that it is judged on
 _LEAST_AGREEMENT = 0.02
 _MOST_FOR_LOSS = 4.0  # harder data gives larger gradients, but the loss is only a claim
-_MOST_CARRIED = 4.0  # likewise a claim
+_MOST_CARRIED = _MOST_FOR_BATCHES = 4.0  # likewise claims
 _SAMPLES_FACTOR = 8
 _ONE_BATCH_FACTOR = 128  # a trainer stops at a whole step's samples, but never splits a batch
 _POSITIONS_FACTOR = 1000  # those of dropped batches count as read too
@@ -104,26 +108,36 @@ class Validator:
 
         ratio = times_usual(self._norm_like(work))
         noise = 1 + 2 / work.samples  # a handful of samples is noisy beyond what the square root law says
-        # Or a persistent offender would pass whenever its own norm happened to be low.
-        strictness = 2 if sum(peer in record.offences for record in self._records[-_RECENT_STEPS:]) > 1 else 1
-        if ratio * strictness <= _NORM_FACTOR * noise:
-            return Finding(outlier=_outlier(1, 1 / excess_weight), offence=offence) if offence else Finding()
-        too_large = f"its norm is {ratio:.0f} times the usual"
-        if may_refuse and self._has_jumped(peer, work, votes, noise):
+        size = max(ratio, times_usual(lambda other: other.norm))  # without the allowances, which rest on claims
+        heavier = work.weight / fmean([other.weight for p, other in votes.items() if p != peer] or [work.weight])
+        opposes = self._opposes(peer)
+        overruled = opposes and _is_outvoted(work, votes, self._norm_like(work, strict=True))
+        if overruled:  # its own past no longer vouches for it
+            size = max(size, work.norm / median_low(other.norm for other in votes.values()))
+            overruled = size > 1
+        if ratio <= _NORM_FACTOR * noise and not overruled:
+            measured = offence or size * min(heavier, 2) > _NORM_FACTOR
+            return Finding(outlier=_outlier(1, 1 / excess_weight), offence=offence) if measured else Finding()
+        too_large = f"its norm is {size if overruled else ratio:.0f} times the usual"
+        jumped = self._has_jumped(peer, work, votes, noise)
+        if jumped and may_refuse:
             return Finding(refused=True, offence=too_large)
 
         excess = ratio / noise
-        majority = _is_outvoted(work, votes, self._norm_like(work)) or len(votes) <= 2 < trainers
-        size = max(ratio, times_usual(lambda other: other.norm))  # without the allowances, which rest on claims
-        if self._agrees(peer):
-            # A weight change that is several times the majority's overshoots, even in the right direction.
+        majority = overruled or _is_outvoted(work, votes, self._norm_like(work)) or len(votes) <= 2 < trainers
+        if self._agrees(peer) and not jumped:
+            # A weight change that is larger than its optimizer steps explain overshoots, even in the right direction.
             full = (excess <= _FULL_SAY_FACTOR and not self._local) if majority else excess <= _FULL_SAY_FACTOR_OF_TWO
-            return Finding(outlier=_outlier(1 if full else 1 / size, 1 / excess_weight), offence=offence)
-        say = max(min(_EQUAL_SAY_FACTOR / (excess * strictness), 1) ** 2, 0 if majority else _LEAST_SAY_OF_TWO)
-        heavier = work.weight / fmean([other.weight for p, other in votes.items() if p != peer] or [work.weight])
-        outlier = _outlier(say / size, say / max(excess_weight, heavier))
-        named = excess > (_FULL_SAY_FACTOR if strictness == 1 else _EQUAL_SAY_FACTOR)
-        return Finding(outlier=outlier, offence=too_large if named else offence)
+            longer = max(times_usual(_steps_in), 1) if self._local else 1
+            return Finding(outlier=_outlier(1 if full else min(longer / size, 1), 1 / excess_weight), offence=offence)
+        say = min((_EQUAL_SAY_FACTOR / excess) ** 2, _OPPOSING_SAY if overruled else 1)
+        if not majority:
+            say = max(say, _LEAST_SAY_OF_TWO if opposes else 1)
+        if opposes:
+            offence = f"{too_large}, and it opposes the others"
+        elif majority and excess > _NAMING_FACTOR:
+            offence = too_large
+        return Finding(outlier=_outlier(say / size, say / max(excess_weight, heavier)), offence=offence)
 
     def _times_usual(self, peer: str, work: Work, votes: Mapping[str, Work], measure: Measure, trainers: int) -> float:
         own = measure(work)
@@ -163,21 +177,28 @@ class Validator:
         """Whether its cosine with the others has been positive beyond chance, since it has been an outlier."""
         outliers = takewhile(bool, (member.outlier for member in reversed(self._past) if member.peer == peer))
         cosines = [outlier.agreement for outlier in outliers if outlier][: _AGREEMENT_STEPS[1]]
-        if len(cosines) < _AGREEMENT_STEPS[0]:
-            return False
-        return fmean(cosines) > max(_LEAST_AGREEMENT, 2 * stdev(cosines) / math.sqrt(len(cosines)))
+        return _is_positive(cosines, errors=2) and cosines[0] > -fmean(cosines) / 2  # or it has just turned
 
-    def _norm_like(self, work: Work) -> Measure:
-        """Gives the norm that another contribution could have had with the amount and the difficulty of this one."""
+    def _opposes(self, peer: str) -> bool:
+        """Whether its cosine has been negative beyond chance. An ordinary step in between does not clear it."""
+        negated = [-m.outlier.agreement for m in reversed(self._past) if m.peer == peer and m.outlier]
+        return not self._agrees(peer) and any(_is_positive(negated[:n], errors=3) for n in (_AGREEMENT_STEPS[1], None))
+
+    def _norm_like(self, work: Work, *, strict: bool = False) -> Measure:
+        """Gives the norm that another contribution could have had with the amount and the difficulty of this one.
+
+        A gradient of more samples need not be smaller, and only the `strict` measure expects it to be.
+        """
 
         def of_change(other: Work) -> float:
-            # It grows with the optimizer steps in it, and with the error feedback that it carries.
+            # It grows as a random walk does with the optimizer steps in it, and with the error feedback in it.
             own, others = (min(max(each.carried, 1.0), _MOST_CARRIED) for each in (work, other))
-            return other.norm * max(1.0, min(work.batches, work.samples) / other.batches) * own / others
+            longer = math.sqrt(max(1.0, _steps_in(work) / other.batches))
+            return other.norm * min(longer, _MOST_FOR_BATCHES) * own / others
 
         def of_gradient(other: Work) -> float:
             harder = work.loss / other.loss if work.loss and other.loss and other.loss > 0 else 1.0
-            fewer = max(1.0, other.samples / work.samples)
+            fewer = max(0.0 if strict else 1.0, other.samples / work.samples)
             return other.norm * math.sqrt(fewer) * min(max(harder, 1.0), _MOST_FOR_LOSS)
 
         return of_change if self._local else of_gradient
@@ -186,6 +207,17 @@ class Validator:
 def _is_outvoted(work: Work, votes: Mapping[str, Work], measure: Measure) -> bool:
     """Whether most trainers, this one included, are under half its size."""
     return 2 * sum(2 * measure(other) < measure(work) for other in votes.values()) > len(votes)
+
+
+def _is_positive(cosines: Sequence[float], errors: float) -> bool:
+    """Whether their mean is so many standard errors above zero."""
+    if len(cosines) < _AGREEMENT_STEPS[0]:
+        return False
+    return fmean(cosines) > max(_LEAST_AGREEMENT, errors * stdev(cosines) / math.sqrt(len(cosines)))
+
+
+def _steps_in(work: Work) -> float:
+    return min(work.batches, work.samples)
 
 
 def _outlier(scale: float, trust: float) -> Outlier:

@@ -37,8 +37,8 @@ class Table:
         heartbeat = Heartbeat(next(self._serials), 0, self.round.parent.id, profile, 1, **known)
         self.round.hear(peer, heartbeat, self.now, NAMES[peer])
 
-    def offer(self, peer, samples, offset=0.0, positions=(), norm=1.0, weight=1):
-        work = Work(1, samples, samples * weight, None, positions, 1, norm) if samples else None
+    def offer(self, peer, samples, offset=0.0, positions=(), norm=1.0, weight=1, batches=1):
+        work = Work(1, samples, samples * weight, None, positions, batches, norm) if samples else None
         self.say(peer, samples=samples, offer=Offer(weights(offset), work))
 
     def wait(self, seconds):
@@ -52,7 +52,7 @@ class Table:
             self.offer(peer, samples * profile.trains)
         return self
 
-    def attempt(self, norms, cosines=None, weights=None):
+    def attempt(self, norms, cosines=None, weights=None, speeds=None):
         """One attempt, in which each of these trainers offers a whole step's samples and reports a result."""
         samples, cosines, weights = self.run.rules.target_batch_size, cosines or {}, weights or {}
         for peer in norms:
@@ -63,7 +63,8 @@ class Table:
         for peer in norms:
             self.say(peer, samples=samples)
         for peer, norm in norms.items():
-            self.offer(peer, samples, norm=norm, weight=weights.get(peer, 1))
+            speed = (speeds or {}).get(peer, 1)
+            self.offer(peer, samples * speed, norm=norm, weight=weights.get(peer, 1), batches=speed)
         if self.round.phase == "exchanging":
             senders = [each for each in self.group.values() if each.work]
             ordinary = sum(not each.outlier for each in senders)
@@ -71,10 +72,10 @@ class Table:
             for peer in norms:
                 self.say(peer, outcome=Outcome(HASH, products=products if peer == A else ()))
 
-    def step(self, norms, cosines=None, weights=None, most_attempts=4):
+    def step(self, norms, cosines=None, weights=None, speeds=None, most_attempts=4):
         """Returns the record of the next step, and opens the round after it."""
         for _ in range(most_attempts):
-            self.attempt(norms, cosines, weights)
+            self.attempt(norms, cosines, weights, speeds)
             if record := self.round.record:
                 self.history.append(Step.open(KEYS[0].sign_value(record)))
                 self._open(A)

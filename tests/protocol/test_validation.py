@@ -11,6 +11,7 @@ from potluck.peer.protocol.validation import MOST_REFUSALS, Finding, Validator, 
 from potluck.testing.runs import A, B, C, D, make_step, member
 
 THREE = dict.fromkeys((A, B, C), 1.0)
+IN_FULL = (Finding(), Finding(outlier=Outlier()))  # the second is also measured
 
 
 @pytest.fixture(params=["gradients", "local"])
@@ -44,8 +45,8 @@ def work(norm=1.0, samples=64, batches=8, loss=2.0, weight=None, carried=1.0):
 @pytest.mark.parametrize(
     ("local", "contribution", "offence"),
     [
-        (False, work(norm=10), "norm is 10 times"),
-        (True, work(norm=10), "norm is 10 times"),
+        (False, work(norm=20), "norm is 20 times"),
+        (True, work(norm=20), "norm is 20 times"),
         (False, work(samples=10**6), "samples"),
         (False, work(weight=10**9), "weight"),
         (False, replace(work(), positions=spans.EVERYTHING), "far more samples"),
@@ -56,14 +57,15 @@ def work(norm=1.0, samples=64, batches=8, loss=2.0, weight=None, carried=1.0):
         (False, work(norm=9, loss=7), None),
         (False, work(samples=2000, norm=0.2), None),
         (True, work(norm=6, carried=5), None),
-        (True, work(norm=40, carried=10**6), "norm is 10 times"),
-        (True, work(norm=25, samples=2000, batches=250), None),
+        (True, work(norm=80, carried=10**6), "norm is 20 times"),
+        (True, work(norm=12, samples=2000, batches=250), None),
+        (True, work(norm=80, samples=2000, batches=250), "norm is 20 times"),
     ],
 )
 def test_the_usual_allows_for_honest_differences(local, contribution, offence):
     works = {A: work(), B: work(0.8), C: work(1.2), D: contribution}
     found = Validator([], local=local, target=256).judge(works, {}, 4)
-    assert {peer for peer in works if found[peer] != Finding()} == ({D} if offence else set())
+    assert {peer for peer in works if found[peer] not in IN_FULL} == ({D} if offence else set())
     assert (offence or "") in (found[D].offence or "")
 
 
@@ -138,8 +140,9 @@ def test_a_bad_trainer_in_four_earns_nothing_by_persisting(table_of, norm, cosin
     run(table, good_steps, THREE | {D: 1})
     records = run(table, 22, THREE | {D: norm}, cosines={D: cosine})
     assert max(say(record, D) for record in records) <= most
-    assert f"{norm} times" in records[0].offences[D].reason
-    assert {peer for record in records for peer in record.offences} == {D}
+    named = [record.offences for record in records if record.offences]
+    assert bool(named) == bool(good_steps or cosine < 0 or norm > 16)
+    assert all(set(offences) == {D} and f"{norm} times" in offences[D].reason for offences in named)
     assert sum(D not in record.works for record in records) == (good_steps and min_trainers == 1) * MOST_REFUSALS
 
 
@@ -147,6 +150,60 @@ def test_an_offender_gains_nothing_when_its_excess_falls_a_little(table_of):
     table = table_of((A, B, C, D))
     run(table, 3, THREE | {D: 10}, cosines={D: -0.1})
     assert all(say(record, D) < 0.03 for record in run(table, 6, THREE | {D: 6.5}, cosines={D: -0.1}))
+
+
+@pytest.mark.parametrize("norm", [2.5, 4.5, 10])
+def test_one_that_opposes_a_majority_is_muted_and_named_while_it_is_large(table_of, norm):
+    table = table_of((A, B, C, D))
+    run(table, 3, THREE | {D: 4.5}, cosines={D: -0.8})
+    assert is_plain(table.step(THREE | {D: 1}), 4)
+    records = run(table, 20, THREE | {D: norm}, cosines={D: -0.8})
+    assert all(say(record, D) < 0.011 and "opposes" in record.offences[D].reason for record in records)
+    last = run(table, 8, THREE | {D: 2.5}, cosines={D: 0.3})[-1]
+    assert is_plain(last, 4)
+    assert not last.offences
+
+
+@pytest.mark.parametrize(("sync", "first", "later"), [("local", 17, 10), ("local", 25, 25), ("gradients", 3.5, 1.5)])
+def test_the_fastest_trainer_cannot_hide_negated_updates(sync, first, later):
+    table = Table(dict.fromkeys((A, B, C, D), TRAINER), sync=sync, target_batch_size=100)
+    unmeasured = run(table, 3, THREE | {D: first}, cosines={D: -0.07}, speeds={D: 8})
+    assert first < 4 or all(say(record, D) < 1 for record in unmeasured)
+    records = run(table, 20, THREE | {D: later}, cosines={D: -0.07}, speeds={D: 8})
+    assert all(say(record, D) < 0.011 and D in record.offences for record in records)
+
+
+@pytest.mark.parametrize(("norm", "cosine"), [(1.7, -0.3), (3, 0), (8, 0), (16, 0.2)])
+def test_the_fastest_trainer_counts_in_full_if_it_is_honest(norm, cosine):
+    table = Table(dict.fromkeys((A, B, C, D), TRAINER), sync="local", target_batch_size=100)
+    records = run(table, 20, THREE | {D: norm}, cosines={D: cosine}, speeds={D: 8})
+    assert [say(record, D) for record in records[3:]] == pytest.approx([8 * min(norm, 8)] * 17)
+    assert not any(record.offences for record in records)
+
+
+def test_agreement_does_not_cover_a_trainer_that_turns():
+    table = Table(dict.fromkeys((A, B, C, D), TRAINER), sync="local", target_batch_size=100)
+    run(table, 10, THREE | {D: 5}, cosines={D: 0.2}, speeds={D: 8})
+    assert all(say(record, D) < 0.07 for record in run(table, 12, THREE | {D: 50}, cosines={D: -0.2}, speeds={D: 8}))
+
+
+def test_a_spike_leaves_no_mark_on_a_trainer_that_differs(table_of):
+    table = table_of((A, B, C, D))
+    records = [table.step(THREE | {D: norm}, cosines={D: 0.01}) for norm in [6] * 4 + [9, 20, 20] + [6] * 4]
+    assert [say(record, D) for record in records[-4:]] == pytest.approx([say(records[0], D)] * 4)
+    assert [bool(record.offences) for record in records] == [False] * 5 + [True] * 2 + [False] * 4
+
+
+@pytest.mark.parametrize(("cosine", "in_the_end"), [(0, 1), (0.1, 10)])
+def test_the_larger_of_two_counts_and_is_not_named_after_a_long_absence(table_of, cosine, in_the_end):
+    table = table_of((A, B))
+    run(table, 4, {A: 1, B: 10})
+    for _ in range(17):
+        table.round.lose(B, table.now)
+        table.step({A: 1})
+    records = run(table, 20, {A: 1, B: 10}, cosines={B: cosine})
+    assert [say(record, B) for record in records] == pytest.approx([1] * 3 + [in_the_end] * 17)
+    assert not any(record.offences for record in records)
 
 
 def test_chance_agreement_earns_nothing(table_of):
@@ -161,7 +218,8 @@ def test_among_two_its_own_past_speaks_against_a_trainer_but_does_not_evict_it(t
     run(table, 4, {A: 1, B: 1})
     records = run(table, 22, {A: 1, B: 10}, cosines={B: -0.2})
     refused = MOST_REFUSALS * (min_trainers == 1)
-    assert [say(record, B) for record in records] == pytest.approx([0] * refused + [0.25] * (22 - refused))
+    says = [0] * refused + [1] * 3 + [0.25] * (19 - refused)
+    assert [say(record, B) for record in records] == pytest.approx(says)
     assert is_plain(table.step({A: 1, B: 1}), 2)
 
 
