@@ -4,7 +4,7 @@ import time
 from typing import Protocol
 
 from potluck.peer.config.arguments import CollaborativeArguments
-from potluck.peer.protocol import summary
+from potluck.peer.protocol import stalls, summary
 from potluck.peer.protocol.divergence import Divergence
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.manifest import Run
@@ -104,8 +104,8 @@ class StatusTracker:
         if not self._stepped and self._roster is None:
             reason = reason or "No leader answers"
         elif not self._stepped and self._trainers < needed:
-            few = f"Only {self._trainers} of the {needed} trainers that min_trainers asks for are present"
-            return "waiting", reason or (few if self._trainers else "No trainer is present")
+            full = len(self._roster or ()) >= replica.rules.target_group_size
+            return "waiting", stalls.too_few_trainers(self._trainers, needed, full=full)
         elif not self._stepped and self._roster and not any(each.rate for each in self._roster.values()):
             reason = reason or "No trainer has finished a batch"
         if idle <= self._stall_seconds():

@@ -92,7 +92,7 @@ def test_the_result_is_the_same_on_a_small_device_a_full_one_and_one_without_str
         "full": lone_run(swarm, "full", sync, ON_DEVICE),
         "single": lone_run(swarm, "single", sync, on_device(one_thread=True)),
     }
-    peers["full"].arm("out_of_memory", thread="potluck-engine", caller="codecs", times=1 + 5 * (sync == "local"))
+    peers["full"].arm("out_of_memory", thread="potluck-engine", caller="compression", times=1 + 5 * (sync == "local"))
     expected = [event["digest"] for event in peers["roomy"].finish().events("step")]
     for name, peer in peers.items():
         assert [event["digest"] for event in peer.finish().events("step")] == expected, name

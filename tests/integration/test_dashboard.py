@@ -56,7 +56,8 @@ def test_a_real_run_is_shown_live_and_its_history_outlasts_a_restart(swarm, page
     url, line = aux.wait_for("dashboard")["url"], aux.printed_line
     page.goto(url)
     expect(page.locator("#state")).to_have_text("waiting")
-    expect(page.locator("#reason")).to_have_text("No trainer is present")
+    reason = "Waiting for trainers: 0 present, and min_trainers is 1. A trainer has to join"
+    expect(page.locator("#reason")).to_have_text(reason)
     assert (url.startswith("http://127.0.0.1:"), get(url, Host="rebound.example")[0]) == (True, 400)
 
     trainer = swarm.command("trainer", *line[1:], nickname="Zoë")
@@ -81,7 +82,7 @@ def test_a_real_run_is_shown_live_and_its_history_outlasts_a_restart(swarm, page
     assert (printed["step"], printed["held_out"]["step"] % 5) == (step, 0)
     gauges = {f.name: f.samples[0].value for f in text_string_to_metric_families(get(f"{url}metrics")[1]) if f.samples}
     assert (gauges["potluck_step"], gauges["potluck_credit"], gauges["potluck_trainers"]) == (step, samples, 0)
-    assert get(f"{url}health") == (200, f'{{"state":"waiting","step":{step},"reason":"No trainer is present"}}')
+    assert get(f"{url}health") == (200, f'{{"state":"waiting","step":{step},"reason":"{reason}"}}')
     assert line[-1] not in page.content() + status.output
 
     aux.stop()
