@@ -55,7 +55,8 @@ def test_a_trainer_that_is_first_asked_in_a_stall_does_not_take_old_samples_for_
 
 def test_a_run_that_makes_no_step_says_why(monkeypatch):
     run = Watched(monkeypatch, 10)
-    assert run.after(1000, peers=[A]) == ("waiting", "Only 1 of the 2 trainers that min_trainers asks for are present")
+    few = "Waiting for trainers: 1 present, and min_trainers is 2. The founder can lower it with potluck amend"
+    assert run.after(1000, peers=[A]) == ("waiting", few)
     assert run.after(1) == ("training", None)
     assert run.after(1, waiting="The leader's reason") == ("waiting", "The leader's reason")
     assert run.after(1000, waiting="x" * 500) == ("stalled", "x" * 400)
