@@ -1,7 +1,5 @@
 """Compares other peers' histories and leaders with ours."""
 
-from collections.abc import Mapping
-
 from potluck.peer.protocol.branches import last_shared_step
 from potluck.peer.protocol.effects import Call
 from potluck.peer.protocol.election import rank
@@ -27,7 +25,7 @@ class ForkDetector:
         self._claims: dict[str, Claim] = {}
         self._active_at: dict[int, float] = {}  # when so many trainers were last seen at work on our head
         self._disputed: tuple[str | None, float] = (None, 0.0)  # the last shared step, and since when
-        self._at_work: Mapping[int, float] = {}
+        self._at_work: dict[int, float] = {}
         self._last_at_work: tuple[History, int, float] | None = None
         self.outranked = False  # another peer leads the same round as we do, with the better right
 
@@ -40,19 +38,23 @@ class ForkDetector:
         state = self._state
         self._active_at[min(trainers, MOST_PROOFS)] = state.now
         if trainers > 1 and state.known_history and state.has_committed:
-            self._at_work = self._witness().at_work
+            self._add_time_at_work(self._at_work)
             self._last_at_work = state.history, state.history.step, state.now
 
-    def _witness(self) -> Witness:
+    def _add_time_at_work(self, at_work: dict[int, float]) -> None:
         """Several trainers count as at work from one sight of them to the next, unless two timeouts lie between."""
         state = self._state
         history, step, since = self._last_at_work or (None, 0, 0.0)
-        at_work = dict(self._at_work) if history is state.history else {}
-        if history is state.history and (gap := state.now - since) < 2 * state.failure_timeout:
+        if history is not state.history:
+            at_work.clear()
+        elif (gap := state.now - since) < 2 * state.failure_timeout:
             at_work[step] = at_work.get(step, 0.0) + gap
         if len(at_work) > _ROUNDS_KEPT:
             del at_work[next(iter(at_work))]
-        return Witness(state.history, state.unix_time, at_work)
+
+    def _witness(self) -> Witness:
+        self._add_time_at_work(at_work := dict(self._at_work))
+        return Witness(self._state.history, self._state.unix_time, at_work)
 
     @property
     def winner(self) -> Claim | None:

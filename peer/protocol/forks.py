@@ -115,7 +115,7 @@ class Claim:
         trainers, base = _trainers(run, proofs, own, shared), history.samples_at(shared)
         believed = witness.possible_samples(shared, trainers, peer)
         theirs = Branch(len(trainers), shown.total_samples - base, believed, shown.head)
-        samples = history.head.record.total_samples - base
+        samples = samples_after(history, shared)
         ours = Branch(len(_trainers(run, own, proofs, shared)), samples, shown.believes, history.head.id)
         forks = shared < history.step
         return cls(peer, step, shared, forks, theirs, ours, Step.open(shown.next) if shown.next and not forks else None)
