@@ -11,6 +11,7 @@ from potluck.peer.errors import UsageError
 RUN, INHERITED = Scope.RUN, Scope.INHERITED
 NEVER = 10**20
 MAX_COUNT = 10**12
+USUAL_BATCH = 16384
 
 NAME = r"\w[\w .@-]{0,47}"
 
@@ -187,7 +188,9 @@ class HFTrainerArguments(Settings):
 class CollaborativeArguments(Settings):
     """Rounds"""
 
-    target_batch_size: int = setting(16384, "Samples that the swarm processes in a step", RUN, least=1, most=MAX_COUNT)
+    target_batch_size: int | Literal["auto"] = setting(
+        USUAL_BATCH, "Samples in a step; with auto, sync: local chooses them for each", RUN, least=1, most=MAX_COUNT
+    )
     sync: Literal["gradients", "local"] = setting(
         "gradients", "gradients: one large-batch optimizer step. local: merge the changes of each peer's own steps", RUN
     )
@@ -224,11 +227,17 @@ class CollaborativeArguments(Settings):
         if self.min_trainers > self.target_group_size:
             raise UsageError("min_trainers is above target_group_size, so no step could be made")
 
+    def batch_or(self, chosen: int) -> int:
+        """target_batch_size, or `chosen` if that is auto."""
+        return chosen if self.target_batch_size == "auto" else self.target_batch_size
+
     def resolved(self) -> "CollaborativeArguments":
         """A founder's settings, with the defaults that depend on `sync` filled in."""
         local = self.sync == "local"
         if self.compression == "sparse" and not local:
             raise UsageError("compression: sparse needs sync: local; gradients take none, fp16 or int8")
+        if self.target_batch_size == "auto" and not local:
+            raise UsageError("target_batch_size: auto needs sync: local; with gradients, give the samples in a step")
         compression = self.compression or ("sparse" if local else "fp16")
         overlap = local if self.overlap is None else self.overlap
         return self.pick(self.stated() | {"compression": compression, "overlap": overlap})

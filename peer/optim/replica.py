@@ -81,7 +81,8 @@ class Replica:
 
     @property
     def target(self) -> int:
-        return self.rules.target_batch_size
+        """The samples that the next step needs."""
+        return self.run.target_after(self.history.head.record)
 
     @property
     def in_doubt(self) -> bool:

@@ -92,7 +92,9 @@ class Change:
         return None
 
     def _batch_risk(self) -> str | None:
-        old, new = self.before.target_batch_size, self.after.target_batch_size
+        old, new = self.before.rules.target_batch_size, self.after.rules.target_batch_size
+        if old == "auto" or new == "auto":
+            return None
         if (factor := max(new / old, old / new)) > _MOST_BATCH_CHANGE:
             return f"would make a step {factor:,.0f} times {'larger' if new > old else 'smaller'}"
         return None

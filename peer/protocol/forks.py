@@ -34,9 +34,9 @@ class Branch:
     def __str__(self) -> str:
         return f"{self.samples} samples from {self.trainers} trainers, who could have done {self.believed}"
 
-    def beats(self, other: "Branch", step_samples: int) -> bool:
+    def beats(self, other: "Branch", in_a_step: int) -> bool:
         for first, second in ((self, other), (other, self)):
-            if min(first.samples, first.believed) > _CLEARLY_MORE * (second.samples + _STEPS_IN_HAND * step_samples):
+            if min(first.samples, first.believed) > _CLEARLY_MORE * (second.samples + _STEPS_IN_HAND * in_a_step):
                 return first is self
         return (self.trainers, self.samples, self.id) > (other.trainers, other.samples, other.id)
 
@@ -82,6 +82,11 @@ class Witness:
         )
 
 
+def step_samples(run: Run, shared: int, shared_samples: int) -> int:
+    """What a step after a fork is taken to hold. Its plan may be forgotten, but both sides know the shared step."""
+    return run.at(shared + 1).rules.batch_or(shared_samples)
+
+
 def _trainers(run: Run, proofs: Mapping[str, Proof], other: Mapping[str, Proof], shared: int) -> set[str]:
     """Those of one side. A trainer counts for the side on which it has worked last, by its own signature."""
 
@@ -106,6 +111,7 @@ class Claim:
     theirs: Branch
     ours: Branch
     next: Step | None  # its record after our head
+    shared_samples: int  # in the step `shared`
 
     @classmethod
     def examine(cls, run: Run, witness: Witness, peer: str, step: int, shared: int, shown: Evidence) -> Self:
@@ -118,7 +124,8 @@ class Claim:
         samples = samples_after(history, shared)
         ours = Branch(len(_trainers(run, own, proofs, shared)), samples, shown.believes, history.head.id)
         forks = shared < history.step
-        return cls(peer, step, shared, forks, theirs, ours, Step.open(shown.next) if shown.next and not forks else None)
+        following = Step.open(shown.next) if shown.next and not forks else None
+        return cls(peer, step, shared, forks, theirs, ours, following, history.samples_in(shared))
 
     def beats(self, run: Run, own_step: int, active_trainers: int = 0, *, insisting: bool = False) -> bool:
         """`insisting` on our own work, whether or not the other side believes it."""
@@ -127,7 +134,7 @@ class Claim:
         young = active_trainers > 1 and own_step - self.shared <= _YOUNG_BRANCH_STEPS
         trainers = max(self.ours.trainers, active_trainers if young else 0)
         ours = replace(self.ours, trainers=trainers, believed=self.ours.samples if insisting else self.ours.believed)
-        return self.theirs.beats(ours, run.at(self.shared + 1).target_batch_size)
+        return self.theirs.beats(ours, step_samples(run, self.shared, self.shared_samples))
 
 
 def supersedes(newer: tuple[Run, History], older: tuple[Run, History]) -> bool:
@@ -149,4 +156,4 @@ def supersedes(newer: tuple[Run, History], older: tuple[Run, History]) -> bool:
         believed = witness.possible_samples(shared, trainers, history.head.record.leader)
         return Branch(len(trainers), samples, believed, history.head.id)
 
-    return branch(new, old).beats(branch(old, new), new_run.at(shared + 1).target_batch_size)
+    return branch(new, old).beats(branch(old, new), step_samples(new_run, shared, new.samples_in(shared)))

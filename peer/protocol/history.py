@@ -10,6 +10,7 @@ from typing import Annotated, ClassVar, Self
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from potluck.peer.config.arguments import MAX_COUNT
 from potluck.peer.errors import DamagedError
 from potluck.peer.protocol.signing import Key, Signed, digest, peer_id_of, verify
 from potluck.peer.protocol.spans import Spans
@@ -95,6 +96,12 @@ class Offence(Struct, frozen=True):
     reason: Text
 
 
+class Plan(Struct, frozen=True):
+    """What a leader has chosen for the next step."""
+
+    samples: Annotated[int, Meta(ge=1, le=MAX_COUNT)]
+
+
 class Record(Struct, frozen=True):
     """One step, as its leader signs it: whose work is in it, and the hash of the result that all apply."""
 
@@ -117,6 +124,7 @@ class Record(Struct, frozen=True):
     parent_digest: Hash | None = None  # of the weights that most members held before this step
     data: Count = 0  # the changes of data before it
     time: Amount = 0.0  # Unix time, by its leader's clock
+    plan: Plan | None = None
 
     @property
     def works(self) -> dict[str, Work]:
@@ -239,6 +247,9 @@ class History:
 
     def samples_at(self, step: int) -> int:
         return int(_MARK.unpack_from(self._marks, step * _MARK.size)[0])
+
+    def samples_in(self, step: int) -> int:
+        return self.samples_at(step) - self.samples_at(max(step - 1, 0))
 
     def time_at(self, step: int) -> float:
         """0 for a step of protocol 1, which has no date."""

@@ -26,7 +26,7 @@ from potluck.peer.config.fields import Settings
 from potluck.peer.config.roles import AMENDABLE
 from potluck.peer.config.schedule import default_warmup, in_steps
 from potluck.peer.errors import DamagedError, UsageError
-from potluck.peer.protocol.history import Count, Hash, Step, Text
+from potluck.peer.protocol.history import Count, Hash, Record, Step, Text
 from potluck.peer.protocol.signing import Key, Signed, digest
 
 PROTOCOL_VERSION = 2
@@ -220,10 +220,6 @@ class Terms:
                 raise UsageError(f"learning_rate cannot be changed from {founded_with} to {rate}")
         return cls(settings, CollaborativeArguments().within(settings).resolved(), update, scale)
 
-    @property
-    def target_batch_size(self) -> int:
-        return self.rules.target_batch_size
-
 
 def check_has_end(update: UpdateArguments) -> None:
     if update.lr_scheduler_type != "constant" and update.total_steps is None:
@@ -335,6 +331,11 @@ class Run:
 
     def at(self, step: int) -> Terms:
         return next(terms for first, terms in self.terms.items() if first <= step)
+
+    def target_after(self, record: Record) -> int:
+        """The samples that the next step needs. With auto and no plan yet, it is as large as the last one."""
+        rules = self.at(record.step + 1).rules
+        return rules.batch_or(record.plan.samples if record.plan else max(record.samples, rules.min_trainers))
 
     def ends_by(self, step: int) -> bool:
         end = self.at(step + 1).update.total_steps

@@ -4,7 +4,7 @@
          ^--------- too little was offered ---------'                           |
          '------------------------- a member failed or was lost ----------------'
 
-Invariants: a round commits at most once; it commits at least target_batch_size samples from at least min_trainers
+Invariants: a round commits at most once; it commits at least the samples that it needs from at least min_trainers
 trainers; every member of the group has reported the same result; no position is leased to two members.
 """
 
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from potluck.peer.protocol import spans, stalls, validation
 from potluck.peer.protocol.drift import find_drifted
 from potluck.peer.protocol.exchange import LONGEST_HOLD, Agreed, Exchange
-from potluck.peer.protocol.history import History, Member, Offence, Record, Work
+from potluck.peer.protocol.history import RECENT_RECORDS, History, Member, Offence, Record, Work
 from potluck.peer.protocol.leases import Leases
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Heartbeat, Offer, Phase, RoundState
@@ -23,6 +23,7 @@ from potluck.peer.protocol.quorum import Quorum
 from potluck.peer.protocol.reducers import ShareOut, deal_shares
 from potluck.peer.protocol.reputation import Reputation
 from potluck.peer.protocol.stalls import Failure
+from potluck.peer.protocol.tuning import plan_next
 from potluck.peer.protocol.validation import Finding, Validator
 
 _MIN_FAILURE_TIMEOUT = 5.0
@@ -71,7 +72,7 @@ class Round:
         self._leases = Leases(parent)
         self._step = parent.step + 1
         self._epoch = run.epoch
-        self._past = history.last_records(validation.PAST_STEPS)
+        self._recent = history.last_records(RECENT_RECORDS)
         self._name = name
         self._names = {member.peer: member.name for member in parent.members}
         self._expiration = averaging_expiration
@@ -230,7 +231,7 @@ class Round:
 
     @property
     def _target(self) -> int:
-        return self.run.at(self._step).target_batch_size
+        return self.run.target_after(self.parent.record)
 
     @property
     def _min_trainers(self) -> int:
@@ -302,7 +303,11 @@ class Round:
 
     def _validate(self, works: dict[str, Work]) -> dict[str, Work]:
         """Returns those that are not refused."""
-        past = [record for record in self._past if record.data == self.run.data_changes(self._step)]
+        past = [
+            record
+            for record in self._recent[-validation.PAST_STEPS :]
+            if record.data == self.run.data_changes(self._step)
+        ]
         validator = Validator(past, local=self.run.rules.sync == "local", target=self._target)
         self._findings = validator.judge(works, self.reputation.refusals, len(self._quorum.at_work()))
         for peer, finding in self._findings.items():
@@ -350,7 +355,7 @@ class Round:
         unread = self._leases.unread_after({peer: work.positions for peer, work in works.items()})
         offences = self.reputation.offences | {peer: f.offence for peer, f in self._findings.items() if f.offence}
         self.committed_at = now
-        self.record = Record(
+        record = Record(
             step=self._step,
             parent=self.parent.id,
             leader=self.leader,
@@ -367,3 +372,4 @@ class Round:
             parent_digest=self._parent_digest,
             data=self.run.data_changes(self._step),
         )
+        self.record = replace(record, plan=plan_next(self.run, [*self._recent, record]))

@@ -47,7 +47,7 @@ class Reporter(Observer):
     def _report_own_work(self, applied: Applied, args: TrainingPeerArguments) -> None:
         record, rules = applied.step.record, self._replica.rules
         work = record.works.get(self._bootstrap.key.peer_id)
-        if work and (hint := self._hints.consider(applied.times, rules, rules.target_batch_size)):
+        if work and (hint := self._hints.consider(applied.times, rules, self._replica.target)):
             self._bootstrap.events.emit("advice", hint, warning=True, step=record.step)
         loss, rate = work.loss if work else None, applied.samples_per_second
         metrics = Metrics(record.step, loss, rate, self._log.own_samples, self._device, applied.waiting_share)

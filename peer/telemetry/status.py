@@ -29,6 +29,9 @@ class ReplicaView(Protocol):
     def rules(self) -> CollaborativeArguments: ...
 
     @property
+    def target(self) -> int: ...
+
+    @property
     def divergence(self) -> Divergence | None: ...
 
 
@@ -84,11 +87,11 @@ class StatusTracker:
 
     def _collected(self) -> int:
         samples = sum(entry.samples for entry in (self._roster or {}).values())
-        return min(samples, self._replica.rules.target_batch_size)
+        return min(samples, self._replica.target)
 
     def _stall_seconds(self) -> float:
         rate = sum(entry.rate for entry in (self._roster or {}).values() if entry.profile.trains)
-        computing = self._replica.rules.target_batch_size / rate if rate else 0.0
+        computing = self._replica.target / rate if rate else 0.0
         pace = summary.pace(self._replica.history)
         late = _LATE_STEPS * max(computing, pace[0] if pace else 0.0) + _LATE_WAITS * self._straggler_seconds
         return late if pace else max(late, STALL_SECONDS)  # the first batch may be compiled, and its exchange slow
@@ -118,7 +121,7 @@ class StatusTracker:
         state, reason = self.state()
         head, total = history.head.record, run.at(history.step + 1).update.total_steps
         step_seconds, speed = (state == "training" and summary.pace(history)) or (None, None)
-        share = 0.0 if self._stepped else self._collected() / self._replica.rules.target_batch_size
+        share = 0.0 if self._stepped else self._collected() / self._replica.target
         return Summary(
             name=str(run.manifest.settings.get("experiment_prefix")),
             state=state,

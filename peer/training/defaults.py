@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from potluck.peer.config.arguments import CollaborativeArguments, HFTrainerArguments
+from potluck.peer.config.arguments import USUAL_BATCH, CollaborativeArguments, HFTrainerArguments
 from potluck.peer.config.schedule import LENGTHS
 from potluck.peer.training.samples import Samples
 
@@ -45,7 +45,7 @@ def batch_and_length(args: HFTrainerArguments, rules: CollaborativeArguments, sa
         if is_open(args, "per_device_train_batch_size") and not (args.num_tpus or samples.task.group_size):
             derived["per_device_train_batch_size"] = "auto"
     if is_open(args, *LENGTHS):
-        derived["total_steps"] = math.ceil(total / derived.get("target_batch_size", rules.target_batch_size))
+        derived["total_steps"] = math.ceil(total / derived.get("target_batch_size", rules.batch_or(USUAL_BATCH)))
     return derived
 
 

@@ -18,7 +18,13 @@ from transformers import Trainer, TrainingArguments, set_seed
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import SchedulerType, TrainOutput, has_length, unwrap_peft_model
 
-from potluck.peer.config.arguments import CollaborativeArguments, Decay, TrainingPeerArguments, UpdateArguments
+from potluck.peer.config.arguments import (
+    USUAL_BATCH,
+    CollaborativeArguments,
+    Decay,
+    TrainingPeerArguments,
+    UpdateArguments,
+)
 from potluck.peer.config.fields import contradiction
 from potluck.peer.data.order import shuffled
 from potluck.peer.errors import UsageError
@@ -175,7 +181,7 @@ class CollaborativeTrainer(Trainer):
             own_batch = args.train_batch_size * args.gradient_accumulation_steps
             bootstrap.propose({"target_batch_size": own_batch} | self.collab_args.stated(), order)
         samples = _Samples(loader, order["data_seed"], shuffled=args.train_sampling_strategy == "random")
-        target = (run.rules if run else bootstrap.collab_args).target_batch_size
+        target = (run.rules if run else bootstrap.collab_args).batch_or(USUAL_BATCH)
         self._reports.clear()
         optimizer = CollaborativeOptimizer(
             self.model,

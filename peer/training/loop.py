@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from potluck.peer.config.arguments import NEVER
+from potluck.peer.config.arguments import NEVER, USUAL_BATCH
 from potluck.peer.devices.hardware import Hardware
 from potluck.peer.errors import UsageError
 from potluck.peer.optim import algorithms
@@ -88,7 +88,7 @@ def _device_group(
     if args.do_train:
         first = workload.samples(LATEST).first(_PROBED_SAMPLES)  # tokenized before there is a swarm to keep waiting
         devices = args.num_tpus or place.size
-        most = rules.target_batch_size // (_FEWEST_BATCHES[rules.sync] * rules.min_trainers * devices)
+        most = rules.batch_or(USUAL_BATCH) // (_FEWEST_BATCHES[rules.sync] * rules.min_trainers * devices)
         if args.num_tpus:
             device_group = XlaDevices(task, model)
         elif args.per_device_train_batch_size == "auto" and not task.group_size:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from potluck.peer.admin.invitation import YOUR_COPY, Invitation, words_to_fill_in
-from potluck.peer.config.arguments import MAX_COUNT, HFTrainerArguments, UpdateArguments
+from potluck.peer.config.arguments import MAX_COUNT, USUAL_BATCH, HFTrainerArguments, UpdateArguments
 from potluck.peer.config.fields import contradiction
 from potluck.peer.config.schedule import LENGTHS, Schedule, in_steps, run_length
 from potluck.peer.data import sharing
@@ -63,7 +63,7 @@ class Workload:
         derived = new_run.derived(peer_config.collab_args)
         rules = peer_config.collab_args.pick(peer_config.collab_args.stated() | derived)
         args = new_run.factory.args.changed(**derived)
-        schedule = Schedule.of(args, run_length(args, rules.target_batch_size, new_run.samples.count))
+        schedule = Schedule.of(args, run_length(args, rules.batch_or(USUAL_BATCH), new_run.samples.count))
         args = args.changed(total_steps=schedule.total_steps, warmup_steps=schedule.warmup_steps)
         model = ModelFactory(args, folder.run_files, folder.cache).found(peer_config.sources)
         derived |= defaults.learning_rate(args, model)

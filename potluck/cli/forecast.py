@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from potluck.peer.checkpoint.journal import steps_kept
 from potluck.peer.compression.scheme import codec_of, merge_of
-from potluck.peer.config.arguments import CollaborativeArguments
+from potluck.peer.config.arguments import USUAL_BATCH, CollaborativeArguments
 from potluck.peer.config.command_arguments import PlanArguments
 
 # Fitted to `make bench` and `make gpu`.
@@ -102,7 +102,7 @@ class Swarm:
         prepare = parameters * (_GPU_SECONDS if args.gpus else _CPU_SECONDS)
         apply = parameters * _CPU_SECONDS if local else prepare  # a merge is mostly the host's unpacking and hashing
         idle = prepare + (0 if local else apply) if rules.overlap else prepare + exchange + apply
-        compute = rules.target_batch_size / args.peers / args.samples_per_second
+        compute = rules.batch_or(USUAL_BATCH) / args.peers / args.samples_per_second
         seconds = max(compute + idle, prepare + exchange + apply)
         # A trainer stops once it holds a whole step's samples.
         computing = min(seconds - idle, compute * args.peers)

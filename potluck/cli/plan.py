@@ -7,6 +7,7 @@ from typing import Any
 from potluck.cli.forecast import Forecast, Swarm
 from potluck.cli.preview import Preview
 from potluck.peer.config.arguments import (
+    USUAL_BATCH,
     AuxiliaryPeerArguments,
     CollaborativeArguments,
     HFTrainerArguments,
@@ -40,7 +41,7 @@ def plan(values: dict[str, Any]) -> None:
     with Preview(values) as preview:
         derived = preview.derived(rules)
         trainer_args, rules = trainer_args.changed(**derived), rules.pick(rules.stated() | derived)
-        total_steps = run_length(trainer_args, rules.target_batch_size, preview.count)
+        total_steps = run_length(trainer_args, rules.batch_or(USUAL_BATCH), preview.count)
         steps = asdict(Schedule.of(trainer_args, total_steps)) | {
             "backup_every_steps": backup_steps(TrainingPeerArguments.pick(values), total_steps),
             "save_checkpoint_step_interval": backup_steps(_aux_settings(values), total_steps),
@@ -60,7 +61,7 @@ def plan(values: dict[str, Any]) -> None:
                 for m, forecast in found
             ]
             return print(json.dumps({"parameters": parameters, "schedule": steps, "forecasts": rows}))
-        print(f"{parameters:,} parameters, {total_steps:,} steps of at least {rules.target_batch_size:,} samples")
+        print(f"{parameters:,} parameters, {total_steps:,} steps of at least {rules.batch_or(USUAL_BATCH):,} samples")
         if trainer_args.num_train_epochs:
             print(f"An epoch is {preview.count():,} samples")
         intervals = [[name, f"{count:,}"] for name, count in steps.items() if count is not None]

@@ -54,7 +54,7 @@ class Table:
 
     def attempt(self, norms, cosines=None, weights=None, speeds=None):
         """One attempt, in which each of these trainers offers a whole step's samples and reports a result."""
-        samples, cosines, weights = self.run.rules.target_batch_size, cosines or {}, weights or {}
+        samples, cosines, weights = self.run.target_after(self.round.parent.record), cosines or {}, weights or {}
         for peer in norms:
             self.say(peer, samples=samples)
         while self.round.phase == "collecting":

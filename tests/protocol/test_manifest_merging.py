@@ -104,8 +104,11 @@ def test_merging_is_commutative_associative_and_idempotent_and_loses_nothing(run
 def test_the_later_change_wins_and_a_slow_clock_still_comes_after_what_it_has_seen():
     early, late = (RUN.revised(FOUNDER, now, **amending(RUN, target_batch_size=now)) for now in (50, 60))
     both = late.merged(early)
-    assert both.at(1).target_batch_size == 60
-    assert both.revised(FOUNDER, 5, **amending(both, target_batch_size=70)).merged(late).at(1).target_batch_size == 70
+    assert both.at(1).rules.target_batch_size == 60
+    assert (
+        both.revised(FOUNDER, 5, **amending(both, target_batch_size=70)).merged(late).at(1).rules.target_batch_size
+        == 70
+    )
 
 
 def test_a_founder_that_lengthens_the_run_while_cut_off_does_not_shorten_it():

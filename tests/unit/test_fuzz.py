@@ -68,7 +68,7 @@ def test_a_manifest_that_opens_can_be_used(data):
     with contextlib.suppress(DamagedError, UsageError):
         run = Run.open(signed_after_a_change(data.draw, RUN.signed, "manifest"))
         assert 0 <= run.lr_factor(7) < float("inf")
-        assert run.at(7).target_batch_size >= 1
+        assert run.at(7).rules.batch_or(1) >= 1
 
 
 @pytest.mark.parametrize("name", ["../identity.key", "/etc/passwd", ".ssh", "a/b", "a\n"])

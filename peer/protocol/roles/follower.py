@@ -118,7 +118,7 @@ class Follower(Role):
     def _is_urgent(self, new: Heartbeat, old: Heartbeat) -> bool:
         if (new.attempt, new.phase, new.offer, new.outcome) != (old.attempt, old.phase, old.offer, old.outcome):
             return True
-        target = self.state.run.at(new.step + 1).target_batch_size
+        target = self.state.run.target_after(self.parent.record)
         if (new.phase == "preparing" and new.ticks != old.ticks) or old.samples < target <= new.samples:
             return True
         if (new.need, new.gaps) == (old.need, old.gaps):

@@ -97,7 +97,7 @@ class Replica:
             return
         history = self._state.history
         free = spans.without(spans.common(self._lease, history.head.record.unread), self._held())
-        if free and len(self.unsent) < self._run.at(history.step + 1).target_batch_size:
+        if free and len(self.unsent) < self._run.target_after(history.head.record):
             self.unsent.append((next(_numbers), free[0][0]))
             self._beats += 1
             self.report()

@@ -2,6 +2,7 @@
 
 from potluck.peer.protocol import spans
 from potluck.peer.protocol.branches import last_shared_step, samples_after
+from potluck.peer.protocol.forks import step_samples
 from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.manifest import Run
 from potluck.testing.simulator.replica import Sample
@@ -24,10 +25,11 @@ class Rules:
         assert (process, record.parent, record.epoch) not in self._rounds, "a leader signed two records for one round"
         self._rounds.add((process, record.parent, record.epoch))
 
-        def least(name: str) -> int:  # the leader may have taken an amendment since it closed the group
-            return min(value for stage in run.stages if isinstance(value := stage.get(name), int))
+        def least(name: str, auto: int = 0) -> int:  # the leader may have taken an amendment since it closed the group
+            return min(n if isinstance(n := each[name], int) else auto for each in run.stages if name in each)
 
-        assert record.samples >= least("target_batch_size"), "a step was short of samples"
+        planned = run.target_after(self.steps[record.parent].record)
+        assert record.samples >= least("target_batch_size", planned), "a step was short of samples"
         assert len(record.works) >= least("min_trainers"), "a step was short of trainers"
         assert all((member.peer, record.result) in self.received for member in record.members), "it is not whole"
         leases = [member.lease for member in record.members]
@@ -44,4 +46,5 @@ class Rules:
             old.proofs_after(shared + 1).keys() - new.proofs_after(shared)
         )
         assert trainers or won > lost, "fewer trainers with less work won"
-        assert lost <= 2 * (won + 2 * run.at(shared + 1).target_batch_size), "clearly more work was given up"
+        in_hand = 2 * step_samples(run, shared, old.samples_in(shared))
+        assert lost <= 2 * (won + in_hand), "clearly more work was given up"

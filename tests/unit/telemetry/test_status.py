@@ -19,7 +19,7 @@ class Watched:
         monkeypatch.setattr(status, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(status.summary, "pace", lambda _: (step_seconds, 2 * self.rate))
         run, history = make_run(target_batch_size=100, min_trainers=2), History.starting_with(make_step(member(A)))
-        replica = SimpleNamespace(run=run, rules=run.rules, history=history, divergence=None)
+        replica = SimpleNamespace(run=run, rules=run.rules, history=history, target=100, divergence=None)
         self.tracker = status.StatusTracker(replica, 15)
 
     def after(self, seconds, samples=0, *, peers=(A, B), waiting=None):
