@@ -89,6 +89,7 @@ class Member(Struct, frozen=True, omit_defaults=True):
     proof: Proof | None = None
     name: Text | None = None  # on its invite
     outlier: Outlier | None = None
+    bandwidth: Amount = 0.0  # its uplink in Mbit/s, as it has stated or measured it; 0 if that is unknown
 
 
 class Offence(Struct, frozen=True):

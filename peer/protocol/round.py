@@ -288,6 +288,7 @@ class Round:
                 proof=offers[peer].proof if peer in works else None,
                 name=self._names.get(peer),
                 outlier=self._findings[peer].outlier if peer in works else None,
+                bandwidth=heartbeat.profile.bandwidth or 0.0,
             )
             for peer, heartbeat in present.items()
         )
