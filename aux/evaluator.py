@@ -8,7 +8,6 @@ import msgspec
 from potluck.aux.jobs import Job
 from potluck.aux.workers.evaluate import EvaluationOrder
 from potluck.peer.checkpoint.archive import Archive
-from potluck.peer.config.schedule import usual_eval_steps
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import PotluckError, one_line
 from potluck.peer.optim import packing
@@ -30,7 +29,6 @@ class Evaluator(Observer):
     def __init__(self, workload: Workload, replica: Replica, lifecycle: Lifecycle) -> None:
         self._workload = workload
         self._replica = replica
-        self._every = workload.schedule.eval_steps
         self._folder = workload.bootstrap.folder
         self._events = workload.bootstrap.events
         self._weights = self._folder.root / "journal" / "evaluating.zip"
@@ -43,15 +41,16 @@ class Evaluator(Observer):
         self._step: Step | None = None
 
     def _is_due(self, step: int) -> bool:
-        if step % self._every == 0:
+        schedule, history = self._workload.schedule, self._replica.history
+        if schedule.eval_steps.ends_with(step, history):
             return True
         unasked = "eval_steps" not in self._workload.args.stated() and not self._lifecycle.measures_quickly
         rested = time.monotonic() - self._began > _UNASKED_SECONDS
-        return unasked and rested and step % usual_eval_steps(self._workload.schedule) == 0
+        return unasked and rested and schedule.suggests_eval(step - 1, step, history)
 
     def on_step(self, applied: Applied) -> None:
         step = applied.step.record.step
-        if not self._is_due(step) or self._replica.run.ends_by(step):
+        if not self._is_due(step) or self._replica.run.ends_by(self._replica.history):
             return  # the last step is measured on leaving
         self.tend()
         try:

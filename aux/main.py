@@ -27,7 +27,7 @@ def serve(
     check_run: Callable[[Run], None] | None,
 ) -> None:
     with Host(args, bootstrap, stop) as host:
-        run = bootstrap.connect(peer_config.trainer_args.stated().get("total_steps"))
+        run = bootstrap.connect(peer_config.trainer_args)
         if run and check_run:
             check_run(run)
         if run and not _can_build(run, peer_config):

@@ -28,6 +28,7 @@ class _Collector(Collector):
         for name, help, value in (
             ("step", "The run's last step", run.step),
             ("total_steps", "The step at which the run ends", run.total_steps),
+            ("total_samples", "The samples at which it ends instead", run.total_samples),
             ("samples", "Samples in all steps", run.samples),
             ("loss", "Training loss of the last step", run.loss),
             ("held_out_loss", "The last held-out loss", run.held_out.loss if run.held_out else None),

@@ -20,7 +20,7 @@ def card(run: Run, history: History, held_out: HeldOut | None, existing: str | N
     total = terms.update.total_steps
     facts = {
         "Step": f"{head.step} of {total}" if total else head.step,
-        "Samples": f"{head.total_samples:,}",
+        "Samples": f"{head.total_samples:,}" + (f" of {terms.length.count:,}" if terms.length and not total else ""),
         "Training loss": None if head.loss is None else f"{head.loss:.4f}",
         "Held-out loss": held_out and f"{held_out.loss:.4f}, at step {held_out.step}",
         "Fine-tuned from": terms.settings.get("model_name_or_path"),

@@ -11,7 +11,7 @@ from potluck.aux.jobs import Answer, Job
 from potluck.aux.workers.upload import ATTEMPTS, LONGEST_PAUSE, Outcome, UploadOrder
 from potluck.peer.checkpoint.folder import UPLOAD_FOLDER
 from potluck.peer.config.arguments import AuxiliaryPeerArguments, HFTrainerArguments
-from potluck.peer.config.schedule import in_steps
+from potluck.peer.config.schedule import Extent
 from potluck.peer.errors import PotluckError, UsageError, one_line
 from potluck.peer.optim.saving import NonFiniteError, Save
 from potluck.peer.optim.session import Session
@@ -37,7 +37,7 @@ class Publisher(Observer):
         self._events = session.bootstrap.events
         self._stage = self._folder.root / Path(args.local_path).expanduser() / UPLOAD_FOLDER
         self._interval = _USUAL_INTERVAL if args.upload_interval is None else args.upload_interval
-        self._every = in_steps(args.save_checkpoint_step_interval, self._replica.run.total_steps)
+        self._every = Extent.of(args.save_checkpoint_step_interval, self._replica.run.latest.length)
         self._save: Save | None = None  # the job begins once this is written
         self._job: Job | None = None
         self._step: Step | None = None  # of the last upload that was begun
@@ -56,7 +56,7 @@ class Publisher(Observer):
             self.on_amended()
 
     def on_step(self, applied: Applied) -> None:
-        if applied.step.record.step % self._every == 0:
+        if self._every.ends_with(applied.step.record.step, self._replica.history):
             self._due = True
             self.tend()
 

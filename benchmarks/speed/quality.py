@@ -11,7 +11,7 @@ from trial import ROOT, Trial
 from workloads import Language
 
 from potluck import UpdateArguments
-from potluck.peer.protocol.manifest import lr_factor
+from potluck.peer.protocol.learning_rate import lr_factor
 
 RECIPE = yaml.safe_load((ROOT / "configs" / "home-internet.yaml").read_text())
 PEERS, PARAMETERS, SEEDS = 4, 357_120, (1, 2, 3)

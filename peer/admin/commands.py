@@ -21,8 +21,9 @@ from potluck.peer.network import ipc
 from potluck.peer.network.addresses import AddressBook
 from potluck.peer.network.link import Link
 from potluck.peer.protocol.branches import rollback_to
-from potluck.peer.protocol.changes import Change, rollback_risks
-from potluck.peer.protocol.manifest import Amendment, FileSpec, Run, Values, check_has_end
+from potluck.peer.protocol.changes import Change, length_for_auto, rollback_risks
+from potluck.peer.protocol.learning_rate import check_has_end
+from potluck.peer.protocol.manifest import Amendment, FileSpec, Run, Values
 from potluck.peer.storage import files
 
 _MOST_CLOCK_LAG = 30 * 86400  # seconds that other peers' word can add to the time of a revocation
@@ -87,11 +88,12 @@ class Admin:
             now = max([history.step, *self._steps.values()])
             if from_step is not None and from_step <= now:
                 raise UsageError(f"from_step is {from_step}, but the run is already at step {now}")
-            if from_step is not None and self.run.ends_by(from_step - 2):
+            if from_step is not None and self.run.ends_by(history, from_step - 2):
                 raise UsageError(f"from_step is {from_step}, but the run ends before that")
             manifest, specs = self.run.manifest, {}
+            settings = settings | length_for_auto(self.run, history, settings)
             amendments = (*manifest.amendments, Amendment(from_step or 0, settings))
-            change = Change(self.run, self.run.revised(self._key, amendments=amendments), now)
+            change = Change(self.run, self.run.revised(self._key, amendments=amendments), now, history)
             check_has_end(change.after.update)
             check_decay(change.after.update, settings)
             diverged = self.folder.journal.divergence_at(history.head) is not None
@@ -170,7 +172,7 @@ class Admin:
         history = self.folder.journal.history()
         members = {*history.past_trainers(), *(member.peer for member in history.head.record.members)}
         alone = len(members.union(self._book.peers())) == 1
-        return not self.folder.is_in_use() and (alone or self.run.ends_by(history.step))
+        return not self.folder.is_in_use() and (alone or self.run.ends_by(history))
 
 
 def _refuse_unless(force: bool, change: str, risks: list[str]) -> None:

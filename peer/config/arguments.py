@@ -120,7 +120,7 @@ class HFTrainerArguments(Settings):
     min_lr_ratio: float = setting(0.0, "The share of learning_rate to which it falls", RUN, least=0, below=1)
     num_decay_steps: Steps = setting(0.2, "warmup_stable_decay: steps, or a ratio of the run, of decay", RUN, above=0)
     decay_type: DecayShape = setting("cosine", "warmup_stable_decay: the shape of that decay", RUN)
-    total_steps: int = setting(31250, "The step at which the run and its schedule end", RUN, least=1, most=MAX_COUNT)
+    total_steps: int | None = setting(31250, "The step at which the run ends", RUN, least=1, most=MAX_COUNT)
     total_samples: int | None = setting(None, "The run's length in samples instead", RUN, least=1, most=10**18)
     num_train_epochs: float | None = setting(None, "Or in passes over the founder's data", RUN, above=0, most=1e9)
     warmup_steps: Steps = setting(
@@ -368,6 +368,7 @@ class UpdateArguments(Settings):
     min_lr_ratio: float = setting(0.0, "The share of the full rate to which it falls", RUN, least=0, below=1)
     num_decay_steps: Steps = setting(0.2, "warmup_stable_decay: steps, or a ratio of the run, of decay", RUN, above=0)
     decay_type: DecayShape = setting("cosine", "warmup_stable_decay: the shape of that decay", RUN)
-    warmup_steps: int = setting(0, "Steps over which the learning rate rises", RUN, least=0, most=MAX_COUNT)
+    warmup_steps: Steps = setting(0, "Steps, or a ratio of the run, of warm-up", RUN, least=0, most=MAX_COUNT)
     total_steps: int | None = setting(None, "The step at which the run ends", RUN, least=1, most=MAX_COUNT)
+    total_samples: int | None = setting(None, "The run's length in samples instead", RUN, least=1, most=10**18)
     max_grad_norm: float = setting(0.0, "Clip gradients to this norm; 0 turns clipping off", RUN, least=0)

@@ -177,7 +177,7 @@ class Settings:
             elif values.get(name) is None:
                 values[name] = run[name]
             elif scope is Scope.RUN and values[name] != run[name]:
-                raise contradiction(name, values[name], run[name])
+                raise contradiction(name, values[name], "not set" if run[name] is None else run[name])
         return self.pick(values)
 
 

@@ -62,7 +62,7 @@ REVOKE_FLAGS = {"output_dir", "force"}
 ROLLBACK_FLAGS = {"output_dir", "state_path", "force"}
 AMENDABLE = {
     *("learning_rate", "lr_scheduler_type", "min_lr_ratio", "num_decay_steps", "decay_type"),
-    *("warmup_steps", "total_steps", "target_batch_size", "min_trainers", "detect_divergence"),
+    *("warmup_steps", "total_steps", "total_samples", "target_batch_size", "min_trainers", "detect_divergence"),
 }
 AMEND_FLAGS = {
     *_MIXTURE,

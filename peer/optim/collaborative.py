@@ -90,7 +90,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
     @property
     def finished(self) -> bool:
-        """Whether the run has reached its `total_steps`."""
+        """Whether the run has reached its `total_steps` or `total_samples`."""
         return self._engine.ended and self.global_step == self._replica.history.step
 
     @property
@@ -235,7 +235,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         with contextlib.ExitStack() as if_interrupted:
             if mode.changes_model:  # half a batch spoils a sum of gradients; half a local step is still progress
                 if_interrupted.callback(replica.drop_work, "a batch was only half taken")
-            mode.take_gradients(weight, replica.run.lr_factor(replica.history.step + 1), norm)
+            mode.take_gradients(weight, replica.run.lr_factor(replica.history.step + 1, replica.history), norm)
             scored = 0.0 if loss is None else weight
             work.unsent = work.unsent.plus(Tally(batch_size, 1, weight, (loss or 0.0) * scored, scored, positions))
             if_interrupted.pop_all()
@@ -338,7 +338,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             if not self._engine.merging:
                 replica.mode.refresh_model()
                 self.global_step = replica.history.step
-            replica.mode.inner.set_rates(replica.run.lr_factor(self.global_step + 1))
+            replica.mode.inner.set_rates(replica.run.lr_factor(self.global_step + 1, replica.history))
             self._batch_began = time.perf_counter()
             self._waited = 0.0
             self._loop_thread = threading.current_thread()

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from potluck.peer.config.schedule import backup_steps
+from potluck.peer.config.schedule import Extent, backup_interval
 from potluck.peer.errors import DamagedError, PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.optim.replica import Replica
@@ -55,7 +55,7 @@ class Engine:
         self._prepare_wanted: str | None = None
         self._timing = PrepareTiming(bootstrap.collab_args.averaging_expiration)
         self._occupancy = Occupancy(time.monotonic())
-        self._backup_steps = backup_steps(bootstrap.peer_args, replica.run.total_steps)
+        self._backup_every = self._backup_interval()
         self._restore_wanted = self._backup_due = self._tidy_due = False
         self._beats = 0
         self._observed_through = 0
@@ -72,7 +72,7 @@ class Engine:
     @property
     def ended(self) -> bool:
         run, history = self.replica.run, self.replica.history
-        return run.ends_by(history.step) and run.accepts(history.head) and not self.replica.divergence
+        return run.ends_by(history) and run.accepts(history.head) and not self.replica.divergence
 
     @contextmanager
     def caught_up(self) -> Iterator[None]:
@@ -275,6 +275,7 @@ class Engine:
                 self.report_progress()
             case notes.Amended() if run := self._bootstrap.adopt(note.manifest):
                 replica.mode.run = run
+                self._backup_every = self._backup_interval()
                 self._restore_wanted |= bool(replica.divergence) and not replica.rules.detect_divergence
                 self.report_progress()
                 for observer in self.observers:
@@ -338,8 +339,11 @@ class Engine:
             applied = Applied(entry[0], replica.weights.digest, note, times, self._occupancy.waiting_share, self.rate)
             for observer in self.observers:
                 observer.on_step(applied)
-            self._backup_due = bool(self._backup_steps and step % self._backup_steps == 0)
+            self._backup_due = bool(self._backup_every and self._backup_every.ends_with(step, replica.history))
         self._tidy_due = True
+
+    def _backup_interval(self) -> Extent | None:
+        return backup_interval(self._bootstrap.peer_args, self.replica.run.latest.length, self.replica.run.latest.rules)
 
     def _save_what_is_due(self) -> None:
         backup_due, self._backup_due, self._tidy_due = self._backup_due, False, False

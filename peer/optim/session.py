@@ -8,7 +8,7 @@ from typing import Self
 import torch
 
 from potluck.peer.config.arguments import UpdateArguments
-from potluck.peer.config.schedule import check_decay
+from potluck.peer.config.schedule import check_decay, check_one_length
 from potluck.peer.optim.device import device_name
 from potluck.peer.optim.engine import Engine
 from potluck.peer.optim.gradients import GradientMode
@@ -39,7 +39,8 @@ class Session:
     ) -> None:
         self.bootstrap = bootstrap
         inner = Inner(optimizer, tensors.parameters) if optimizer else None
-        if run := bootstrap.connect(update_args.total_steps):
+        check_one_length(update_args)
+        if run := bootstrap.connect(update_args):
             run.complete(update_args)
             check_same_model(tensors.spec, run.manifest.model)
             if inner:

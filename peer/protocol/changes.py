@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from potluck.peer.config.roles import AMENDABLE
-from potluck.peer.protocol.manifest import Run, Terms, lr_factor
+from potluck.peer.protocol.history import History
+from potluck.peer.protocol.learning_rate import lr_factor
+from potluck.peer.protocol.manifest import Amendment, Run, Terms, Values
 
 _MOST_RATE_RISE = 5  # under ten, since the likeliest slip is in the exponent
 _MOST_RATE_FALL = 100
@@ -17,11 +19,12 @@ _FEW_STEPS = 100
 
 @dataclass(frozen=True)
 class Change:
-    """The last amendment of `new`, made when `old` has come to the step `now`."""
+    """The last amendment of `new`, made when `old` has come to the step `now`, which `history` may lag behind."""
 
     old: Run
     new: Run
     now: int
+    history: History
 
     @property
     def step(self) -> int:
@@ -40,14 +43,15 @@ class Change:
         """The old and new value of each setting, and of the rate in effect if that jumps."""
         amended = self.new.manifest.amendments[-1].settings
         old, new = _values(self.old, self.before), _values(self.new, self.after)
+        length = self.after.length and self.after.length.setting
         lines = [
             f"{name}: {_shown(old.get(name))} -> {_shown(new.get(name))}"
-            + ("" if name in amended else " (it follows total_steps, unless you state it in steps)")
+            + ("" if name in amended else f" (it follows {length}, unless you state it in steps)")
             for name in sorted(AMENDABLE | {"dataset"})
             if name in amended or old.get(name) != new.get(name)
         ]
-        rates = [run.manifest.optimizer.rate * run.lr_factor(self.step) for run in (self.old, self.new)]
-        if max(rates) > _NOTABLE_JUMP * min(rates) and not self.new.ends_by(self.step - 1):
+        rates = [run.manifest.optimizer.rate * run.lr_factor(self.step, self.history) for run in (self.old, self.new)]
+        if max(rates) > _NOTABLE_JUMP * min(rates) and not self.new.ends_by(self.history, self.step - 1):
             lines.append(f"the rate at step {self.step}: {rates[0]:.3g} -> {rates[1]:.3g}")
         return lines
 
@@ -60,7 +64,7 @@ class Change:
 
     def _length_risk(self) -> str | None:
         before, after = self.before.update, self.after.update
-        old_end, new_end = self.old.total_steps, self.new.total_steps
+        old_end, new_end = (run.latest.last_step(self.history) for run in (self.old, self.new))
         if new_end is None:
             return None
         end = max(new_end, self.step - 1)
@@ -76,13 +80,15 @@ class Change:
         before, after = self.before, self.after
         full_rise = after.lr_scale / before.lr_scale
         # At the end of a run no rate is in effect, and any way of going on raises it.
-        share = 1.0 if self.old.ends_by(self.step - 1) else lr_factor(before.update, self.step)
-        share_rise = lr_factor(after.update, self.step) / max(share, 1e-30)
+        share = (
+            1.0 if self.old.ends_by(self.history, self.step - 1) else lr_factor(before.update, self.step, self.history)
+        )
+        share_rise = lr_factor(after.update, self.step, self.history) / max(share, 1e-30)
         if (rise := full_rise * max(share_rise, 1.0)) > _MOST_RATE_RISE:
             return f"would raise the rate {rise:,.0f}-fold"
         if diverged:  # the rate has to come down, by however much
             return None
-        if share_rise * _MOST_RATE_FALL < 1 and not self.new.ends_by(self.step - 1):
+        if share_rise * _MOST_RATE_FALL < 1 and not self.new.ends_by(self.history, self.step - 1):
             return f"would all but stop learning at step {self.step}"
         # Coming down from a rate that was far too high is no slip.
         founded_with = self.old.manifest.optimizer.rate
@@ -98,6 +104,32 @@ class Change:
         if (factor := max(new / old, old / new)) > _MOST_BATCH_CHANGE:
             return f"would make a step {factor:,.0f} times {'larger' if new > old else 'smaller'}"
         return None
+
+
+def lengthening(run: Run, stated: Values) -> Amendment | None:
+    """For a founder that starts with a higher length than the run has had, in the run's own unit."""
+    old = run.latest.length
+    if (
+        old
+        and isinstance(new := stated.get(old.setting), int)
+        and new > old.count
+        and not run.has_had(old.setting, new)
+    ):
+        return Amendment(0, {old.setting: new}, lengthens=True)
+    return None
+
+
+def length_for_auto(run: Run, history: History, settings: Values) -> Values:
+    """Steps change their size with auto, so a length that was only worked out in steps goes back to samples."""
+    terms, lengths = run.latest, {"total_steps", "total_samples"}
+    batch, steps = terms.rules.target_batch_size, terms.update.total_steps
+    stated = not terms.settings.get("derived_steps") or any(
+        lengths & each.keys() for each in [*run.stages[1:], settings]
+    )
+    if settings.get("target_batch_size") != "auto" or batch == "auto" or not steps or stated:
+        return {}
+    left = max(steps - history.step, 0) * batch
+    return {"total_steps": None, "total_samples": history.head.record.total_samples + left}
 
 
 def rollback_risks(run: Run, as_saved: Run, now: int, step: int, sound: Sequence[int]) -> list[str]:

@@ -109,7 +109,9 @@ def _losses(run: Run, history: History, *, of_any_scale: bool = False) -> list[_
         if not own or record.data != last.data:
             found.clear()
         if own:
-            rose = record.lr_factor / record.step > _LEAST_RISE * last.lr_factor / last.step
+            warmup = run.at(record.step).warmup  # a rate goes by its step's plan, which can be as little as one sample
+            before, after = warmup.position(last.step - 1, history) + 1, warmup.position(record.step, history)
+            rose = record.lr_factor * before > _LEAST_RISE * last.lr_factor * after
             found.append(_Loss(min(own), max(own), rose))
     return found
 

@@ -136,6 +136,11 @@ class Record(Struct, frozen=True):
         return sum(work.samples for work in self.works.values())
 
     @property
+    def next_samples(self) -> int:
+        """Those planned for the next step, or without a plan as many as in this one."""
+        return self.plan.samples if self.plan else max(self.samples, 1)
+
+    @property
     def loss(self) -> float | None:
         scored = [(work.weight, work.loss) for work in self.works.values() if work.loss is not None]
         return sum(weight * loss for weight, loss in scored) / sum(weight for weight, _ in scored) if scored else None
@@ -248,6 +253,13 @@ class History:
 
     def samples_at(self, step: int) -> int:
         return int(_MARK.unpack_from(self._marks, step * _MARK.size)[0])
+
+    def samples_by(self, step: int) -> int:
+        """The run's samples after a step. Those to come are taken to be of the size of the next."""
+        head = self.head.record
+        return (
+            self.samples_at(step) if step <= head.step else head.total_samples + (step - head.step) * head.next_samples
+        )
 
     def samples_in(self, step: int) -> int:
         return self.samples_at(step) - self.samples_at(max(step - 1, 0))

@@ -13,7 +13,7 @@ are never more of them than the founder has signed apart, and its next signature
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -24,9 +24,10 @@ from msgspec.structs import replace
 from potluck.peer.config.arguments import MAX_COUNT, CollaborativeArguments, UpdateArguments
 from potluck.peer.config.fields import Settings
 from potluck.peer.config.roles import AMENDABLE
-from potluck.peer.config.schedule import default_warmup, in_steps
+from potluck.peer.config.schedule import Extent, default_warmup, kept_warmup, length_of
 from potluck.peer.errors import DamagedError, UsageError
-from potluck.peer.protocol.history import Count, Hash, Record, Step, Text
+from potluck.peer.protocol.history import Count, Hash, History, Record, Step, Text
+from potluck.peer.protocol.learning_rate import check_has_end, lr_factor
 from potluck.peer.protocol.signing import Key, Signed, digest
 
 PROTOCOL_VERSION = 2
@@ -34,11 +35,7 @@ SHARED_DATA, OWN_DATA = "shared by the founder", "each member's own"  # what a m
 DATA_PREFIX = "data-"  # of the run's files that hold shared data
 FROZEN_FILE = "frozen.json"  # among them if each trainer reads the pretrained weights itself
 
-_SHAPES: dict[str, Callable[[float], float]] = {  # from the share of a decay that is done to the share that is left
-    "linear": lambda done: 1 - done,
-    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
-    "1-sqrt": lambda done: 1 - math.sqrt(done),
-}
+_LAST_STEP_STRETCH = 1.5
 
 S = TypeVar("S", bound=Settings)
 Values = dict[str, bool | int | float | str | list[str] | None]
@@ -88,7 +85,7 @@ class FileSpec(Struct, frozen=True):
 class Amendment(Struct, frozen=True, omit_defaults=True):
     step: Count  # the first that is made with it
     settings: Values
-    lengthens: bool = False  # its total_steps is a minimum, since the signer may not know of a higher one
+    lengthens: bool = False  # its length is a minimum, since the signer may not know of a higher one
     order: Count = 0
 
     @property
@@ -197,6 +194,8 @@ class Terms:
     settings: Values
     rules: CollaborativeArguments
     update: UpdateArguments
+    length: Extent | None
+    warmup: Extent
     lr_scale: float  # over the rate that the optimizer was founded with
 
     @classmethod
@@ -208,7 +207,7 @@ class Terms:
         settings = manifest.settings | amended
         if settings.get("dataset") == SHARED_DATA and (sender := manifest.shared_data.get(_data_prefix(settings))):
             settings["data_digest"] = sender.settings.get("data_digest")
-        if "total_steps" in amended:
+        if amended.keys() & {"total_steps", "total_samples"}:
             settings |= _following_warmup(settings, amended)
         update = UpdateArguments().within(settings)
         if not amended:  # two sound amendments may merge into a decay without an end, which leaves the rate constant
@@ -218,26 +217,32 @@ class Terms:
             rate, founded_with = amended["learning_rate"], manifest.optimizer.rate
             if not (isinstance(rate, float) and founded_with > 0 and 0 < (scale := rate / founded_with) < 1e30):
                 raise UsageError(f"learning_rate cannot be changed from {founded_with} to {rate}")
-        return cls(settings, CollaborativeArguments().within(settings).resolved(), update, scale)
+        rules = CollaborativeArguments().within(settings).resolved()
+        length = length_of(update.total_steps, update.total_samples)
+        return cls(settings, rules, update, length, Extent.of(update.warmup_steps, length), scale)
 
-
-def check_has_end(update: UpdateArguments) -> None:
-    if update.lr_scheduler_type != "constant" and update.total_steps is None:
-        raise UsageError(f"a {update.lr_scheduler_type} schedule needs total_steps")
+    def last_step(self, history: History) -> int | None:
+        """For a length in samples it is an estimate, which lies ahead until the run is complete."""
+        if not (self.length and self.length.unit == "samples"):
+            return self.update.total_steps
+        head = history.head.record
+        return head.step + max(-((head.total_samples - self.length.count) // head.next_samples), 0)
 
 
 def _is_as_long(settings: Values, other: Values) -> bool:
-    ours, theirs = settings.get("total_steps"), other.get("total_steps")
+    name = "total_samples" if "total_samples" in other else "total_steps"
+    ours, theirs = settings.get(name), other.get(name)
     return isinstance(ours, int) and isinstance(theirs, int) and ours >= theirs
 
 
 def _following_warmup(settings: Values, amended: Values) -> Values:
     """A warm-up that the founder left unstated, or gave as a ratio, is a share of the amended length."""
-    total_steps, ratio = UpdateArguments().within(settings).total_steps, settings.get("warmup_ratio")
-    if total_steps and isinstance(ratio, float) and 0 < ratio < 1:
-        return {"warmup_steps": in_steps(ratio, total_steps)}
+    update, ratio = UpdateArguments().within(settings), settings.get("warmup_ratio")
+    length = length_of(update.total_steps, update.total_samples)
+    if length and isinstance(ratio, float) and 0 < ratio < 1:
+        return {"warmup_steps": kept_warmup(ratio, length)}
     follows = settings.get("default_warmup") and "warmup_steps" not in amended
-    return {"warmup_steps": default_warmup(total_steps)} if total_steps and follows else {}
+    return {"warmup_steps": default_warmup(length)} if length and follows else {}
 
 
 @dataclass(frozen=True)
@@ -291,9 +296,13 @@ class Run:
         return [self.manifest.settings, *(amendment.settings for amendment in self.manifest.amendments)]
 
     @property
-    def total_steps(self) -> int | None:
+    def latest(self) -> Terms:
         """After all its amendments."""
-        return self.at(MAX_COUNT).update.total_steps
+        return self.at(MAX_COUNT)
+
+    @property
+    def total_steps(self) -> int | None:
+        return self.latest.update.total_steps
 
     @cached_property
     def version(self) -> Version:
@@ -333,16 +342,20 @@ class Run:
         return next(terms for first, terms in self.terms.items() if first <= step)
 
     def target_after(self, record: Record) -> int:
-        """The samples that the next step needs. With auto and no plan yet, it is as large as the last one."""
-        rules = self.at(record.step + 1).rules
-        return rules.batch_or(record.plan.samples if record.plan else max(record.samples, rules.min_trainers))
+        """The samples that the next step needs. A planned last step takes what is left, so that no crumb remains."""
+        terms = self.at(record.step + 1)
+        planned = max(record.next_samples, terms.rules.min_trainers)
+        left = terms.length.count - record.total_samples if terms.length and terms.length.unit == "samples" else 0
+        return terms.rules.batch_or(left if 0 < left < _LAST_STEP_STRETCH * planned else planned)
 
-    def ends_by(self, step: int) -> bool:
-        end = self.at(step + 1).update.total_steps
-        return end is not None and step >= end
+    def ends_by(self, history: History, step: int | None = None) -> bool:
+        """Whether the run is complete at that step, or else at the head."""
+        step = history.step if step is None else step
+        length = self.at(step + 1).length
+        return length is not None and length.position(step, history) >= length.count
 
-    def lr_factor(self, step: int) -> float:
-        return lr_factor(self.at(step).update, step) * self.at(step).lr_scale
+    def lr_factor(self, step: int, history: History) -> float:
+        return lr_factor(self.at(step).update, step, history) * self.at(step).lr_scale
 
     def data_changes(self, step: int) -> int:
         return sum("dataset" in each.settings and each.step <= step for each in self.manifest.amendments)
@@ -356,18 +369,3 @@ class Run:
         stated = settings.stated().items()
         kept = {name: value for name, value in stated if not (name in AMENDABLE and self.has_had(name, value))}
         return settings.pick(kept).within(self.manifest.settings)
-
-
-def lr_factor(update: UpdateArguments, step: int) -> float:
-    """The share of the full learning rate with which `step` is made. Neither the first nor the last is wasted on 0."""
-    kind, floor, total = update.lr_scheduler_type, update.min_lr_ratio, update.total_steps
-    if step <= update.warmup_steps:
-        start = floor if kind == "warmup_stable_decay" else 0.0  # as in transformers
-        return start + (1 - start) * step / update.warmup_steps
-    if kind == "constant" or total is None:
-        return 1.0
-    shape, decay_begins = kind.removesuffix("_with_min_lr"), update.warmup_steps
-    if kind == "warmup_stable_decay":
-        shape, decay_begins = update.decay_type, max(total - in_steps(update.num_decay_steps, total), decay_begins)
-    done = min(1.0, max(step - 1 - decay_begins, 0) / max(1, total - decay_begins))
-    return floor + (1 - floor) * _SHAPES[shape](done)

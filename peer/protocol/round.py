@@ -72,6 +72,7 @@ class Round:
         self._leases = Leases(parent)
         self._step = parent.step + 1
         self._epoch = run.epoch
+        self._history = history
         self._recent = history.last_records(RECENT_RECORDS)
         self._name = name
         self._names = {member.peer: member.name for member in parent.members}
@@ -362,7 +363,7 @@ class Round:
             leader=self.leader,
             members=tuple(replace(m, lease=spans.common(self._leases.of(m.peer), unread)) for m in group),
             result=result,
-            lr_factor=self.run.lr_factor(self._step),
+            lr_factor=self.run.lr_factor(self._step, self._history),
             total_samples=parent.total_samples + sum(work.samples for work in works.values()),
             unread=unread,
             epoch=self._epoch,

@@ -136,7 +136,7 @@ class NodeState:
 
     @property
     def at_end(self) -> bool:
-        return self.run.ends_by(self.history.step)
+        return self.run.ends_by(self.history)
 
     def open_manifest(self, signed: Signed) -> Run:
         """Refuses one of another run. Only the founder's are parsed, once it is known who that is."""

@@ -1,10 +1,11 @@
 """How a run stands: what the dashboard shows, and `potluck status` prints."""
 
 from statistics import median
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from potluck.peer.config.schedule import Extent
 from potluck.peer.protocol.branches import total_credit
 from potluck.peer.protocol.history import Amount, Count, Finite, History, PeerId, Text
 from potluck.peer.protocol.manifest import Run
@@ -49,8 +50,8 @@ class Summary(Struct, frozen=True):
     name: str
     state: Condition
     step: Count
-    total_steps: Count | None
-    next_step_share: Amount  # of target_batch_size that has been computed
+    total_steps: Count | None  # unless the run ends by total_samples
+    next_step_share: Amount  # of its samples that have been computed
     samples: Count
     loss: Finite | None
     held_out: HeldOut | None
@@ -62,6 +63,12 @@ class Summary(Struct, frozen=True):
     join: str  # never with the invite
     divergence: Text | None = None  # its cause and its remedy
     reason: Text | None = None  # why a run that is waiting or has stalled makes no step
+    total_samples: Count | None = None
+
+
+def totals(length: Extent | None) -> dict[str, Any]:
+    """A length, as the fields of a summary."""
+    return {"total_steps": None} | ({length.setting: length.count} if length else {})
 
 
 def leaderboard(run: Run, history: History) -> list[Credit]:

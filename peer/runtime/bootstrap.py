@@ -26,16 +26,16 @@ from potluck.peer.config.arguments import (
     CollaborativeArguments,
     TrainingPeerArguments,
 )
+from potluck.peer.config.fields import Settings
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.network.link import Link
 from potluck.peer.protocol import notes
-from potluck.peer.protocol.changes import Change
+from potluck.peer.protocol.changes import Change, lengthening
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import (
     PROTOCOL_VERSION,
-    Amendment,
     FileSpec,
     Manifest,
     ModelSpec,
@@ -129,7 +129,8 @@ class Bootstrap:
             self.link = Link(self.folder.network_log)
             cleanup.callback(self.link.close)
             self._cleanup = cleanup.pop_all()
-        if self.joining and self._stored and self.run and self.run.ends_by(step := self._stored.newest.history.step):
+        if self.joining and self._stored and self.run and self.run.ends_by(self._stored.newest.history):
+            step = self._stored.newest.history.step
             self.events.say(f"This run was complete at step {step}. Asking its peers whether it goes on; Ctrl-C stops")
         self._start_network()
 
@@ -229,8 +230,8 @@ class Bootstrap:
             if not (self.joining or (path.exists() and files.hash_of(path) == spec.hash)):
                 raise UsageError(f"{path} is missing or changed: restore it, or use the backup in a new output_dir")
 
-    def connect(self, total_steps: int | None = None) -> Run | None:
-        """The run, or None if this peer is to found one. A founder lengthens its run by stating `total_steps`."""
+    def connect(self, stated: Settings | None = None) -> Run | None:
+        """The run, or None if this peer is to found one. A founder lengthens its run with a higher `stated` length."""
         while not self._connected:
             note = self.link.inbox.get()
             if isinstance(note, ipc.Connected):
@@ -241,13 +242,14 @@ class Bootstrap:
             elif note:
                 self.handle(note)
         if run := self.run:
-            end = run.total_steps
-            longer = total_steps and end and total_steps > end and not run.has_had("total_steps", total_steps)
+            longer = lengthening(run, stated.stated()) if stated else None
             if longer and (founder := self._keyring.key_of(run)):
-                amendments = (*run.manifest.amendments, Amendment(0, {"total_steps": total_steps}, lengthens=True))
-                self.run = run.revised(founder, milliseconds(), amendments=amendments)
-                change = Change(run, self.run, self._stored.newest.history.step if self._stored else 0)
-                self.events.say(f"Lengthening the run: {'; '.join(change.lines())}")
+                self.run = run.revised(founder, milliseconds(), amendments=(*run.manifest.amendments, longer))
+                history = self._stored and self._stored.newest.history
+                lines = (
+                    Change(run, self.run, history.step, history).lines() if history else [str(self.run.latest.length)]
+                )
+                self.events.say(f"Lengthening the run: {'; '.join(lines)}")
             run.complete(self.peer_args)
             self.collab_args = run.complete(self.collab_args)
         return self.run
@@ -281,7 +283,7 @@ class Bootstrap:
             PROTOCOL_VERSION,
             nonce=secrets.token_bytes(_NONCE_BYTES),
             revision=0,
-            settings={**self._proposed_settings, **settings, **self.peer_args.shared(), **self.collab_args.shared()},
+            settings={**settings, **self._proposed_settings, **self.peer_args.shared(), **self.collab_args.shared()},
             model=model,
             optimizer=optimizer,
             files={name: FileSpec(path.stat().st_size, files.hash_of(path)) for name, path in paths.items()},

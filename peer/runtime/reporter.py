@@ -35,8 +35,8 @@ class Reporter(Observer):
         return self.status.summary(self._bootstrap.events.incidents.latest(), line)
 
     def on_step(self, applied: Applied) -> None:
-        total_steps = self._replica.run.at(applied.step.record.step).update.total_steps
-        report = self._log.write(applied.step, applied.digest, applied.traffic, total_steps)
+        terms = self._replica.run.at(applied.step.record.step)
+        report = self._log.write(applied.step, applied.digest, applied.traffic, terms, self._replica.history)
         self.status.take_step()
         self._stall_told = False
         if args := self._bootstrap.trainer_args:

@@ -101,7 +101,7 @@ class StatusTracker:
         replica, idle = self._replica, time.monotonic() - self._moved_at
         if replica.divergence:
             return "diverged", None
-        if replica.run.ends_by(replica.history.step):
+        if replica.run.ends_by(replica.history):
             return "complete", None
         reason, needed = None if self._stepped else self._waiting, replica.rules.min_trainers
         if not self._stepped and self._roster is None:
@@ -119,20 +119,26 @@ class StatusTracker:
     def summary(self, incidents: list[Incident], join: str) -> Summary:
         run, history = self._replica.run, self._replica.history
         state, reason = self.state()
-        head, total = history.head.record, run.at(history.step + 1).update.total_steps
+        head, terms = history.head.record, run.at(history.step + 1)
         step_seconds, speed = (state == "training" and summary.pace(history)) or (None, None)
         share = 0.0 if self._stepped else self._collected() / self._replica.target
+        left = None
+        if (length := terms.length) and step_seconds and speed:
+            under_way, each = (
+                (share, step_seconds) if length.unit == "steps" else (share * self._replica.target, 1 / speed)
+            )
+            left = each * max(length.count - length.position(head.step, history) - under_way, 0)
         return Summary(
             name=str(run.manifest.settings.get("experiment_prefix")),
             state=state,
             step=head.step,
-            total_steps=total,
+            **summary.totals(terms.length),
             next_step_share=share,
             samples=head.total_samples,
             loss=head.loss,
             held_out=self.held_out,
             samples_per_second=speed,
-            seconds_left=step_seconds * max(total - head.step - share, 0) if total and step_seconds else None,
+            seconds_left=left,
             peers=[
                 summary.describe_peer(peer, entry, self._metrics.get(peer), history)
                 for peer, entry in sorted((self._roster or {}).items())

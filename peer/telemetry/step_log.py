@@ -4,11 +4,14 @@ import time
 from collections import Counter, deque
 from dataclasses import asdict, dataclass
 
+from potluck.peer.config.schedule import Extent
 from potluck.peer.protocol import notes
-from potluck.peer.protocol.history import Step
-from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.history import History, Step
+from potluck.peer.protocol.manifest import Run, Terms
 from potluck.peer.protocol.spans import Spans
 from potluck.peer.telemetry.events import Events
+
+_AUTO_LINE_SECONDS = 5.0  # steps that the leader sizes can come several times a second
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,8 @@ def describe_change(old: Run, new: Run) -> str:
         changes.append(f"rolled the run back to step {rollback.step}{overridden}")
     for amendment in (each for each in after.amendments if each.identity not in before.changes):
         least = "at least " if amendment.lengthens else ""
-        settings = ", ".join(f"{name} to {least}{value}" for name, value in amendment.settings.items())
+        values = amendment.settings.items()
+        settings = ", ".join(f"{name} to {least}{value}" for name, value in values if value is not None)
         changes.append(f"set {settings}" + (f" from step {amendment.step}" if amendment.step else ""))
     return f"The founder has {'; '.join(changes)}"
 
@@ -59,12 +63,13 @@ class StepLog:
         self._events = events
         self._me = me
         self._full_rate = full_rate
-        self._times: deque[float] = deque(maxlen=32)
+        self._marks: deque[tuple[float, int]] = deque(maxlen=32)  # the times of the last steps
+        self._quiet_until = 0.0
         self._alone = False
         self._offenders: set[str] = set()
         self.own_samples = 0
 
-    def write(self, step: Step, digest: str, traffic: notes.Apply, total_steps: int | None) -> StepReport:
+    def write(self, step: Step, digest: str, traffic: notes.Apply, terms: Terms, history: History) -> StepReport:
         record, member = step.record, step.record.member(self._me)
         work = member.work if member else None
         report = StepReport(
@@ -92,7 +97,7 @@ class StepLog:
             self._events.emit("alone", "No other trainer is present, so this one trains alone", step=record.step)
         self._alone = alone
         if member is None:  # replayed, at a pace that is not the run's
-            self._times.clear()
+            self._marks.clear()
         for peer, offence in record.offences.items():
             who = f"{offence.name} ({peer})" if offence.name else peer
             scaled = any(other.peer == peer and other.outlier for other in record.members)
@@ -103,19 +108,30 @@ class StepLog:
             )
         self._offenders = set(record.offences)
         self._events.emit("step", **asdict(report))
-        self._events.say(self._line(report, total_steps))
+        length, now = terms.length, time.monotonic()
+        done = length.position(record.step, history) if length else 0
+        self._marks.append((now, record.step))
+        if terms.rules.target_batch_size != "auto" or now >= self._quiet_until or (length and done >= length.count):
+            self._quiet_until = now + _AUTO_LINE_SECONDS
+            self._events.say(self._line(report, length, done, history))
         return report
 
-    def _line(self, report: StepReport, total_steps: int | None) -> str:
-        self._times.append(time.monotonic())
-        pace = (self._times[-1] - self._times[0]) / max(len(self._times) - 1, 1)
+    def _line(self, report: StepReport, length: Extent | None, done: int, history: History) -> str:
+        (began, first), (now, _) = self._marks[0], self._marks[-1]
+        pace = (now - began) / max(len(self._marks) - 1, 1)
         own = f" ({report.own_samples} here)" if report.own_samples and report.trainers > 1 else ""
+        total, left = "", ""
+        if length:
+            share = f"{min(100 * done // length.count, 100)}%"
+            total = f"/{length.count} ({share})" if length.unit == "steps" else f" ({share} of {length})"
+            if pace and (moved := done - length.position(first, history)) > 0:
+                left = f"{duration((now - began) * max(length.count - done, 0) / moved)} left"
         parts = [
-            f"step {report.step}" + (f"/{total_steps} ({100 * report.step // total_steps}%)" if total_steps else ""),
+            f"step {report.step}{total}",
             f"loss {report.loss:.4f}" if report.loss is not None else "",
             f"lr {report.learning_rate:.2e}",
             f"{report.samples} samples{own} from {report.trainers} trainer{'s' * (report.trainers > 1)}",
             f"{pace:.2f} s/step" if pace else "",
-            f"{duration(pace * max(total_steps - report.step, 0))} left" if total_steps and pace else "",
+            left,
         ]
         return " | ".join(filter(None, parts))

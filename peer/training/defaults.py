@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from potluck.peer.config.arguments import USUAL_BATCH, CollaborativeArguments, HFTrainerArguments
+from potluck.peer.config.arguments import CollaborativeArguments, HFTrainerArguments
 from potluck.peer.config.schedule import LENGTHS
 from potluck.peer.training.samples import Samples
 
@@ -30,23 +30,29 @@ def is_open(args: HFTrainerArguments, *names: str) -> bool:
 def batch_and_length(args: HFTrainerArguments, rules: CollaborativeArguments, samples: Samples) -> dict[str, Any]:
     open_batch = is_open(args) and "target_batch_size" not in rules.stated()
     derived: dict[str, Any] = {}
+    may_fit = is_open(args, "per_device_train_batch_size") and not (args.num_tpus or samples.task.group_size)
+    fits = may_fit and (open_batch or rules.target_batch_size == "auto")
+    device_batch = {"per_device_train_batch_size": "auto"} if fits else {}
     if not (open_batch or is_open(args, *LENGTHS)):
-        return derived
+        return device_batch
     if args.total_samples or args.num_train_epochs:
         total = args.total_samples or (args.num_train_epochs or 0) * samples.count()
     else:
         count = samples.count() if samples.dataset.knows_its_size else _MOST_SAMPLES
         total = min(max(min(_PASSES * count, _MANY_SAMPLES), count), _MOST_SAMPLES)
     if open_batch:
-        batch = max(2 ** round(math.log2(math.sqrt(total) / 4)), _SMALLEST_BATCH, rules.min_trainers)
-        if rules.sync == "local":
-            batch = max(min(_BATCHES_IN_A_ROUND * batch, int(total / _FEWEST_ROUNDS)), batch)
-        derived["target_batch_size"] = batch
-        if is_open(args, "per_device_train_batch_size") and not (args.num_tpus or samples.task.group_size):
-            derived["per_device_train_batch_size"] = "auto"
+        derived["target_batch_size"] = usual_batch(total, rules)
     if is_open(args, *LENGTHS):
-        derived["total_steps"] = math.ceil(total / derived.get("target_batch_size", rules.batch_or(USUAL_BATCH)))
-    return derived
+        batch = derived.get("target_batch_size", rules.target_batch_size)
+        derived |= {"total_samples": total} if batch == "auto" else {"total_steps": math.ceil(total / batch)}
+    return derived | device_batch
+
+
+def usual_batch(total_samples: float, rules: CollaborativeArguments) -> int:
+    batch: int = max(2 ** round(math.log2(math.sqrt(total_samples) / 4)), _SMALLEST_BATCH, rules.min_trainers)
+    if rules.sync == "local":
+        return max(min(_BATCHES_IN_A_ROUND * batch, int(total_samples / _FEWEST_ROUNDS)), batch)
+    return batch
 
 
 def learning_rate(args: HFTrainerArguments, model: nn.Module) -> dict[str, float]:

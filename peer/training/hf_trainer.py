@@ -14,62 +14,37 @@ import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
-from transformers import Trainer, TrainingArguments, set_seed
+from transformers import ProgressCallback, Trainer, TrainingArguments, set_seed
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.trainer_utils import SchedulerType, TrainOutput, has_length, unwrap_peft_model
+from transformers.trainer_utils import TrainOutput, has_length, unwrap_peft_model
 
-from potluck.peer.config.arguments import (
-    USUAL_BATCH,
-    CollaborativeArguments,
-    Decay,
-    TrainingPeerArguments,
-    UpdateArguments,
-)
+from potluck.peer.config.arguments import NEVER, CollaborativeArguments, TrainingPeerArguments
 from potluck.peer.config.fields import contradiction
+from potluck.peer.config.schedule import Extent
 from potluck.peer.data.order import shuffled
 from potluck.peer.errors import UsageError
 from potluck.peer.optim.collaborative import CollaborativeOptimizer
 from potluck.peer.optim.device import HOST, moved
-from potluck.peer.protocol.manifest import Run
 from potluck.peer.runtime.bootstrap import Bootstrap
 from potluck.peer.tasks.base import IGNORED
 from potluck.peer.telemetry.step_log import StepReport
+from potluck.peer.training.hf_arguments import (
+    DEALT,
+    ONE_DEVICE,
+    PLAIN_STEP,
+    RESUMES,
+    SCHEDULE,
+    check_arguments,
+    refuse_if,
+    update_arguments,
+)
 
-_DECAYS: dict[str, Decay] = {
-    "linear": "linear",
-    "cosine": "cosine",
-    "constant": "constant",
-    "constant_with_warmup": "constant",
-    "cosine_with_min_lr": "cosine_with_min_lr",
-    "warmup_stable_decay": "warmup_stable_decay",
-}
-_SCHEDULER_KWARGS = {
-    "cosine_with_min_lr": ("min_lr", "min_lr_rate"),
-    "warmup_stable_decay": ("num_decay_steps", "decay_type", "min_lr_ratio"),
-}
-_ONE_DEVICE = "a peer is one process on one device, so start a peer for each device"
-_RESUMES = "running the script again resumes from the peer's own folder"
-_SCHEDULE = f"the run keeps the schedule, which is one of {', '.join(_DECAYS)}"
-_DEALT = "the run deals out the samples of train_dataset, in random or sequential order"
-_PLAIN_STEP = "the run needs an optimizer that changes the weights only in step()"
-_REFUSED_IF_SET = {
-    "deepspeed": _ONE_DEVICE,
-    "fsdp": _ONE_DEVICE,
-    "parallelism_config": _ONE_DEVICE,
-    "resume_from_checkpoint": _RESUMES,
-    "ignore_data_skip": _RESUMES,
-    "restore_callback_states_from_checkpoint": _RESUMES,
-    "enable_jit_checkpoint": "a peer writes its own backup on SIGTERM",
-    "load_best_model_at_end": "the model ends with the shared weights; load state.best_model_checkpoint afterwards",
-    "auto_find_batch_size": "set per_device_train_batch_size, which may differ between peers",
-    "dataloader_num_workers": "batches are read in the training process",
-}
 _REFUSED_OVERRIDES = {
-    "create_scheduler": _SCHEDULE,
-    "create_optimizer_and_scheduler": _SCHEDULE,
-    "get_train_dataloader": _DEALT,
-    "_get_train_sampler": _DEALT,
-    "get_batch_samples": _DEALT,
+    "create_scheduler": SCHEDULE,
+    "create_optimizer_and_scheduler": SCHEDULE,
+    "get_train_dataloader": DEALT,
+    "_get_train_sampler": DEALT,
+    "get_batch_samples": DEALT,
 }
 
 
@@ -88,17 +63,18 @@ class CollaborativeTrainer(Trainer):
         **named: Any,
     ) -> None:
         if args:
-            _check_arguments(args)  # before Trainer acts on them
+            check_arguments(args)  # before Trainer acts on them
         super().__init__(model, args, *more, **named)
         self.args.save_only_model = True  # the optimizer's state is the run's, and is in the peer's backup
         stated = peer_args.stated() if peer_args else {}
         for name in ("model_config_path", "tokenizer_path", "cache_dir"):
-            _refuse_if(name in stated, name, "the script brings its own model and data")
+            refuse_if(name in stated, name, "the script brings its own model and data")
         folder = Path(self.args.output_dir or ".") / "peer"
         self.peer_args = TrainingPeerArguments.pick({"output_dir": folder} | stated)
         self.collab_args = collab_args or CollaborativeArguments()
         self._reports: deque[StepReport] = deque()  # filled on the engine's thread
         self._last_rate = 0.0
+        self._intervals: dict[str, Extent] = {}  # that are a share of the run's samples
 
     def train(
         self,
@@ -107,8 +83,8 @@ class CollaborativeTrainer(Trainer):
         ignore_keys_for_eval: list[str] | None = None,
     ) -> TrainOutput:
         """Trains until the run ends, or until a callback makes this peer leave."""
-        _refuse_if(resume_from_checkpoint, "resume_from_checkpoint", _RESUMES)
-        _refuse_if(trial is not None, "hyperparameter_search", "a run's settings are the same for all its peers")
+        refuse_if(resume_from_checkpoint, "resume_from_checkpoint", RESUMES)
+        refuse_if(trial is not None, "hyperparameter_search", "a run's settings are the same for all its peers")
         self._check_setup()
         try:
             return super().train(ignore_keys_for_eval=ignore_keys_for_eval)  # prepares the model, then calls our loop
@@ -127,17 +103,17 @@ class CollaborativeTrainer(Trainer):
         return int((labels != IGNORED).sum())
 
     def _check_setup(self) -> None:
-        _check_arguments(self.args)
-        _refuse_if(self.is_deepspeed_enabled, "deepspeed", _ONE_DEVICE)  # `accelerate launch` can turn these on too
-        _refuse_if(self.is_fsdp_enabled, "fsdp", _ONE_DEVICE)
-        _refuse_if(self.is_distributed_loading_by_transformers, "a sharded model", _ONE_DEVICE)
-        _refuse_if(self.args.n_gpu > 1, "n_gpu above 1", f"{_ONE_DEVICE}, with CUDA_VISIBLE_DEVICES")
-        _refuse_if(self.args.fp16 and not self.accelerator.native_amp, f"fp16 on {self.args.device}", "use bf16")
-        _refuse_if(self.lr_scheduler is not None, "an lr_scheduler in optimizers", _SCHEDULE)
+        check_arguments(self.args)
+        refuse_if(self.is_deepspeed_enabled, "deepspeed", ONE_DEVICE)  # `accelerate launch` can turn these on too
+        refuse_if(self.is_fsdp_enabled, "fsdp", ONE_DEVICE)
+        refuse_if(self.is_distributed_loading_by_transformers, "a sharded model", ONE_DEVICE)
+        refuse_if(self.args.n_gpu > 1, "n_gpu above 1", f"{ONE_DEVICE}, with CUDA_VISIBLE_DEVICES")
+        refuse_if(self.args.fp16 and not self.accelerator.native_amp, f"fp16 on {self.args.device}", "use bf16")
+        refuse_if(self.lr_scheduler is not None, "an lr_scheduler in optimizers", SCHEDULE)
         for name, reason in _REFUSED_OVERRIDES.items():
-            _refuse_if(getattr(type(self), name) is not getattr(Trainer, name), f"overriding {name}", reason)
+            refuse_if(getattr(type(self), name) is not getattr(Trainer, name), f"overriding {name}", reason)
         dataset: Any = self.train_dataset
-        _refuse_if(isinstance(dataset, IterableDataset), "an IterableDataset", _DEALT)
+        refuse_if(isinstance(dataset, IterableDataset), "an IterableDataset", DEALT)
         if dataset is None or not has_length(dataset) or not len(dataset):
             raise UsageError("train_dataset must have a length, and at least one sample")
 
@@ -164,7 +140,7 @@ class CollaborativeTrainer(Trainer):
         self, loader: DataLoader[Any], cleanup: contextlib.ExitStack
     ) -> tuple[CollaborativeOptimizer, "_Samples"]:
         args, inner = self.args, self.create_optimizer()
-        _refuse_if(hasattr(inner, "train"), f"the optimizer {type(inner).__name__}", _PLAIN_STEP)
+        refuse_if(hasattr(inner, "train"), f"the optimizer {type(inner).__name__}", PLAIN_STEP)
         for group in inner.param_groups:  # or another train() would take the scheduled rate for the full one
             cleanup.callback(group.update, lr=group["lr"])
         bootstrap = cleanup.enter_context(Bootstrap(self.peer_args, self.collab_args, trains=True))
@@ -179,14 +155,15 @@ class CollaborativeTrainer(Trainer):
                     raise contradiction(name, getattr(args, name), order[name])
         else:
             own_batch = args.train_batch_size * args.gradient_accumulation_steps
-            bootstrap.propose({"target_batch_size": own_batch} | self.collab_args.stated(), order)
+            settings = order | {"derived_steps": args.max_steps <= 0}
+            bootstrap.propose({"target_batch_size": own_batch} | self.collab_args.stated(), settings)
         samples = _Samples(loader, order["data_seed"], shuffled=args.train_sampling_strategy == "random")
-        target = (run.rules if run else bootstrap.collab_args).batch_or(USUAL_BATCH)
+        target = (run.rules if run else bootstrap.collab_args).target_batch_size
         self._reports.clear()
         optimizer = CollaborativeOptimizer(
             self.model,
             lambda _: inner,
-            update_args=_update_arguments(args, samples.count, target, run, inner.defaults),
+            update_args=update_arguments(args, samples.count, target, run, inner.defaults),
             on_step=self._reports.append,
             bootstrap=bootstrap,
         )
@@ -198,7 +175,15 @@ class CollaborativeTrainer(Trainer):
     def _begin(self, optimizer: CollaborativeOptimizer, samples: "_Samples") -> None:
         step, replica = optimizer.global_step, optimizer.session.replica
         total = _total_steps(optimizer, step)
-        self._init_training_state(total, 1, math.ceil(total * replica.target / samples.count), None, None)
+        length = replica.run.at(step + 1).length
+        in_all = length.count if length and length.unit == "samples" else total * replica.target
+        self._init_training_state(total, 1, math.ceil(in_all / samples.count), None, None)
+        self._intervals.clear()
+        for name in ("logging_steps", "eval_steps", "save_steps"):
+            ratio = getattr(self.args, name)
+            if ratio and ratio < 1 and length and length.unit == "samples":
+                self._intervals[name] = Extent.of(ratio, length)
+                setattr(self.state, name, NEVER)  # or Trainer's own callback would go by an estimate of the steps
         self.state.global_step = self._initial_global_step = self._globalstep_last_logged = step
         self.state.epoch = _samples_read(optimizer) / samples.count
         self._tr_loss = torch.zeros((), dtype=torch.float64)
@@ -280,7 +265,10 @@ class CollaborativeTrainer(Trainer):
         args, state, control, replica = self.args, self.state, self.control, optimizer.session.replica
         before, state.global_step = state.global_step, step
         state.epoch, state.max_steps = _samples_read(optimizer) / samples.count, _total_steps(optimizer, step)
-        self._last_rate = replica.run.manifest.optimizer.rate * replica.run.lr_factor(step)
+        self._last_rate = replica.run.manifest.optimizer.rate * replica.run.lr_factor(step, replica.history)
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+                callback.training_bar.total = state.max_steps
         if step < before:  # the founder has rolled the run back
             self._globalstep_last_logged = step
             self._tr_loss.zero_()
@@ -292,13 +280,14 @@ class CollaborativeTrainer(Trainer):
         # Steps that were downloaded have no report.
         self._tr_loss += (step - before) * statistics.fmean(losses or [replica.history.head.record.loss or 0.0])
 
-        def crossed(strategy: str, interval: int) -> bool:
-            return strategy == "steps" and interval > 0 and step // interval > before // interval
+        def crossed(strategy: str, name: str) -> bool:
+            interval = self._intervals.get(name) or Extent(getattr(state, name))
+            return strategy == "steps" and interval.count > 0 and interval.is_crossed(before, step, replica.history)
 
         first = args.logging_first_step and before == self._initial_global_step
-        control.should_log |= first or crossed(args.logging_strategy, state.logging_steps)
-        control.should_evaluate |= step >= args.eval_delay and crossed(args.eval_strategy, state.eval_steps)
-        control.should_save |= crossed(args.save_strategy, state.save_steps)
+        control.should_log |= first or crossed(args.logging_strategy, "logging_steps")
+        control.should_evaluate |= step >= args.eval_delay and crossed(args.eval_strategy, "eval_steps")
+        control.should_save |= crossed(args.save_strategy, "save_steps")
 
     def _log_evaluate_save(self, optimizer: CollaborativeOptimizer, samples: "_Samples") -> None:
         # The shared weights can be ahead of the loop, which then comes to their step a second time.
@@ -319,7 +308,7 @@ class CollaborativeTrainer(Trainer):
 
     def _notify(self, event: str) -> None:
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control)
-        _refuse_if(self.control.should_epoch_stop, "a callback's should_epoch_stop", _DEALT)
+        refuse_if(self.control.should_epoch_stop, "a callback's should_epoch_stop", DEALT)
 
 
 class _Samples:
@@ -348,58 +337,7 @@ def _samples_read(optimizer: CollaborativeOptimizer) -> int:
 
 def _total_steps(optimizer: CollaborativeOptimizer, step: int) -> int:
     """The founder can move the run's end."""
-    total = optimizer.session.replica.run.at(step + 1).update.total_steps
+    replica = optimizer.session.replica
+    total = replica.run.at(step + 1).last_step(replica.history)
     assert total is not None
     return total
-
-
-def _scheduler_kwargs(args: TrainingArguments) -> dict[str, Any]:
-    kwargs = args.lr_scheduler_kwargs or {}
-    assert isinstance(kwargs, dict)  # TrainingArguments has parsed a string
-    return dict(kwargs)
-
-
-def _update_arguments(
-    args: TrainingArguments, samples: int, target: int, run: Run | None, defaults: Mapping[str, Any]
-) -> UpdateArguments:
-    """`defaults` are the optimizer's, whose rate a min_lr is a share of."""
-    kind, decay = _DECAYS[SchedulerType(args.lr_scheduler_type).value], _scheduler_kwargs(args)
-    if kind == "cosine_with_min_lr":
-        floor = decay["min_lr_rate"] if "min_lr_rate" in decay else decay["min_lr"] / defaults["lr"]
-        kind, decay = kind if floor else "cosine", {"min_lr_ratio": floor}
-    total = args.max_steps if args.max_steps > 0 else math.ceil(samples * args.num_train_epochs / target)
-    founded_with = UpdateArguments.pick(run.manifest.settings).total_steps if run else None
-    return UpdateArguments(
-        lr_scheduler_type=kind,
-        warmup_steps=args.get_warmup_steps(founded_with or total),  # lengthening a run does not lengthen its warm-up
-        total_steps=total,
-        max_grad_norm=args.max_grad_norm or 0.0,
-        **decay,
-    )
-
-
-def _check_arguments(args: TrainingArguments) -> None:
-    for name, reason in _REFUSED_IF_SET.items():
-        _refuse_if(getattr(args, name), name, reason)
-    _refuse_if(args.world_size > 1, "world_size above 1", _ONE_DEVICE)
-    schedule, order = SchedulerType(args.lr_scheduler_type).value, args.train_sampling_strategy
-    _refuse_if(schedule not in _DECAYS, f"lr_scheduler_type={schedule}", _SCHEDULE)
-    kwargs, known = _scheduler_kwargs(args), _SCHEDULER_KWARGS.get(schedule, ())
-    for name in kwargs:
-        _refuse_if(
-            name not in known, f"lr_scheduler_kwargs with {name}", f"{schedule} takes {', '.join(known) or 'none'}"
-        )
-    if schedule == "cosine_with_min_lr" and len(kwargs) != 1:
-        raise UsageError("cosine_with_min_lr needs one of min_lr and min_lr_rate in lr_scheduler_kwargs")
-    _refuse_if(
-        schedule == "constant" and args.warmup_steps, "warmup_steps with a constant rate", "use constant_with_warmup"
-    )
-    _refuse_if(order not in ("random", "sequential"), f"train_sampling_strategy={order}", _DEALT)
-    optim = getattr(args.optim, "value", str(args.optim))
-    _refuse_if(optim.endswith(("lomo", "layerwise")) or "schedule_free" in optim, f"optim={optim}", _PLAIN_STEP)
-    _refuse_if(not args.logging_nan_inf_filter, "logging_nan_inf_filter=False", "the run drops such batches")
-
-
-def _refuse_if(condition: object, what: str, reason: str) -> None:
-    if condition:
-        raise UsageError(f"CollaborativeTrainer does not support {what}: {reason}")

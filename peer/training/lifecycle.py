@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from potluck.peer.config.arguments import AuxiliaryPeerArguments
-from potluck.peer.config.schedule import crosses, usual_eval_steps
 from potluck.peer.devices.hardware import Hardware
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.optim.replica import Replica
@@ -33,7 +32,6 @@ class Lifecycle:
         self._runnable = runnable
         self._bootstrap = workload.bootstrap
         self._events = workload.bootstrap.events
-        self._schedule = workload.schedule
         self._exporter = Exporter(workload)
         self.on_held_out: list[Callable[[HeldOut], None]] = []  # each is given every finite measurement
         self._exported = self._evaluated = 0
@@ -49,11 +47,11 @@ class Lifecycle:
 
     def before_founding(self) -> None:
         """Measured before there is a swarm to keep waiting."""
-        schedule = self._schedule
+        args = self._workload.args
         if self._bootstrap.run is None:
             self._offer(0, self._measure(0), None)
-            if schedule.warmup_steps > schedule.total_steps:
-                text = f"warmup_steps is {schedule.warmup_steps}, so the run ends before it reaches its learning_rate"
+            if args.total_steps and args.warmup_steps > args.total_steps:
+                text = f"warmup_steps is {args.warmup_steps}, so the run ends before it reaches its learning_rate"
                 self._events.say(text, warning=True)
         elif self._runnable and self._workload.measured_on(LATEST):
             self._workload.held_out(LATEST)  # so that a fault in it shows now, and not at the run's end
@@ -75,29 +73,30 @@ class Lifecycle:
         self._exported, self._evaluated = min(self._exported, step), min(self._evaluated, step)  # after a rollback
         if not replica.weights or session.engine.ended:
             return
-        if crosses(self._exported, step, self._schedule.save_steps):
+        if (every := self._workload.schedule.save_steps) and every.is_crossed(self._exported, step, replica.history):
             with session.shared_weights() as self._exported:
                 if replica.weights:
                     loss = self._measure(self._exported) if self._is_suspect(replica) else None
                     self._export_unless_ruined(replica, self._exported, loss)
                     self._offer(self._exported, loss, replica)
-        if (asked := self._is_asked_to_measure(step)) or self._can_spare_measuring(replica.history):
+        if (asked := self._is_asked_to_measure(replica.history)) or self._can_spare_measuring(replica.history):
             began = time.monotonic()
             with session.shared_weights() as self._evaluated:
                 if replica.weights:
                     self._offer(self._evaluated, self._measure(self._evaluated), replica)
             self._unasked_seconds += 0.0 if asked else time.monotonic() - began
 
-    def _is_asked_to_measure(self, step: int) -> bool:
+    def _is_asked_to_measure(self, history: History) -> bool:
         """A trainer stops training for it. So it does only if told to, or if nobody else has its data."""
-        workload, due = self._workload, crosses(self._evaluated, step, self._schedule.eval_steps)
+        workload, step = self._workload, history.step
+        due = workload.schedule.eval_steps.is_crossed(self._evaluated, step, history)
         trains = self._bootstrap.profile.trains
         return due and trains and ("eval_steps" in workload.args.stated() or workload.brings_own_data(step))
 
     def _can_spare_measuring(self, history: History) -> bool:
         """Without measurements there would be no best model."""
         workload, step = self._workload, history.step
-        due = crosses(self._evaluated, step, usual_eval_steps(self._schedule))
+        due = workload.schedule.suggests_eval(self._evaluated, step, history)
         if not (due and self._runnable) or "eval_steps" in workload.args.stated():
             return False
         if self._bootstrap.profile.trains:

@@ -13,13 +13,14 @@ from potluck.peer.errors import UsageError
 from potluck.peer.optim import algorithms
 from potluck.peer.optim.collaborative import CollaborativeOptimizer
 from potluck.peer.optim.modes import book_count
+from potluck.peer.optim.replica import Replica
 from potluck.peer.optim.session import Session
 from potluck.peer.runtime.bootstrap import Bootstrap
 from potluck.peer.runtime.launcher import Place
 from potluck.peer.runtime.signals import Stop
 from potluck.peer.telemetry.events import Events
 from potluck.peer.telemetry.step_log import StepReport
-from potluck.peer.training import ranks
+from potluck.peer.training import defaults, ranks
 from potluck.peer.training.accumulation import passes_for_muon
 from potluck.peer.training.forward_backward import SAVINGS, DeviceGroup, ForwardBackward, prepare
 from potluck.peer.training.lifecycle import Lifecycle
@@ -51,11 +52,12 @@ def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> 
     device_group, batch_size = _device_group(workload, model, forward_backward, hardware, place)
     lifecycle = Lifecycle(workload, model, hardware, runnable=lambda: model)
     lifecycle.before_founding()
+    summary = Summary(workload)
     optimizer = CollaborativeOptimizer(
         model,
         algorithms.from_settings(args, model, workload.factory.task.learning_rate, bootstrap.run),
         update_args=workload.update_args,
-        on_step=Summary(bootstrap.events, workload.schedule.logging_steps).add,
+        on_step=summary.add,
         frozen=workload.factory.frozen_name,
         bootstrap=bootstrap,
     )
@@ -63,6 +65,7 @@ def _train(workload: Workload, hardware: Hardware, place: Place, stop: Stop) -> 
     loader, session = Loader(workload, optimizer), optimizer.session
     if device_group is forward_backward:
         forward_backward.pause = functools.partial(_follow_run, session)
+    summary.replica = session.replica
     forward_backward.offload = optimizer.offload
     session.replica.mode.lane.memory_share = args.gpu_memory_threshold
     try:
@@ -88,7 +91,9 @@ def _device_group(
     if args.do_train:
         first = workload.samples(LATEST).first(_PROBED_SAMPLES)  # tokenized before there is a swarm to keep waiting
         devices = args.num_tpus or place.size
-        most = rules.batch_or(USUAL_BATCH) // (_FEWEST_BATCHES[rules.sync] * rules.min_trainers * devices)
+        # Steps that the leader sizes hold several batches whatever their size, so the run's length sets the limit.
+        usual = min(defaults.usual_batch(args.total_samples, rules), USUAL_BATCH) if args.total_samples else USUAL_BATCH
+        most = rules.batch_or(usual) // (_FEWEST_BATCHES[rules.sync] * rules.min_trainers * devices)
         if args.num_tpus:
             device_group = XlaDevices(task, model)
         elif args.per_device_train_batch_size == "auto" and not task.group_size:
@@ -130,9 +135,10 @@ def _version_of_weights(optimizer: CollaborativeOptimizer) -> object:
 class Summary:
     """Loss and speed over each `logging_steps` steps, which are steadier than one step's."""
 
-    def __init__(self, events: Events, every: int) -> None:
-        self._events = events
-        self._every = every
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._events = workload.bootstrap.events
+        self.replica: Replica | None = None  # once the peer has caught up
         self._begin()
 
     def _begin(self) -> None:
@@ -145,7 +151,7 @@ class Summary:
         self._samples += report.samples
         self._own_samples += report.own_samples
         self._loss_sum += (report.loss or 0.0) * report.samples
-        if report.step % self._every == 0:
+        if self.replica and self._workload.schedule.logging_steps.ends_with(report.step, self.replica.history):
             loss, speed = self._loss_sum / self._samples, self._samples / (time.monotonic() - self._began)
             own = self._own_samples / self._samples
             text = f"Up to step {report.step}: mean loss {loss:.4f}, {speed:.1f} samples/s, {own:.0%} of them here"

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from potluck.peer.admin.invitation import YOUR_COPY, Invitation, words_to_fill_in
-from potluck.peer.config.arguments import MAX_COUNT, USUAL_BATCH, HFTrainerArguments, UpdateArguments
+from potluck.peer.config.arguments import MAX_COUNT, HFTrainerArguments, UpdateArguments
 from potluck.peer.config.fields import contradiction
-from potluck.peer.config.schedule import LENGTHS, Schedule, in_steps, run_length
+from potluck.peer.config.schedule import LENGTHS, Extent, Schedule, counts_steps, kept_warmup, length_of, with_length
 from potluck.peer.data import sharing
 from potluck.peer.data.cache import DatasetCache
 from potluck.peer.data.corpus import Corpus
@@ -44,12 +44,13 @@ class Workload:
         self._founding_files: list[str] = []
         self._own_dataset: DatasetCache | None = None
         self._evaluation: Samples | None = None
+        self._schedule: tuple[Run, Schedule] | None = None
         self._current: tuple[sharing.Described, Samples, bool] | None = None
 
     @classmethod
     def prepare(cls, peer_config: PeerConfig, bootstrap: Bootstrap) -> Self:
         loading.quiet_transformers()
-        run = bootstrap.connect(peer_config.trainer_args.stated().get("total_steps"))
+        run = bootstrap.connect(peer_config.trainer_args)
         return cls._of_run(run, peer_config, bootstrap) if run else cls._for_founding(peer_config, bootstrap)
 
     @classmethod
@@ -62,9 +63,7 @@ class Workload:
         described, _ = sharing.describe(new_run.dataset, args.share_data, 0, folder.run_files)
         derived = new_run.derived(peer_config.collab_args)
         rules = peer_config.collab_args.pick(peer_config.collab_args.stated() | derived)
-        args = new_run.factory.args.changed(**derived)
-        schedule = Schedule.of(args, run_length(args, rules.batch_or(USUAL_BATCH), new_run.samples.count))
-        args = args.changed(total_steps=schedule.total_steps, warmup_steps=schedule.warmup_steps)
+        args = with_length(new_run.factory.args.changed(**derived), rules, new_run.samples.count)
         model = ModelFactory(args, folder.run_files, folder.cache).found(peer_config.sources)
         derived |= defaults.learning_rate(args, model)
         args = args.changed(**derived)
@@ -84,6 +83,7 @@ class Workload:
             "model_name_or_path": Path(peer_config.sources.weights).name if peer_config.sources.weights else None,
             "base_repo": self.factory.frozen.repo if self.factory.frozen else None,
             "eval_digest": new_run.evaluation.digest if new_run.evaluation else None,
+            "derived_steps": not counts_steps(new_run.factory.args),
             "default_warmup": "warmup_steps" not in peer_config.trainer_args.stated(),
             "warmup_ratio": ratio if isinstance(ratio := peer_config.trainer_args.warmup_steps, float) else None,
             "task_digest": found.digest,
@@ -98,10 +98,11 @@ class Workload:
             raise UsageError("this run was founded by a script with its own model and loop: join it with that script")
         args, folder = peer_config.trainer_args, bootstrap.folder
         if isinstance(args.warmup_steps, float):
-            args = args.changed(warmup_steps=in_steps(args.warmup_steps, _founding_length(run)))
+            args = args.changed(warmup_steps=kept_warmup(args.warmup_steps, _founding_length(run)))
         for name in LENGTHS[1:]:
-            if getattr(args, name) not in (None, founded := run.manifest.settings.get(name)):
-                remedy = f"leave it out, or as its founder raise total_steps above {run.total_steps}"
+            if getattr(args, name) and not run.has_had(name, getattr(args, name)) and (length := run.latest.length):
+                founded = run.manifest.settings.get(name)
+                remedy = f"leave it out, or as its founder raise {length.setting} above {length.count}"
                 raise UsageError(
                     f"{name} is {getattr(args, name)} here, but was {founded or 'not set'} in this run: {remedy}"
                 )
@@ -132,12 +133,16 @@ class Workload:
 
     @property
     def update_args(self) -> UpdateArguments:
-        return UpdateArguments.pick(self.args.shared())
+        return UpdateArguments.pick(self.args.shared() | ({"total_samples": None} if self.args.total_steps else {}))
 
     @property
     def schedule(self) -> Schedule:
+        """It follows amendments. The loop asks after every batch."""
         run = self.bootstrap.run
-        return Schedule.of(self.args, (run and run.total_steps) or self.args.total_steps)
+        assert run is not None
+        if not self._schedule or self._schedule[0] is not run:
+            self._schedule = run, Schedule.of(self.args, run.latest.rules, run.latest.length)
+        return self._schedule[1]
 
     def take_model(self) -> Any:
         model = self.founding_model
@@ -240,8 +245,9 @@ def _tell(findings: Iterable[Finding], events: Events) -> None:
         events.emit(finding.event, finding.text, warning=finding.warning, **finding.details)
 
 
-def _founding_length(run: Run) -> int | None:
-    return UpdateArguments().within(run.manifest.settings).total_steps
+def _founding_length(run: Run) -> Extent | None:
+    update = UpdateArguments().within(run.manifest.settings)
+    return length_of(update.total_steps, update.total_samples)
 
 
 def _check_sources(peer_config: PeerConfig, run: Run, factory: ModelFactory) -> None:

@@ -9,7 +9,7 @@ from potluck.peer.admin.commands import Admin
 from potluck.peer.config.arguments import BasePeerArguments, HFTrainerArguments
 from potluck.peer.config.command_arguments import AdminArguments, seconds_in
 from potluck.peer.config.roles import AMENDABLE
-from potluck.peer.config.schedule import in_steps
+from potluck.peer.config.schedule import check_one_length, kept_warmup, length_of
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import UsageError
 
@@ -34,8 +34,13 @@ def revoke(values: dict[str, Any]) -> None:
 def amend(values: dict[str, Any]) -> None:
     admin, args = _admin(values), HFTrainerArguments.pick(values)
     settings = {name: values[name] for name in sorted(AMENDABLE & values.keys())}
+    check_one_length(args)
+    old = admin.run.latest.length
+    length = length_of(values.get("total_steps"), values.get("total_samples")) or old
+    if old and length and old.unit != length.unit:
+        settings[old.setting] = None
     if "warmup_steps" in settings:
-        settings["warmup_steps"] = in_steps(args.warmup_steps, values.get("total_steps") or admin.run.total_steps)
+        settings["warmup_steps"] = kept_warmup(args.warmup_steps, length)
         settings["warmup_ratio"] = args.warmup_steps if isinstance(args.warmup_steps, float) else None
     with tempfile.TemporaryDirectory(dir=admin.folder.root) as scratch:
         corpus = Corpus.named_by(args)

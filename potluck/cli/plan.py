@@ -1,6 +1,8 @@
 """`potluck plan`."""
 
 import json
+import math
+import re
 from dataclasses import asdict
 from typing import Any
 
@@ -14,7 +16,7 @@ from potluck.peer.config.arguments import (
     TrainingPeerArguments,
 )
 from potluck.peer.config.command_arguments import PlanArguments
-from potluck.peer.config.schedule import Schedule, backup_steps, run_length
+from potluck.peer.config.schedule import Extent, Schedule, backup_interval, with_length
 from potluck.peer.errors import UsageError
 from potluck.peer.telemetry.tables import table
 
@@ -40,12 +42,10 @@ def plan(values: dict[str, Any]) -> None:
         raise UsageError(f"peers is {args.peers}, but must be from min_trainers to target_group_size")
     with Preview(values) as preview:
         derived = preview.derived(rules)
-        trainer_args, rules = trainer_args.changed(**derived), rules.pick(rules.stated() | derived)
-        total_steps = run_length(trainer_args, rules.batch_or(USUAL_BATCH), preview.count)
-        steps = asdict(Schedule.of(trainer_args, total_steps)) | {
-            "backup_every_steps": backup_steps(TrainingPeerArguments.pick(values), total_steps),
-            "save_checkpoint_step_interval": backup_steps(_aux_settings(values), total_steps),
-        }
+        rules = rules.pick(rules.stated() | derived)
+        trainer_args = with_length(trainer_args.changed(**derived), rules, preview.count)
+        length, extents = _schedule(trainer_args, rules, values)
+        total_steps = trainer_args.total_steps or math.ceil(length.count / USUAL_BATCH)
         parameters, frozen_bytes = (args.parameters, 0) if args.parameters else preview.model_size()
         forecasts = _forecasts(args, rules, trainer_args.optim, parameters, frozen_bytes, total_steps)
         if values.get("json"):
@@ -60,15 +60,40 @@ def plan(values: dict[str, Any]) -> None:
                 for with_aux, found in forecasts.items()
                 for m, forecast in found
             ]
+            steps = {_in_unit(name, each): each and each.count for name, each in extents.items()}
             return print(json.dumps({"parameters": parameters, "schedule": steps, "forecasts": rows}))
-        print(f"{parameters:,} parameters, {total_steps:,} steps of at least {rules.batch_or(USUAL_BATCH):,} samples")
+        batch = rules.target_batch_size
+        sizes = ", in steps that the leader sizes" if batch == "auto" else f" of at least {batch:,} samples"
+        print(f"{parameters:,} parameters, {length}{sizes}")
         if trainer_args.num_train_epochs:
             print(f"An epoch is {preview.count():,} samples")
-        intervals = [[name, f"{count:,}"] for name, count in steps.items() if count is not None]
-        print("\n".join(table(["Setting", "Steps"], intervals)))
+        intervals = [
+            [name, str(each) if batch == "auto" else f"{each.count:,}"] for name, each in extents.items() if each
+        ]
+        print("\n".join(table(["Setting", "Length" if batch == "auto" else "Steps"], intervals)))
         _print_forecasts(args, rules, forecasts)
         if args.show_batches:
             preview.print_batches(trainer_args.per_device_train_batch_size)
+
+
+def _schedule(
+    args: HFTrainerArguments, rules: CollaborativeArguments, values: dict[str, Any]
+) -> tuple[Extent, dict[str, Extent | None]]:
+    """The run's length, and by its setting that and each part of it."""
+    intervals = dict(vars(Schedule.of(args, rules)))
+    length = intervals.pop("length")
+    return length, {
+        length.setting: length,
+        "warmup_steps": Extent.of(args.warmup_steps, length),
+        **intervals,
+        "backup_every_steps": backup_interval(TrainingPeerArguments.pick(values), length, rules),
+        "save_checkpoint_step_interval": backup_interval(_aux_settings(values), length, rules),
+    }
+
+
+def _in_unit(name: str, extent: Extent | None) -> str:
+    """Such as warmup_samples."""
+    return re.sub("steps?", extent.unit, name) if extent and extent.unit != "steps" else name
 
 
 def _aux_settings(values: dict[str, Any]) -> AuxiliaryPeerArguments:

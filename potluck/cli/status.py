@@ -10,11 +10,12 @@ from potluck.peer.admin.client import admin_link, answer, known_peers
 from potluck.peer.auth.keyring import Keyring, stated_invite
 from potluck.peer.checkpoint.folder import Folder
 from potluck.peer.config.arguments import BasePeerArguments
+from potluck.peer.config.schedule import Extent, length_of, progress
 from potluck.peer.errors import PotluckError, UsageError
 from potluck.peer.network import ipc
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.summary import PeerSummary, Summary, leaderboard
+from potluck.peer.protocol.summary import PeerSummary, Summary, leaderboard, totals
 from potluck.peer.telemetry.events import printable
 from potluck.peer.telemetry.step_log import duration
 from potluck.peer.telemetry.tables import table
@@ -43,14 +44,15 @@ def status(values: dict[str, Any]) -> None:
 def _if_at_rest(run: Run, history: History, folder: Folder) -> Summary | None:
     """What the folder says of a run that is complete, or has diverged."""
     head, kept = history.head.record, folder.metrics_store.exists()
+    length = run.at(head.step + 1).length
     divergence = folder.journal.divergence_at(history.head)
-    if not (run.accepts(history.head) and (divergence or run.ends_by(head.step))):
+    if not (run.accepts(history.head) and (divergence or run.ends_by(history))):
         return None
     return Summary(
         name=str(run.manifest.settings.get("experiment_prefix")),
         state="diverged" if divergence else "complete",
         step=head.step,
-        total_steps=run.total_steps if divergence else head.step,
+        **totals(length if divergence or (length and length.unit == "samples") else Extent(head.step)),
         next_step_share=0.0,
         samples=head.total_samples,
         loss=head.loss,
@@ -81,12 +83,12 @@ def _peer_row(peer: PeerSummary) -> list[str]:
 
 
 def _lines(run: Summary) -> list[str]:
-    total = f" of {run.total_steps} ({100 * run.step // run.total_steps}%)" if run.total_steps else ""
+    step = progress(run.step, run.samples, length_of(run.total_steps, run.total_samples))
     left = f", {duration(run.seconds_left)} left" if run.seconds_left else ""
     held_out = f", held-out {run.held_out.loss:.4f} at step {run.held_out.step}" if run.held_out else ""
     incidents = [[time.strftime("%Y-%m-%d %H:%M", time.localtime(i.time)), i.text] for i in run.incidents]
     return [
-        f"{run.name}: {run.state}, at step {run.step}{total}{left}",
+        f"{run.name}: {run.state}, at step {step}{left}",
         *filter(None, [run.reason, run.divergence]),
         f"Loss {_shown(run.loss, '.4f')}{held_out}",
         f"{run.samples:,} samples so far, {_shown(run.samples_per_second, '.1f')} a second",

@@ -35,6 +35,8 @@ class PhaseTwo(Glen):
         if not self.args.do_docid_temperature_annealing:
             why = "do_docid_temperature_annealing is false"
             self.args.refuse_if_stated(why, "docid_temperature_steps", "docid_temperature_min")
+        elif self.args.total_steps is None and isinstance(self.args.docid_temperature_steps, float):
+            raise UsageError("docid_temperature_steps is a ratio, but this run ends by samples: give it in steps")
         if self.args.train_n_passages == 1:
             self.args.refuse_if_stated("train_n_passages is 1", "negative_passage_type")
         if (self.args.p_max_len or 0) > self.args.seq_length:
@@ -51,9 +53,9 @@ class PhaseTwo(Glen):
     @property
     def temperature(self) -> float:
         args = self.args
-        falls = self.step / in_steps(args.docid_temperature_steps, args.total_steps)
         if not args.do_docid_temperature_annealing:
             return args.docid_temperature
+        falls = self.step / in_steps(args.docid_temperature_steps, args.total_steps)
         return max(args.docid_temperature_min, args.docid_temperature * math.exp(-falls))
 
     def study(self, training: Iterable[Record], held_out: Iterable[Record]) -> None:

@@ -5,16 +5,18 @@ import torch
 from transformers import TrainingArguments, get_scheduler
 
 from potluck import CollaborativeArguments, HFTrainerArguments, UpdateArguments, UsageError
-from potluck.peer.config.schedule import Schedule, check_decay
+from potluck.peer.config.schedule import check_decay, with_length
 from potluck.peer.protocol.changes import Change
-from potluck.peer.protocol.manifest import lr_factor
-from potluck.peer.training import hf_trainer
+from potluck.peer.protocol.learning_rate import lr_factor
+from potluck.peer.training import hf_arguments
 
-from support.amending import amended, founded
+from support.amending import amended, founded, history_of
+
+START = history_of()
 
 
 def change(run, now=41, **settings):
-    return Change(run, amended(run, **settings), now)
+    return Change(run, amended(run, **settings), now, START)
 
 
 @pytest.mark.parametrize(
@@ -30,8 +32,8 @@ def change(run, now=41, **settings):
 def test_schedules_are_those_of_transformers(tmp_path, kind, kwargs):
     args = TrainingArguments(tmp_path, lr_scheduler_type=kind, lr_scheduler_kwargs=kwargs, max_steps=30, warmup_steps=4)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.25)
-    hf_trainer._check_arguments(args)
-    update = hf_trainer._update_arguments(args, 100, 10, None, optimizer.defaults)
+    hf_arguments.check_arguments(args)
+    update = hf_arguments.update_arguments(args, 100, 10, None, optimizer.defaults)
     check_decay(update)
     theirs = get_scheduler(kind, optimizer, 4, 30, kwargs).lr_lambdas[0]
     expected = [*map(theirs, range(1, 5)), *map(theirs, range(4, 30))]  # our warm-up wastes no step on a rate of 0
@@ -54,15 +56,15 @@ def test_a_floor_holds_for_a_linear_decay_too():
 )
 def test_a_setting_that_the_schedule_would_ignore_is_refused(settings, message):
     with pytest.raises(UsageError, match=message):
-        Schedule.of(HFTrainerArguments(**settings), 100)
+        with_length(HFTrainerArguments(**settings), CollaborativeArguments(), lambda: 100)
 
 
 def test_an_unstated_decay_follows_the_length():
     run = founded(lr_scheduler_type="warmup_stable_decay")
     for each, last_stable in ((run, 161), (amended(run, total_steps=1000), 801)):
-        assert each.lr_factor(last_stable) == 1 > each.lr_factor(last_stable + 1)
+        assert each.lr_factor(last_stable, START) == 1 > each.lr_factor(last_stable + 1, START)
     stated = amended(run, total_steps=1000, num_decay_steps=40)
-    assert stated.lr_factor(961) == 1 > stated.lr_factor(962)
+    assert stated.lr_factor(961, START) == 1 > stated.lr_factor(962, START)
 
 
 def test_a_default_warm_up_follows_the_length_and_a_stated_one_does_not():

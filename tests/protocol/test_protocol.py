@@ -15,7 +15,7 @@ from potluck.peer.protocol import spans
 from potluck.peer.protocol.election import elect
 from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.invites import Invite
-from potluck.peer.protocol.manifest import lr_factor
+from potluck.peer.protocol.learning_rate import lr_factor
 from potluck.peer.protocol.messages import Profile, Status
 from potluck.peer.protocol.pacing import refresh_delay
 from potluck.testing.runs import KEYS, A, B, C, D, make_run, make_step, member

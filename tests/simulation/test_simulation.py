@@ -5,7 +5,11 @@ from collections import Counter
 
 import pytest
 
-from potluck.testing.simulator import chaos
+from potluck.peer.protocol.messages import Profile
+from potluck.testing.simulator import chaos, founder
+from potluck.testing.simulator.machine import Machine
+from potluck.testing.simulator.replica import Habits
+from potluck.testing.simulator.world import World
 
 SCALE = int(os.environ.get("POTLUCK_TEST_HISTORIES", 1))  # `make simulate` plays many more
 
@@ -38,6 +42,25 @@ def test_delays_alone_fork_nothing_and_lose_no_work():
             sample for number in world.rules.offers.keys() - before for sample in world.rules.offers[number]
         }
         assert len({position for _, position in kept}) == len(kept), "a sample was read twice"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_run_of_planned_steps_ends_at_its_samples_and_goes_on_when_it_is_lengthened(seed):
+    settings = {"sync": "local", "target_batch_size": "auto", "lr_scheduler_type": "linear", "warmup_steps": 0.2}
+    world = World(seed, "p0", settings | {"total_samples": 150})
+    machines = [
+        Machine(world, f"p{n}", Profile(True, True, False, 100), Habits(1 + n), "p0" if n else None) for n in range(3)
+    ]
+    for machine in machines:
+        machine.start()
+    disk = machines[0].disk
+    for total in (150, 300):
+        assert world.run_until(lambda: disk.run.ends_by(disk.state.history) and world.agreed(), 200)
+        world.wait(20)
+        *_, before, last = records = disk.state.history.last_records(64)
+        assert before.total_samples < total <= last.total_samples < total + 6
+        assert 0 < last.lr_factor < 0.2 and max(record.lr_factor for record in records) > 0.9
+        founder.amend(machines[0], {"total_samples": 300})
 
 
 def test_a_seed_gives_one_history():

@@ -26,6 +26,8 @@ from potluck.peer.storage.hashing import piece_hash, root_hash
 from potluck.peer.storage.spool import Spool
 from potluck.testing.runs import HASH, KEYS, A, B, make_run, make_step, member
 
+from support.amending import history_of
+
 thorough = settings(max_examples=300)
 ATOMS = st.none() | st.booleans() | st.integers(-2, 2**64) | st.floats() | st.sampled_from(["", "local", "../x", HASH])
 KEY_NAMES = st.sampled_from(["tensor", "dict", "tuple", "float", "lr"])
@@ -67,7 +69,7 @@ def signed_after_a_change(draw, signed, purpose):
 def test_a_manifest_that_opens_can_be_used(data):
     with contextlib.suppress(DamagedError, UsageError):
         run = Run.open(signed_after_a_change(data.draw, RUN.signed, "manifest"))
-        assert 0 <= run.lr_factor(7) < float("inf")
+        assert 0 <= run.lr_factor(7, history_of(5, 9)) < float("inf")
         assert run.at(7).rules.batch_or(1) >= 1
 
 

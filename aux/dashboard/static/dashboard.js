@@ -65,11 +65,13 @@ function showSummary(run) {
   document.title = `${run.name} · Potluck`;
   setText("name", run.name);
   showState(run.state, run.reason ?? run.divergence);
-  const total = run.total_steps ? ` of ${count(run.total_steps)} (${percent(run.step / run.total_steps)})` : "";
+  const done = run.total_steps ? run.step / run.total_steps : run.total_samples ? Math.min(run.samples / run.total_samples, 1) : 0;
+  const bySamples = run.total_samples ? ` (${percent(done)} of ${count(run.total_samples)} samples)` : "";
+  const total = run.total_steps ? ` of ${count(run.total_steps)} (${percent(done)})` : bySamples;
   const next = run.state === "training" && run.next_step_share ? `; the next is ${percent(run.next_step_share)} full` : "";
   setText("progress-text", `Step ${count(run.step)}${total}${next}`);
-  byId("progress").hidden = !run.total_steps;
-  byId("progress").value = run.total_steps ? run.step / run.total_steps : 0;
+  byId("progress").hidden = !total;
+  byId("progress").value = done;
   const figures = {
     "Training loss": orDash(run.loss, loss),
     [run.held_out ? `Held-out loss, step ${count(run.held_out.step)}` : "Held-out loss"]: orDash(run.held_out?.loss, loss),

@@ -18,9 +18,11 @@ _TROUBLES += ["leave", "lengthy absence"]
 
 
 def make_world(seed: int, size: int, *, trace: bool = False) -> World:
-    """A swarm that has made a step together. The seed picks its sync mode, and who trains and can be dialled."""
+    """A swarm that has made a step together. The seed picks its settings, and who trains and can be dialled."""
     settings = {"sync": ("gradients", "local")[seed % 2], "min_trainers": 2 if size > 3 and seed % 5 == 0 else 1}
     settings |= {"target_batch_size": 2 * size, "averaging_expiration": FAILURE_TIMEOUT}
+    if seed % 6 == 1:
+        settings |= {"target_batch_size": "auto", "total_samples": 10**6, "lr_scheduler_type": "linear"}
     world = World(seed, "p0", settings, trace=trace)
     world.delay = (0.005, world.random.choice([0.05, 0.5]))
     for number in range(size):
@@ -83,7 +85,9 @@ def _make_trouble(world: World, kind: str) -> None:
     elif kind == "outlier":
         victim.habits.norm = random.choice([5, 1000])
     elif kind == "amend":
-        founder.amend(machines[0], {"target_batch_size": random.randint(1, 3) * len(machines)})
+        size = random.randint(1, 3)
+        auto = size == 3 and world.run.rules.sync == "local"
+        founder.amend(machines[0], {"target_batch_size": "auto" if auto else size * len(machines)})
     elif kind == "rollback" and (disk := machines[0].disk).state:
         founder.roll_back(machines[0], random.choice([disk.state, *disk.backups]).copy())
 

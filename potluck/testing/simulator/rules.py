@@ -28,7 +28,10 @@ class Rules:
         def least(name: str, auto: int = 0) -> int:  # the leader may have taken an amendment since it closed the group
             return min(n if isinstance(n := each[name], int) else auto for each in run.stages if name in each)
 
-        planned = run.target_after(self.steps[record.parent].record)
+        parent = self.steps[record.parent].record
+        planned = min(run.target_after(parent), parent.next_samples)
+        length = run.at(record.step).length
+        assert not (length and length.unit == "samples" and parent.total_samples >= length.count), "the run was over"
         assert record.samples >= least("target_batch_size", planned), "a step was short of samples"
         assert len(record.works) >= least("min_trainers"), "a step was short of trainers"
         assert all((member.peer, record.result) in self.received for member in record.members), "it is not whole"

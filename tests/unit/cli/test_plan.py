@@ -18,6 +18,7 @@ from potluck.peer.training.peer_config import PeerConfig
 
 from support import tiny
 
+AUTO = "--sync local --target_batch_size auto"
 HOME = "--peers 4 --bandwidth 20 --samples_per_second 4 --target_batch_size 80"
 
 
@@ -99,6 +100,11 @@ def test_a_plan_that_cannot_be_made_says_why(plan, line, message):
         ("--total_steps 50 --save_steps 0.5 --backup_every_steps 1.0", {"warmup_steps": 5, "save_steps": 25}),
         ("tiny-lm --total_samples 73 --save_checkpoint_step_interval 0.5", {"total_steps": 2, "warmup_steps": 10}),
         ("--total_samples 1", {"total_steps": 1}),
+        (AUTO, {"total_samples": 512_000_000, "warmup_samples": 51_200_000, "eval_seconds": 900}),
+        (f"{AUTO} --total_samples 1e10", {"warmup_samples": 51_200_000}),
+        (f"{AUTO} --total_samples 900 --eval_steps 0.1 --warmup_steps 7", {"eval_samples": 90, "warmup_steps": 7}),
+        (f"{AUTO} --total_steps 50 --logging_steps 0.1", {"total_steps": 50, "warmup_steps": 5, "logging_steps": 5}),
+        (f"{AUTO} --store_checkpoints --samples_per_second 5", {"save_checkpoint_seconds_interval": 300}),
     ],
 )
 def test_lengths_and_intervals_resolve_to_global_steps(plan, line, expected):

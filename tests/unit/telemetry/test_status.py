@@ -4,21 +4,22 @@ from types import SimpleNamespace
 
 import pytest
 
-from potluck.peer.protocol.history import History
 from potluck.peer.protocol.messages import Profile, RosterEntry
-from potluck.peer.telemetry import status
+from potluck.peer.telemetry import status, step_log
 from potluck.testing.runs import A, B, make_run, make_step, member
+
+from support.amending import founded, history_of
 
 
 class Watched:
     """A run of two trainers with a target of 100 samples, on a clock that the test moves."""
 
-    def __init__(self, monkeypatch, step_seconds):
+    def __init__(self, monkeypatch, step_seconds, run=None):
         self.now = 0.0
         self.rate = 50 / step_seconds
         monkeypatch.setattr(status, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(status.summary, "pace", lambda _: (step_seconds, 2 * self.rate))
-        run, history = make_run(target_batch_size=100, min_trainers=2), History.starting_with(make_step(member(A)))
+        run, history = run or make_run(target_batch_size=100, min_trainers=2), history_of()
         replica = SimpleNamespace(run=run, rules=run.rules, history=history, target=100, divergence=None)
         self.tracker = status.StatusTracker(replica, 15)
 
@@ -63,3 +64,26 @@ def test_a_run_that_makes_no_step_says_why(monkeypatch):
     assert run.after(1, peers=None) == ("stalled", "No leader answers")
     run.rate = 0
     assert run.after(1) == ("stalled", "No trainer has finished a batch")
+
+
+BY_SAMPLES = founded(sync="local", target_batch_size="auto", total_steps=None, total_samples=1000)
+
+
+def test_the_time_left_of_a_run_by_samples_goes_by_its_speed(monkeypatch):
+    watched = Watched(monkeypatch, 10, BY_SAMPLES)
+    watched.after(1, samples=20)
+    summary = watched.tracker.summary([], "")
+    assert (summary.total_steps, summary.total_samples, summary.seconds_left) == (None, 1000, (1000 - 40) / 10)
+
+
+def test_short_planned_steps_get_a_line_every_few_seconds_and_at_the_end(monkeypatch):
+    lines, events, history = [], [], history_of()
+    monkeypatch.setattr(step_log, "time", SimpleNamespace(monotonic=lambda: history.step / 2))
+    log = step_log.StepLog(SimpleNamespace(say=lines.append, emit=lambda name, *_, **__: events.append(name)), A, 1.0)
+    traffic = SimpleNamespace(exchange_seconds=0, sent_bytes=0, received_bytes=0)
+    for _ in range(25):
+        history.append(make_step(member(A, 40), after=history.head))
+        log.write(history.head, "", traffic, BY_SAMPLES.latest, history)
+    assert [line.split()[1] for line in lines] == ["1", "11", "21", "25"]
+    assert lines[1].startswith("step 11 (44% of 1,000 samples)") and lines[1].endswith("0.50 s/step | 0m 07s left")
+    assert events.count("step") == 25

@@ -1,9 +1,11 @@
 """The rate, batch and length that a fine-tuning run takes where none is stated."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from potluck import HFTrainerArguments
+from potluck import CollaborativeArguments, HFTrainerArguments
 from potluck.peer.models import lora
 from potluck.peer.training import defaults
 
@@ -39,6 +41,14 @@ def planned(tmp_path, capsys, rows, **settings):
 )
 def test_batch_and_length_follow_the_data(tmp_path, capsys, rows, stated, steps, batch):
     assert planned(tmp_path, capsys, rows, model_name_or_path=base_in(tmp_path), **stated) == (steps, batch)
+
+
+def test_a_derived_length_stays_in_samples_with_auto():
+    samples = SimpleNamespace(count=lambda: 100, dataset=SimpleNamespace(knows_its_size=True))
+    samples.task = SimpleNamespace(group_size=None)
+    rules = CollaborativeArguments(sync="local", target_batch_size="auto")
+    derived = defaults.batch_and_length(HFTrainerArguments(model_name_or_path="base"), rules, samples)
+    assert derived == {"total_samples": 300, "per_device_train_batch_size": "auto"}
 
 
 def test_training_from_scratch_keeps_its_defaults(tmp_path, capsys):
