@@ -119,6 +119,10 @@ def test_a_long_run_with_hostile_names_is_quick_and_fits_a_phone(tmp_path, page,
     assert page.locator("img").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
+    board.post(Summary("a", "training", 7, None, 0, 250, 1.0, None, 32, 9, [], [], [], "", total_samples=1000))
+    expect(page.locator("#progress-text")).to_have_text("Step 7 (25% of 1,000 samples)")
+    assert page.evaluate("document.getElementById('progress').value") == 0.25
+
     monkeypatch.setattr(server, "STALL_SECONDS", 0)
     status, health = get(f"{board.url}health")
     assert (status, json.loads(health)["state"]) == (503, "stalled")
