@@ -46,14 +46,6 @@ class Links(Hosts):
         readings = np.array(self._readings)
         return float(np.interp(count, readings[:, 2 + 2 * self.names.index(name)], readings[:, 0]))
 
-    def limit(self, name, up, down):
-        """In Mbit/s. Each end queues 100 ms, or 20 packets."""
-        for host, device, rate in ((name, "eth0", up), ("switch", f"port{self.names.index(name)}", down)):
-            per_second = rate * 1e6 / 8
-            burst, limit = max(per_second / 200, 3100), max(per_second / 10, 30_000)
-            bucket = f"tbf rate {rate * 1e6:.0f}bit burst {burst:.0f} limit {limit:.0f}".split()
-            subprocess.run([*self.launcher(host), "tc", "qdisc", "add", "dev", device, "root", *bucket], check=True)
-
     def delay(self, round_trip):
         taps = [(f"near{number}", f"far{number}") for number in range(len(self.names))]
         for number, (near, far) in enumerate(taps):

@@ -204,8 +204,11 @@ class CollaborativeArguments(Settings):
     min_trainers: int = setting(1, "Stop the run while fewer trainers are at work", RUN, least=1, most=1024)
     detect_divergence: bool = setting(True, "Wait for a rollback if the loss or the size of the weights explodes", RUN)
     target_group_size: int = setting(256, "Most peers in a round; others wait for a place", RUN, least=1, most=1024)
-    bandwidth: float = setting(
-        100.0, "This peer's uplink in Mbit/s, which sets its share of the all-reduce", least=0, most=1e7
+    bandwidth: float | None = setting(
+        None,
+        "This peer's uplink in Mbit/s, which sets its share of the all-reduce; unset means measured",
+        least=0,
+        most=1e7,
     )
     averaging_expiration: float = setting(15.0, "Seconds that a round waits for a straggler", INHERITED, above=0)
     averaging_timeout: float = setting(120.0, "Seconds without progress that fail a transfer", INHERITED, above=0)

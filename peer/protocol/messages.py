@@ -13,6 +13,7 @@ from potluck.peer.protocol.spans import Spans
 
 SKETCH_SIZE = 16
 MOST_LISTED = 16
+MOST_PADDING = 200_000  # bytes, which fit in the first window of a libp2p stream
 
 Phase = Literal["collecting", "preparing", "exchanging"]
 Fault = Literal["dialling", "stream", "contribution", "result"]
@@ -51,7 +52,7 @@ class Profile(Struct, frozen=True, array_like=True):
     trains: bool
     dialable: bool
     assists: bool
-    bandwidth: Annotated[float, Meta(ge=0, le=1e7)]
+    bandwidth: Annotated[float, Meta(ge=0, le=1e7)] | None  # None until it has been measured
     relayed: bool = False  # dialable only through a relay
     relays: bool = False  # and takes no part in rounds
 
@@ -180,6 +181,12 @@ class Ping(Message, frozen=True, tag="Ping"):
     """Is answered with a number that changes when the peer restarts."""
 
 
+class Padding(Message, frozen=True, tag="Padding"):
+    """Measures the caller's uplink. It is answered with the time of its arrival, by the receiver's clock."""
+
+    data: Annotated[bytes, Meta(max_length=MOST_PADDING)]
+
+
 class CatchUpProgress(Message, frozen=True, tag="CatchUpProgress"):
     """Tells a leader how far the caller has come in catching up."""
 
@@ -223,6 +230,7 @@ Question = (
     Heartbeat
     | Status
     | Ping
+    | Padding
     | CatchUpProgress
     | DialBack
     | AskManifest

@@ -28,6 +28,7 @@ from potluck.peer.protocol.roles.leader import Leader
 from potluck.peer.protocol.roles.syncing import Syncing
 from potluck.peer.protocol.scheduler import Procedure, Task
 from potluck.peer.protocol.state import NodeState
+from potluck.peer.protocol.uplink import UplinkMeter
 
 
 class Node:
@@ -74,6 +75,8 @@ class Node:
             case events.Start(reach):
                 self.role = Joining(state, self._discovery, reach=reach)
                 self._life = scheduler.spawn(self._live())
+                if state.profile.bandwidth is None:
+                    scheduler.spawn(UplinkMeter(state, self._other_members, self._is_quiet).run())
             case events.Leave(linger):
                 scheduler.spawn(self._leave(linger))
             case _:
@@ -116,6 +119,17 @@ class Node:
         self.state.leader = role.leader if isinstance(role, Follower) else None
         self._scheduler.notify()
 
+    def _is_quiet(self) -> bool:
+        return isinstance(self.role, Follower) and self.role.is_quiet
+
+    def _other_members(self) -> list[str]:
+        """Those that this peer can call."""
+        state, connected = self.state, self.state.env.connected_peers()
+        last = [m.peer for m in state.history.head.record.members if m.dialable or m.peer in connected]
+        known = dict.fromkeys([*(self._discovery.in_own_round or last), state.leader or state.me])
+        skipped = {state.me, *self._discovery.failures.suspects()}
+        return [peer for peer in known if peer not in skipped]
+
     def _leave(self, linger: float) -> Procedure[None]:
         state, deadline = self.state, self.state.now + linger
         self._leaving = True
@@ -138,6 +152,8 @@ class Node:
                 return discovery.answer(peer, question)
             case messages.Ping():
                 return state.config.process
+            case messages.Padding():
+                return state.now
             case messages.CatchUpProgress(step) if leader := self._leader():
                 leader.round.hear_catching_up(peer, step, state.now)
             case messages.AskRoster():

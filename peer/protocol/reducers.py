@@ -15,8 +15,11 @@ def deal_shares(
     able = {peer: profile for peer, profile in group.items() if profile.dialable and peer not in demoted}
     direct = {peer: profile for peer, profile in able.items() if not profile.relayed}
     willing = {peer: profile for peer, profile in direct.items() if profile.trains or profile.assists}
+    # One that has no figure yet counts as the slowest: too small a share costs less than too large a one.
+    slowest = min((profile.bandwidth for profile in group.values() if profile.bandwidth), default=_LEAST_BANDWIDTH)
+    figures = {peer: slowest if profile.bandwidth is None else profile.bandwidth for peer, profile in group.items()}
     for reducers in (willing, direct, able):
-        links = tuple(reducers[peer].bandwidth if peer in reducers else 0.0 for peer in group)
+        links = tuple(figures[peer] if peer in reducers else 0.0 for peer in group)
         if any(links):
             links = tuple(link and min(max(link, _LEAST_BANDWIDTH), _MOST_BANDWIDTH) for link in links)
             return dict(zip(group, share_out(links), strict=True))

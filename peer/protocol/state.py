@@ -1,6 +1,7 @@
 """What a node knows, whatever its role."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
@@ -101,6 +102,10 @@ class NodeState:
     held: Held | None = None
     signed: tuple[Step, float] | None = None  # the last step that it has committed as the leader, and when
     obstacle: str | None = None  # why no step is being made
+    exchange_seconds: float | None = None  # of the last one, until the uplink's meter has taken note
+
+    # Set by the uplink's meter, which also replaces the profile.
+    offer_after: float = -math.inf  # the next exchange should wait for a probe until then
 
     def __post_init__(self) -> None:
         self.me = self.config.key.peer_id

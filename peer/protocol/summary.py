@@ -29,6 +29,7 @@ class PeerSummary(Struct, frozen=True):
     reachability: Literal["direct", "relayed", "outbound only"]
     waiting: Amount | None
     last_step: Count | None
+    bandwidth: Amount | None = None  # its uplink in Mbit/s, as it has stated or measured it
 
 
 class Credit(Struct, frozen=True):
@@ -96,4 +97,5 @@ def describe_peer(peer: str, entry: RosterEntry, metrics: Metrics | None, histor
         reachability="relayed" if profile.relayed else "direct" if profile.dialable else "outbound only",
         waiting=metrics.waiting if metrics else None,
         last_step=history.last_step_of(peer),
+        bandwidth=profile.bandwidth,
     )

@@ -72,4 +72,4 @@ def _fewer_bytes(rules: CollaborativeArguments) -> str:
         settings = "compression: sparse"
     else:
         settings = "a lower sparse_top_k" if rules.overlap else "overlap: true"
-    return f"Check that bandwidth is each peer's uplink. A new run would gain from {settings}"
+    return f"potluck status shows each peer's uplink. A new run would gain from {settings}"

@@ -21,6 +21,7 @@ from potluck.peer.errors import UsageError
 from potluck.peer.telemetry.tables import table
 
 _Forecasts = dict[bool, list[tuple[CollaborativeArguments, Forecast]]]  # by whether an auxiliary peer assists
+_ASSUMED_UPLINK = 100.0  # Mbit/s, where a peer would measure its own
 _USUAL_MODES = (("gradients", "fp16", False), ("gradients", "int8", True), ("local", "sparse", True))
 _HEADINGS = ["Mode", "Round", "Samples", "Goodput", "Sent", "Received", "Memory", "Disk", "Days"]
 _AUX_HEADINGS = ["Aux a month", "Aux memory"]
@@ -36,7 +37,7 @@ def plan(values: dict[str, Any]) -> None:
         raise UsageError("name a config, such as home-internet, or give the model's size with --parameters")
     if args.show_batches and values.get("json"):
         raise UsageError("show_batches is for reading, and cannot be combined with json")
-    if args.samples_per_second and not rules.bandwidth:
+    if args.samples_per_second and rules.bandwidth == 0:
         raise UsageError("bandwidth is 0: give a trainer's uplink in Mbit/s")
     if args.samples_per_second and not rules.min_trainers <= args.peers <= rules.target_group_size:
         raise UsageError(f"peers is {args.peers}, but must be from min_trainers to target_group_size")
@@ -114,14 +115,15 @@ def _forecasts(
     return {
         with_aux: [(mode, swarm.forecast(mode, parameters, optim, steps)) for mode in modes]
         for with_aux in ((False, True) if args.clients < args.peers else (True,))
-        if (swarm := Swarm(args, rules.bandwidth, with_aux, frozen_bytes))
+        if (swarm := Swarm(args, rules.bandwidth or _ASSUMED_UPLINK, with_aux, frozen_bytes))
     }
 
 
 def _print_forecasts(args: PlanArguments, rules: CollaborativeArguments, forecasts: _Forecasts) -> None:
     if not forecasts:
         return print("\nFor time, traffic and memory, add --samples_per_second: one trainer's, as potluck status shows")
-    links = f"{rules.bandwidth:g} Mbit/s up and {args.downlink(rules.bandwidth):g} down"
+    uplink = rules.bandwidth or _ASSUMED_UPLINK
+    links = f"{uplink:g} Mbit/s up and {args.downlink(uplink):g} down"
     print(f"\n{args.peers} trainers at {args.samples_per_second:g} samples/s each, on {links}")
     for with_aux, found in forecasts.items():
         print(

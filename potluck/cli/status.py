@@ -77,6 +77,7 @@ def _peer_row(peer: PeerSummary) -> list[str]:
         (peer.device or "-") if peer.trains else "auxiliary",
         _shown(peer.samples_per_second if peer.trains else None, ".1f"),
         peer.reachability,
+        _shown(peer.bandwidth, ",g"),
         _shown(peer.waiting, ".0%"),
         _shown(peer.last_step, "d"),
     ]
@@ -93,7 +94,8 @@ def _lines(run: Summary) -> list[str]:
         f"Loss {_shown(run.loss, '.4f')}{held_out}",
         f"{run.samples:,} samples so far, {_shown(run.samples_per_second, '.1f')} a second",
         *table(
-            ["Peer", "Device", "Samples/s", "Reachability", "Waiting", "Last step in"], [*map(_peer_row, run.peers)]
+            ["Peer", "Device", "Samples/s", "Reachability", "Mbit/s up", "Waiting", "Last step in"],
+            [*map(_peer_row, run.peers)],
         ),
         *table(["Contributor", "Samples"], [[credit.name, f"{credit.samples:,}"] for credit in run.leaderboard]),
         *table(["When", "Incident"], incidents),

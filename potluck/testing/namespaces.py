@@ -69,6 +69,14 @@ class Hosts:
         script = "echo 1 > /proc/sys/net/ipv4/ip_forward && nft -f -"
         subprocess.run([*self.launcher(router), "sh", "-c", script], input=rules, text=True, check=True)
 
+    def limit(self, name: str, up: float, down: float) -> None:
+        """In Mbit/s. Each end queues 100 ms, or 20 packets."""
+        for host, device, rate in ((name, "eth0", up), ("switch", f"port{self.names.index(name)}", down)):
+            per_second = rate * 1e6 / 8
+            burst, limit = max(per_second / 200, 3100), max(per_second / 10, 30_000)
+            bucket = f"tbf rate {rate * 1e6:.0f}bit burst {burst:.0f} limit {limit:.0f}".split()
+            subprocess.run([*self.launcher(host), "tc", "qdisc", "replace", "dev", device, "root", *bucket], check=True)
+
     def split(self, cut_off: Container[str]) -> None:
         """Packets between these hosts and the rest vanish."""
         self._ip(

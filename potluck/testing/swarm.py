@@ -25,6 +25,8 @@ Environment = dict[str, str]
 POTLUCK = [sys.executable, "-m", "potluck"]
 SCRIPT = Path(__file__).with_name("script_peer.py")
 LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
+# Measured on loopback, bandwidths would leave to chance which peers reduce. None has one measured after all.
+_EVEN_LINKS: Settings = {"bandwidth": 100}
 TIMEOUT = int(os.environ.get("POTLUCK_TEST_TIMEOUT", 120))
 
 
@@ -178,7 +180,10 @@ class Swarm:
     def command(self, name: str, *words: str, env: Environment | None = None, **settings: object) -> Peer:
         """A peer that the `potluck` command runs."""
         own = {"output_dir": self.root / name} | ({} if words[0] == "local" else {"host_maddrs": LOOPBACK})
-        return self.start(name, [*self.launcher(name), *POTLUCK, *words, *flags(own | settings)], env)
+        settings = own | (_EVEN_LINKS if words[0] in ("peer", "aux") else {}) | settings
+        if settings.get("bandwidth") is None:
+            settings.pop("bandwidth", None)
+        return self.start(name, [*self.launcher(name), *POTLUCK, *words, *flags(settings)], env)
 
     def script(
         self,
@@ -192,7 +197,7 @@ class Swarm:
     ) -> Peer:
         """A peer that a user's own training loop runs: see script_peer.py."""
         peer = {"output_dir": str(self.root / name), "host_maddrs": LOOPBACK} | (peer or {})
-        options |= {"rounds": rounds or {}, "update": update or {}, "peer": peer}
+        options |= {"rounds": _EVEN_LINKS | (rounds or {}), "update": update or {}, "peer": peer}
         return self.start(name, [*self.launcher(name), sys.executable, str(SCRIPT), json.dumps(options)], env)
 
     def again(self, peer: Peer) -> Peer:

@@ -56,6 +56,7 @@ function peerRow(peer) {
     peer.trains ? (peer.device ?? "–") : "auxiliary",
     peer.trains ? speed(peer.samples_per_second) : "–",
     peer.reachability,
+    orDash(peer.bandwidth, speed),
     orDash(peer.waiting, percent),
     orDash(peer.last_step, count),
   ];
@@ -83,7 +84,7 @@ function showSummary(run) {
   byId("figures").replaceChildren(
     ...Object.entries(figures).map(([name, value]) => element("div", element("dt", name), element("dd", value))),
   );
-  const peerHeadings = ["Name", "Device", "Samples/s", "Reachability", "Waiting", "Last step in"];
+  const peerHeadings = ["Name", "Device", "Samples/s", "Reachability", "Mbit/s up", "Waiting", "Last step in"];
   fillTable("peers", peerHeadings, run.peers.map(peerRow), "No peer is in touch");
   const credit = run.leaderboard.map((entry, place) => [`${place + 1}`, entry.name, count(entry.samples)]);
   fillTable("leaderboard", ["#", "Name", "Samples"], credit, "No step has been made yet");

@@ -45,6 +45,12 @@ class Follower(Role):
     def __str__(self) -> str:
         return f"{self.name} of {self.leader} for step {self.parent.record.step + 1}"
 
+    @property
+    def is_quiet(self) -> bool:
+        """Whether the round's links are free of an exchange."""
+        known = self._round_state
+        return not (self.in_exchange or (known and known.phase == "exchanging"))
+
     def run(self) -> Procedure[Transition]:
         state, waits = self.state, (0.0, 0.0)
         try:
@@ -91,6 +97,7 @@ class Follower(Role):
     def _heartbeat(self) -> Heartbeat:
         state, progress, known = self.state, self.state.progress, self._round_state
         ready = progress.head == self.parent.id
+        may_offer = known and known.phase == "preparing" and self.scheduler.reached(state.offer_after)
         return Heartbeat(
             serial=0,
             step=self.parent.record.step,
@@ -110,7 +117,7 @@ class Follower(Role):
             trainers=known.trainers if known else 0,
             attempt=known.attempt if known else "",
             phase=known.phase if known else None,
-            offer=self._offered.offer if self._offered and known and known.phase == "preparing" else None,
+            offer=self._offered.offer if self._offered and may_offer else None,
             outcome=self._outcome,
             diverged=ready and progress.diverged,
         )
@@ -211,6 +218,7 @@ class Follower(Role):
             self._outcome = outcome
             if outcome.result:
                 self.state.held = Held(outcome.result, parts, self.leader)
+                self.state.exchange_seconds = self.state.now - self._grouped_at
 
     def _drop_attempt(self) -> None:
         if self._exchange:
