@@ -16,7 +16,7 @@ from potluck.peer.errors import DamagedError, UnreachableError
 from potluck.peer.protocol import events, messages, notes
 from potluck.peer.protocol.discovery import Discovery
 from potluck.peer.protocol.effects import Call, Effect, Reply
-from potluck.peer.protocol.messages import Committed, Heartbeat, NotLeading, Question, Roster, Verdict
+from potluck.peer.protocol.messages import Committed, Heartbeat, NotLeading, Phase, Question, Roster, Verdict
 from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL, RETRY_SECONDS
 from potluck.peer.protocol.repairs import Repairs
 from potluck.peer.protocol.roles.base import Elect, Follow, Role, Sync, Transition
@@ -76,7 +76,7 @@ class Node:
                 self.role = Joining(state, self._discovery, reach=reach)
                 self._life = scheduler.spawn(self._live())
                 if state.profile.bandwidth is None:
-                    scheduler.spawn(UplinkMeter(state, self._other_members, self._is_quiet).run())
+                    scheduler.spawn(UplinkMeter(state, self._other_members, self._phase).run())
             case events.Leave(linger):
                 scheduler.spawn(self._leave(linger))
             case _:
@@ -119,8 +119,8 @@ class Node:
         self.state.leader = role.leader if isinstance(role, Follower) else None
         self._scheduler.notify()
 
-    def _is_quiet(self) -> bool:
-        return isinstance(self.role, Follower) and self.role.is_quiet
+    def _phase(self) -> Phase | None:
+        return self.role.phase if isinstance(self.role, Follower) else None
 
     def _other_members(self) -> list[str]:
         """Those that this peer can call."""

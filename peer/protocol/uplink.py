@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from potluck.peer.errors import UnreachableError
 from potluck.peer.protocol.effects import Call
 from potluck.peer.protocol.history import Finite
-from potluck.peer.protocol.messages import MOST_PADDING, Padding
+from potluck.peer.protocol.messages import MOST_PADDING, Padding, Phase
 from potluck.peer.protocol.scheduler import Procedure
 from potluck.peer.protocol.state import NodeState
 
@@ -32,7 +32,7 @@ _FEWEST_RECEIVERS, _MOST_RECEIVERS = 4, 32
 _CHANGE = 1.3  # a smaller factor is taken for noise
 _SHORTEST_PAUSE, _USUAL_PAUSE, _PAUSE_PER_MEMBER = 2.0, 300.0, 30.0
 _PROBES_IN_A_ROW, _PROBES_PER_PAUSE = 8, 3  # so that a link that never holds still is not probed without end
-_EXCHANGE_CHANGE, _EXCHANGE_NOISE = 2.0, 0.25  # a factor, and seconds
+_EXCHANGE_CHANGE, _EXCHANGE_NOISE = 1.5, 0.25  # a factor, and seconds
 
 
 def _differ(first: float, second: float, factor: float) -> bool:
@@ -123,10 +123,12 @@ class UplinkMeter:
     A probe lasts for about a second. It sends under 32 MiB, and on a thin link a few times 8 KiB.
     """
 
-    def __init__(self, state: NodeState, others: Callable[[], Collection[str]], is_quiet: Callable[[], bool]) -> None:
+    def __init__(
+        self, state: NodeState, others: Callable[[], Collection[str]], phase: Callable[[], Phase | None]
+    ) -> None:
         self._state = state
         self._others = others  # that may be sent to
-        self._is_quiet = is_quiet  # whether the links are free of an exchange
+        self._phase = phase  # of its round, if it is in one
         self._estimate = Estimate()
 
     def run(self) -> Procedure[None]:
@@ -155,9 +157,12 @@ class UplinkMeter:
         if state.exchange_seconds is not None:
             self._estimate.hear_exchange(state.exchange_seconds)
             state.exchange_seconds = None
-        if not self._is_quiet():
+        if self._phase() != "collecting":  # or one probe after another could hold an offer past its deadline
             return False
         return state.scheduler.reached(self._estimate.due_at(self._members)) and bool(self._others())
+
+    def _is_quiet(self) -> bool:
+        return self._phase() in ("collecting", "preparing")
 
     def _probe(self, receivers: list[_Receiver]) -> Procedure[float | None]:
         """Ends after two bursts that could not usefully be larger, since a busy machine can delay any one."""
@@ -182,7 +187,7 @@ class UplinkMeter:
         return max(rates, default=None)
 
     def _burst(self, receivers: Sequence[_Receiver]) -> Procedure[dict[_Receiver, list[tuple[float, int]]]]:
-        """The arrivals at those that have received all of their part in time. None, once an exchange has begun."""
+        """The arrivals at those that have received all of their part in time. An exchange voids them all."""
         scheduler = self._state.scheduler
         calls = {each: [(scheduler.spawn(each.send(size)), size) for size in each.pieces()] for each in receivers}
         tasks = [task for pieces in calls.values() for task, _ in pieces]

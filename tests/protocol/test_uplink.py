@@ -58,6 +58,16 @@ def test_the_record_has_the_uplink_even_if_rounds_leave_no_gap(sync, mbits):
     assert not failures(script)
 
 
+def test_probes_that_overlap_never_hold_an_offer_past_its_deadline():
+    script = founded(target_batch_size=12, min_trainers=5, averaging_expiration=5)
+    script.world.delay = (0.1, 0.1)
+    machines = [Limited(script.world, name, mbits) for name, mbits in zip("bcde", (1, 5, 20, 100), strict=True)]
+    for turn, machine in itertools.product(range(1, 20), machines):  # so that each is always in doubt
+        script.world.at(4 * turn, partial(setattr, machine, "mbits", machine.mbits * 3 ** (turn % 3)))
+    script.play("until step>=12 within=120")
+    assert not failures(script)
+
+
 @pytest.mark.parametrize("stated", [0, 7])
 def test_a_stated_bandwidth_is_kept_and_costs_nothing(stated):
     script = founded()
@@ -116,7 +126,7 @@ def test_a_rise_counts_at_once_and_a_fall_when_it_is_confirmed():
     assert figures([None, 20, 203, 2.04, 1.9]) == [None, 20, 200, 200, 2]
 
 
-@pytest.mark.parametrize(("seconds", "is_soon"), [(0.4, True), (3, False), (6, False), (40, True)])
+@pytest.mark.parametrize(("seconds", "is_soon"), [(2, True), (3, False), (5, False), (7, True)])
 def test_an_exchange_of_another_length_brings_the_next_probe_forward(seconds, is_soon):
     estimate = Estimate()
     for now in (0, 2):

@@ -8,7 +8,16 @@ from potluck.peer.protocol.discovery import Discovery
 from potluck.peer.protocol.effects import AllReduce, Call, DiscardDownload, EndAllReduce, FetchStep, StoreStep
 from potluck.peer.protocol.events import Event, Offered
 from potluck.peer.protocol.history import Proof, Step
-from potluck.peer.protocol.messages import Committed, Heartbeat, NoPlace, NotLeading, Outcome, RoundState, Verdict
+from potluck.peer.protocol.messages import (
+    Committed,
+    Heartbeat,
+    NoPlace,
+    NotLeading,
+    Outcome,
+    Phase,
+    RoundState,
+    Verdict,
+)
 from potluck.peer.protocol.pacing import RETRY_SECONDS, report_delay
 from potluck.peer.protocol.roles.base import Elect, Follow, Role, Sync, Transition
 from potluck.peer.protocol.scheduler import Procedure, Task
@@ -46,10 +55,9 @@ class Follower(Role):
         return f"{self.name} of {self.leader} for step {self.parent.record.step + 1}"
 
     @property
-    def is_quiet(self) -> bool:
-        """Whether the round's links are free of an exchange."""
-        known = self._round_state
-        return not (self.in_exchange or (known and known.phase == "exchanging"))
+    def phase(self) -> Phase:
+        """The round's, as far as this member knows."""
+        return "exchanging" if self.in_exchange else self._round_state.phase if self._round_state else "collecting"
 
     def run(self) -> Procedure[Transition]:
         state, waits = self.state, (0.0, 0.0)
