@@ -1,4 +1,4 @@
-"""Usage: bench.py [NAME ...]. Needs root and iproute2. docs/benchmarks.md describes each benchmark."""
+"""Usage: bench.py [NAME ...]. docs/benchmarks.md describes each. With RESUME=1, finished simulations are kept."""
 
 import importlib
 import os
@@ -6,13 +6,13 @@ import shutil
 import signal
 import sys
 
-BENCHMARKS = {
+SIMULATED = ("scaling", "methods", "untuned", "members", "choices")
+BENCHMARKS = dict.fromkeys(SIMULATED, "scaling") | {
     "home": "home",
     "fixed_cost": "home",
     "thin_link": "home",
     "codec": "codec",
     "crowd": "crowd",
-    "merging": "merging",
     "size": "size",
     "round_cost": "cost",
     "largest": "cost",
@@ -26,12 +26,14 @@ BENCHMARKS = {
 def main(names):
     if unknown := [name for name in names if name not in BENCHMARKS]:
         sys.exit(f"there is no benchmark {unknown[0]}; there are: {', '.join(BENCHMARKS)}")
-    if os.geteuid() or not shutil.which("tc"):
-        sys.exit("the benchmarks make network namespaces, which needs root and iproute2")
+    if set(names or BENCHMARKS) - set(SIMULATED) and (os.geteuid() or not shutil.which("tc")):
+        sys.exit("these benchmarks make network namespaces, which needs root and iproute2")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its peers and namespaces go with it
     os.environ.update(POTLUCK_TEST_TIMEOUT="900", HF_HUB_DISABLE_TELEMETRY="1")
-    from report import FOLDER, Report
+    from report import FOLDER, RUNS, Report
 
+    if not os.environ.get("RESUME"):
+        shutil.rmtree(RUNS, ignore_errors=True)
     for name in names or BENCHMARKS:
         report = Report(name)
         getattr(importlib.import_module(BENCHMARKS[name]), name)(report)

@@ -13,6 +13,7 @@ from potluck.cli.forecast import Swarm
 from potluck.peer.config.command_arguments import PlanArguments
 
 FOLDER = ROOT / "outputs" / "bench"
+RUNS = FOLDER / "runs"  # the simulated ones, which several benchmarks share
 OURS, THEIRS = "#d9642c", "#7a8794"
 
 
@@ -24,7 +25,7 @@ def hardware():
 
 def forecast(settings, parameters, *, with_aux=False, **swarm):
     rules = CollaborativeArguments(**settings).resolved()
-    return Swarm(PlanArguments(**swarm), rules.bandwidth, with_aux).forecast(rules, parameters, "adamw", 1)
+    return Swarm(PlanArguments(**swarm), rules.bandwidth or 100, with_aux).forecast(rules, parameters, "adamw")
 
 
 def _shown(value):

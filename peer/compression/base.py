@@ -42,6 +42,11 @@ class Quantized(NamedTuple):
         return Quantized(move(self.codes), move(self.scales), self.size)
 
 
+class Entries(NamedTuple):
+    positions: Tensor | None  # None if every value is there
+    values: Tensor
+
+
 class Codec(ABC):
     """Turns a stretch of a flat float32 vector into bytes and back.
 
@@ -68,6 +73,9 @@ class Codec(ABC):
     @abstractmethod
     def most_bytes(self, size: int) -> int:
         """The longest that a part can be."""
+
+    def entries(self, quantized: Quantized) -> Entries:
+        return Entries(None, self.dequantize(quantized))
 
     def add_to(self, target: Tensor, quantized: Quantized, factor: float) -> None:
         """If it runs out of memory, `target` is as it was."""

@@ -1,4 +1,4 @@
-"""How a run's contributions are cut into parts: the flat vector in even pieces, then one part of extras."""
+"""How a step's contributions are cut into parts: a stretch of the flat vector in even pieces, then one of extras."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -6,23 +6,15 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
-import torch
 
 from potluck.peer.compression.base import ALIGNMENT, Codec, bundle, sent_by, unbundle
 from potluck.peer.compression.dense import Float16, Float32, Int8
-from potluck.peer.compression.merging import (
-    MOST_GATHERED,
-    MeanOverSenders,
-    Merge,
-    Reduced,
-    Scales,
-    Shares,
-    WeightedMean,
-)
-from potluck.peer.compression.sparse import BLOCK, Sparse
+from potluck.peer.compression.merging import Merge, Reduced, Weights
+from potluck.peer.compression.sparse import Sparse
 from potluck.peer.config.arguments import CollaborativeArguments
 from potluck.peer.errors import DamagedError
-from potluck.peer.protocol.history import Member
+from potluck.peer.protocol.history import Member, Record
+from potluck.peer.protocol.layouts import BLOCK, DENSE, Layout, layout_of
 from potluck.peer.protocol.manifest import ModelSpec, Run
 from potluck.peer.protocol.signing import MALFORMED
 
@@ -50,12 +42,13 @@ class Chunk(NamedTuple):
     sizes: list[int]
 
 
-def codec_of(rules: CollaborativeArguments) -> Codec:
-    return _DENSE.get(rules.compression) or Sparse(rules.sparse_top_k)
-
-
-def merge_of(codec: Codec) -> Merge:
-    return MeanOverSenders(codec) if isinstance(codec, Sparse) else WeightedMean(codec)
+def merge_of(rules: CollaborativeArguments, planned: Layout | None = None) -> Merge:
+    if codec := _DENSE.get(rules.compression):
+        return Merge(codec)
+    layout = layout_of(rules, planned)
+    if layout.top_k == DENSE:
+        return Merge(Int8())
+    return Merge(Sparse(layout.top_k), Sparse(layout.result_top_k) if layout.result_top_k else Int8(), layout.gathered)
 
 
 def offsets_of(model: ModelSpec) -> list[int]:
@@ -63,45 +56,55 @@ def offsets_of(model: ModelSpec) -> list[int]:
     return [0, *accumulate(-(-parameter.size // ALIGNMENT) * ALIGNMENT for parameter in model.parameters)]
 
 
-def shares_of(members: Sequence[Member]) -> Shares:
-    weights = [m.work.weight * (m.outlier.trust if m.outlier else 1) for m in members if m.work]
+def weights_of(members: Sequence[Member], *, compares_all: bool = False) -> Weights:
+    """The reducers compare the contributions with the ordinary ones' unit vectors if asked, or if one is an outlier."""
+    senders = [(member.work, member.outlier) for member in members if member.work]
+    weights = [work.weight * (outlier.trust if outlier else 1) for work, outlier in senders]
     total = 0.0
     for weight in weights:  # sum() rounds differently from Python 3.12 on
         total += weight
-    return [float(np.float32(weight / total)) for weight in weights]
-
-
-def scales_of(members: Sequence[Member]) -> Scales:
-    return [member.outlier.scale if member.outlier else 1.0 for member in members if member.work]
+    probes = [0.0 if outlier or work.norm < 1e-30 else 1 / work.norm for work, outlier in senders]
+    return Weights(
+        [float(np.float32(weight / total)) for weight in weights],
+        [outlier.scale if outlier else 1.0 for _, outlier in senders],
+        probes if compares_all or any(outlier for _, outlier in senders) else (),
+    )
 
 
 class Scheme:
-    """Says how a run's contributions are encoded, cut into parts and merged, and how long each part may be.
+    """Says how a step's contributions are encoded, cut into parts and merged, and how long each part may be.
 
-    It depends only on the run's manifest, so all members have the same one.
+    It depends only on the run's manifest and the plan in the step before, so all members have the same one.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, parent: Record | None = None) -> None:
         self._model = run.manifest.model
-        self.codec = codec_of(run.rules)
-        self.merge = merge_of(self.codec)
+        self.is_local = run.rules.sync == "local"
+        self.planned = parent.layout if parent and run.rules.sparse_top_k == "auto" else None
+        self.merge = merge_of(run.rules, self.planned)
+        self.codec = self.merge.codec
         self.size = offsets_of(self._model)[-1]
-        self.snapshot_bytes = self.size * (12 if run.rules.sync == "gradients" else 4)  # roughly, as with AdamW
-        length = max(self.size // _AMPLE_PARTS, self.codec.usual_part)
-        self.length = -(-min(length, self.size // _FEWEST_PARTS + 1, 4 * self.codec.usual_part) // BLOCK) * BLOCK
-        self.sizes = [min(self.length, self.size - start) for start in range(0, self.size, self.length)]
+        self.snapshot_bytes = self.size * (4 if self.is_local else 12)  # roughly, as with AdamW
+        blocks = -(-self.size // BLOCK)
+        self.fragments = max(min(self.planned.fragments, blocks), 1) if self.planned else 1
+        fragment = self.planned.fragment % self.fragments if self.planned else 0
+        start, stop = (min(blocks * cut // self.fragments * BLOCK, self.size) for cut in (fragment, fragment + 1))
+        self.place, size = slice(start, stop), stop - start  # what the step exchanges of the flat vector
+        length = max(size // _AMPLE_PARTS, self.codec.usual_part)
+        self.length = -(-min(length, size // _FEWEST_PARTS + 1, 4 * self.codec.usual_part) // BLOCK) * BLOCK
+        self.sizes = [min(self.length, size - first) for first in range(0, size, self.length)]
         self.part_count = len(self.sizes) + 1
 
     def chunks(self, most_values: int) -> list[Chunk]:
         count, chunks = max(most_values // self.length, 1), []
         for first in range(0, len(self.sizes), count):
-            sizes, start = self.sizes[first : first + count], first * self.length
+            sizes, start = self.sizes[first : first + count], self.place.start + first * self.length
             chunks.append(Chunk(slice(start, start + sum(sizes)), range(first, first + len(sizes)), sizes))
         return chunks
 
     def _part_limits(self, senders: int) -> list[int]:
         extras = 32 + len(self._model.parameters) + sum(16 + 8 * buffer.size for buffer in self._model.buffers)
-        counts = {senders, min(senders, MOST_GATHERED)}  # fewer senders can give the longer result
+        counts = {senders, min(senders, self.merge.gathered or 1)}  # fewer senders can give the longer result
         limits = {size: max(self.merge.result_bytes(size, count) for count in counts) for size in set(self.sizes)}
         return [*(limits[size] for size in self.sizes), senders * extras]
 
@@ -121,41 +124,26 @@ class Scheme:
     def is_gathered(self, index: int, senders: int) -> bool:
         return index == len(self.sizes) or self.merge.gathers(senders)
 
-    def reduce(self, index: int, parts: Sequence[bytes], shares: Shares, scales: Scales = ()) -> Reduced:
+    def reduce(self, index: int, parts: Sequence[bytes], weights: Weights) -> Reduced:
         if index < len(self.sizes):
-            return self.merge.reduce(parts, shares, self.sizes[index], scales)
+            return self.merge.reduce(parts, weights, self.sizes[index])
         for sender, part in enumerate(parts):
             with sent_by(sender):
                 self._open_extras(part)
         return Reduced(bundle(parts), 0.0, [0.0] * len(parts))
 
-    def products(self, index: int, parts: Sequence[bytes], members: Sequence[Member]) -> list[float]:
-        """In one sound part, each outlier's inner product with the sum of the ordinary contributions' unit vectors."""
-        senders = [(member.outlier, member.work.norm) for member in members if member.work]
-        if index == len(self.sizes) or not any(outlier for outlier, _ in senders):
-            return [0.0] * len(parts)
-        size = self.sizes[index]
-        ordinary = torch.zeros(size, dtype=torch.float64)
-        for part, (outlier, norm) in zip(parts, senders, strict=True):
-            if not outlier and norm > 1e-30:
-                ordinary.add_(self.codec.decode(part, size), alpha=1 / norm)
-        return [
-            float(self.codec.decode(part, size).double() @ ordinary) if outlier else 0.0
-            for part, (outlier, _) in zip(parts, senders, strict=True)
-        ]
-
-    def check_result_part(self, index: int, part: bytes, senders: int) -> float:
+    def check_result_part(self, index: int, part: bytes, weights: Weights) -> float:
         """Returns its sum of squares."""
         if index < len(self.sizes):
-            return self.merge.measure(part, senders, self.sizes[index])
-        self.extras_in([part], senders)
+            return self.merge.measure(part, weights, self.sizes[index])
+        self.extras_in([part], len(weights.shares))
         return 0.0
 
-    def check_result(self, result: Sequence[bytes], senders: int) -> float:
+    def check_result(self, result: Sequence[bytes], weights: Weights) -> float:
         """Returns its sum of squares."""
-        if len(result) != self.part_count or not senders:
+        if len(result) != self.part_count or not weights.shares:
             raise DamagedError("it does not have the parts of a result")
-        return sum(self.check_result_part(index, part, senders) for index, part in enumerate(result))
+        return sum(self.check_result_part(index, part, weights) for index, part in enumerate(result))
 
     def extras_in(self, result: Sequence[bytes], senders: int) -> list[Extras]:
         return [self._open_extras(part) for part in unbundle(result[-1], senders)]

@@ -15,11 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from potluck.peer.compression.base import Codec, Quantized, from_bfloat16, to_bfloat16
+from potluck.peer.compression.base import Codec, Entries, Quantized, from_bfloat16, to_bfloat16
 from potluck.peer.errors import DamagedError
+from potluck.peer.protocol.layouts import BLOCK
 
-_BLOCK_BITS, _FLAG_BITS = 12, 3
-BLOCK = 1 << _BLOCK_BITS
+_BLOCK_BITS, _FLAG_BITS = BLOCK.bit_length() - 1, 3
 _MAGNITUDE_BITS = 0x7FFFFFFF & -BLOCK  # those of a float32 that rank it; its column takes the place of the rest
 _ZERO = 4
 
@@ -70,12 +70,12 @@ class Sparse(Codec):
         positions = (columns + starts[:, None]).clamp_(max=size - 1)  # what lies beyond is padding, and so zero
         return Quantized((positions << _FLAG_BITS | flags).view(-1), to_bfloat16(levels), size)
 
-    def entries(self, quantized: Quantized) -> tuple[Tensor, Tensor]:
-        """The positions, and the values at them. Those of unpacked parts are distinct."""
+    def entries(self, quantized: Quantized) -> Entries:
+        """The positions of unpacked parts are distinct."""
         codes, levels = quantized.codes, from_bfloat16(quantized.scales)
         table = torch.nn.functional.pad(torch.cat([levels, -levels], dim=1), (0, _ZERO))
         places = codes >> _BLOCK_BITS & -(1 << _FLAG_BITS) | codes & (1 << _FLAG_BITS) - 1
-        return (codes >> _FLAG_BITS).long(), table.view(-1).index_select(0, places)
+        return Entries((codes >> _FLAG_BITS).long(), table.view(-1).index_select(0, places))
 
     def dequantize(self, quantized: Quantized) -> Tensor:
         dense = quantized.codes.new_zeros(quantized.size, dtype=torch.float32)
@@ -84,7 +84,8 @@ class Sparse(Codec):
 
     def add_to(self, target: Tensor, quantized: Quantized, factor: float) -> None:
         positions, values = self.entries(quantized)
-        target.scatter_add_(0, positions, values.mul_(factor))
+        assert positions is not None
+        target.scatter_add_(0, positions, values.mul_(factor).to(target.dtype))
 
     def pack(self, quantized: Quantized, length: int) -> Iterator[bytes]:
         codes, levels = quantized.codes.numpy().reshape(-1, self.top_k), quantized.scales.numpy()

@@ -198,7 +198,9 @@ class CollaborativeArguments(Settings):
         None, "How contributions are encoded; unset means fp16 for gradients and sparse for local", RUN
     )
     overlap: bool | None = setting(None, "Keep computing during the exchange; unset means only for local", RUN)
-    sparse_top_k: int = setting(128, "sparse: values sent of each 4096", RUN, least=1, most=4096)
+    sparse_top_k: int | Literal["auto"] = setting(
+        128, "sparse: values sent of each 4096; with auto, what the links carry in a step", RUN, least=1, most=4096
+    )
     outer_learning_rate: float = setting(1.0, "local: factor on the merged weight change", RUN, above=0)
     outer_momentum: float = setting(0.0, "local: Nesterov momentum over merged changes", RUN, least=0, below=1)
     min_trainers: int = setting(1, "Stop the run while fewer trainers are at work", RUN, least=1, most=1024)
@@ -242,6 +244,8 @@ class CollaborativeArguments(Settings):
         if self.target_batch_size == "auto" and not local:
             raise UsageError("target_batch_size: auto needs sync: local; with gradients, give the samples in a step")
         compression = self.compression or ("sparse" if local else "fp16")
+        if self.sparse_top_k == "auto" and compression != "sparse":
+            raise UsageError(f"sparse_top_k: auto needs sync: local and compression: sparse, not {compression}")
         overlap = local if self.overlap is None else self.overlap
         return self.pick(self.stated() | {"compression": compression, "overlap": overlap})
 

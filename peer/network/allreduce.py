@@ -21,7 +21,7 @@ from hivemind.proto.averaging_pb2 import AVERAGED_PART, PART_FOR_AVERAGING, Aver
 from hivemind.utils.asyncio import aiter_with_timeout
 
 from potluck.peer.compression.base import MalformedPartError, bundle, sent_by, unbundle
-from potluck.peer.compression.scheme import Scheme, scales_of, shares_of
+from potluck.peer.compression.scheme import Scheme, weights_of
 from potluck.peer.errors import DamagedError, PotluckError, UnreachableError, one_line
 from potluck.peer.network.service import Service, let_caller_close
 from potluck.peer.network.transport import PEER_FAULTS
@@ -66,7 +66,6 @@ class AllReduce(AllReduceRunner):  # type: ignore[misc]
         parts: Sequence[bytes] | None,
         folder: Path,
         stall_timeout: float,
-        largest_result: float,
     ) -> None:
         count = scheme.parts_per_message(sum(member.share > 0 for member in group))
         everything = range(scheme.part_count)
@@ -84,9 +83,7 @@ class AllReduce(AllReduceRunner):  # type: ignore[misc]
         )
         self._future.add_done_callback(lambda future: future.cancelled() or future.exception())
         self._scheme = scheme
-        self._shares = shares_of(group)
-        self._group = group
-        self._scales = scales_of(group)
+        self._weights = weights_of(group, compares_all=scheme.is_local)
         self._parts = parts or [b""] * scheme.part_count
         self._contributors = {index: member.peer for index, member in enumerate(group) if member.work}
         starts = [0, *accumulate(self.tensor_part_container.num_parts_by_peer)]
@@ -97,8 +94,8 @@ class AllReduce(AllReduceRunner):  # type: ignore[misc]
         self._stored: dict[int, tuple[str, float]] = {}  # each part's hash and sum of squares
         self._norms = [member.work.norm for member in group if member.work]
         self._squares = [0.0] * len(self._norms)
-        self._products: list[list[float]] = []  # a row for each part, since threads reduce them
-        self._largest_result = largest_result
+        self._products: list[Sequence[float]] = []  # a row for each part, since threads reduce them
+        self._largest_result = validation.largest_result(group)
         self._dialled: asyncio.Future[list[None]] | None = None
         self._running = asyncio.create_task(self._drain())
         self._failure: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
@@ -170,14 +167,14 @@ class AllReduce(AllReduceRunner):  # type: ignore[misc]
         if self.result.holds(number):
             self._store(number, parts[0], 0.0)
             return parts[0]
-        reduced = self._scheme.reduce(number, parts, self._shares, self._scales)
+        reduced = self._scheme.reduce(number, parts, self._weights)
         for sender, norm in enumerate(self._norms):
             self._squares[sender] += reduced.squares_by_sender[sender]
             with sent_by(sender):  # or the others would blame us for the result
                 if validation.exceeds(self._squares[sender], norm):
                     raise DamagedError("it is larger than it declared")
-        if any(products := self._scheme.products(number, parts, self._group)):
-            self._products.append(products)
+        if reduced.products:
+            self._products.append(reduced.products)
         self._store(number, reduced.part, reduced.squares)
         return reduced.part
 
@@ -186,7 +183,7 @@ class AllReduce(AllReduceRunner):  # type: ignore[misc]
         for number, part in zip(numbers, unbundle(message, len(numbers)), strict=True):
             part = self._with_own_part(number, part, me, self._parts)
             is_ours = self.result.holds(number)
-            squares = 0.0 if is_ours else self._scheme.check_result_part(number, part, len(self._shares))
+            squares = 0.0 if is_ours else self._scheme.check_result_part(number, part, self._weights)
             self._store(number, part, squares)
             total += squares
         return total

@@ -16,7 +16,7 @@ from potluck.peer.network.nat import Nat
 from potluck.peer.network.service import Service
 from potluck.peer.network.state_transfer.fetcher import Fetcher
 from potluck.peer.network.state_transfer.loader import StateLoader
-from potluck.peer.protocol import effects, events, notes, validation
+from potluck.peer.protocol import effects, events, notes
 from potluck.peer.protocol.messages import Outcome, Question, RoundState, Status
 from potluck.peer.protocol.node import Node
 from potluck.peer.storage.spool import Spool
@@ -115,7 +115,7 @@ class Driver:
             case effects.StoreStep(step, Spool() as parts):
                 return await asyncio.to_thread(folder.journal.write, step, parts)
             case effects.FetchStep(donor, parent):
-                return await self._fetcher.step(donor, parent.record.step + 1, parent.id)
+                return await self._fetcher.step(donor, parent)
             case effects.FetchFiles(run, donor):
                 return await self._fetcher.files(run, donor)
             case effects.SaveManifest(run):
@@ -151,7 +151,6 @@ class Driver:
             parts=operation.parts,
             folder=host.folder.journal.incoming,
             stall_timeout=host.state.args.averaging_timeout,
-            largest_result=validation.largest_result(operation.group, host.state.run.rules.compression),
         )
         self._service.route_parts_to(exchange)
         return await exchange.complete(), exchange.result

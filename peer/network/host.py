@@ -9,6 +9,7 @@ from typing import Any
 
 from potluck.peer.checkpoint.folder import Folder
 from potluck.peer.compression.scheme import Scheme
+from potluck.peer.protocol.layouts import Layout
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.notes import Note, Notice
 from potluck.peer.protocol.state import NodeState
@@ -74,6 +75,7 @@ class Host:
     stepped_at: deque[float] = field(default_factory=lambda: deque(maxlen=256))  # the times of the last steps
     snapshots_saved: deque[int] = field(default_factory=lambda: deque(maxlen=8))  # the steps of the last few
     _followed: Run | None = None
+    _layout: Layout | None = None
 
     @property
     def stall_timeout(self) -> float:
@@ -81,9 +83,11 @@ class Host:
         return max(self.state.args.averaging_timeout, 2 * self.state.failure_timeout)
 
     def follow_run(self) -> None:
-        """Has the codecs and the transport follow a change of the node's run."""
-        if (run := self.state.known_run) and run is not self._followed:
-            self._followed, self.scheme = run, Scheme(run)
+        """Has the codecs and the transport follow a change of the node's run, or of the plan for its next step."""
+        head = self.state.known_history.head.record if self.state.known_history else None
+        layout = head.layout if head else None
+        if (run := self.state.known_run) and (run is not self._followed or layout != self._layout):
+            self._followed, self._layout, self.scheme = run, layout, Scheme(run, head)
             self.on_run()
 
     def notice(self, event: str, text: str | None, *, warning: bool = False, **details: object) -> None:

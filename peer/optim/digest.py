@@ -8,6 +8,7 @@ model's size crosses to the host, and the step does not wait for a hash.
 
 import math
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,18 @@ from potluck.peer.storage.hashing import piece_hash, root_hash
 _ROW = 1024
 
 
+def _hash(shard: Tensor) -> str:
+    return piece_hash(moved(shard, HOST).numpy().data)
+
+
+class Mark(NamedTuple):
+    """What a fingerprint needs of one shard of the parameters."""
+
+    hash: str
+    sums: list[float]
+    norm: float
+
+
 class Fingerprinter:
     """Takes the shards of the parameters, and then those of the buffers."""
 
@@ -29,21 +42,24 @@ class Fingerprinter:
         self._sketch = [0.0] * SKETCH_SIZE
         self._squares = 0.0
 
-    def add_parameters(self, shard: Tensor) -> None:
-        on_device_or_host(shard.device, lambda device: self._add_parameters(moved(shard, device)))
+    def add_parameters(self, shard: Tensor, known: Mark | None = None) -> Mark:
+        mark = known or on_device_or_host(shard.device, lambda device: self._mark(moved(shard, device)))
+        self._hashes.append(mark.hash)
+        self._sketch = [total + more for total, more in zip(self._sketch, mark.sums, strict=True)]
+        self._squares += mark.norm**2
+        return mark
 
-    def _add_parameters(self, shard: Tensor) -> None:
+    def _mark(self, shard: Tensor) -> Mark:
         values = shard.view(torch.float32)
         if len(values) % _ROW:
             values = torch.nn.functional.pad(values, (0, -len(values) % _ROW))
         figures = torch.cat([values.view(SKETCH_SIZE, -1).sum(1), torch.linalg.vector_norm(values)[None]])
         *sums, norm = moved(figures, HOST).tolist()
-        self.add_bytes(shard if self._exact else values.view(torch.int64).view(-1, _ROW // 2).sum(1).view(torch.uint8))
-        self._sketch = [total + more for total, more in zip(self._sketch, sums, strict=True)]
-        self._squares += norm**2
+        hashed = shard if self._exact else values.view(torch.int64).view(-1, _ROW // 2).sum(1).view(torch.uint8)
+        return Mark(_hash(hashed), sums, norm)
 
     def add_bytes(self, shard: Tensor) -> None:
-        self._hashes.append(piece_hash(moved(shard, HOST).numpy().data))
+        self._hashes.append(_hash(shard))
 
     def result(self) -> Fingerprint | None:
         """None if a parameter is not finite."""
@@ -53,11 +69,17 @@ class Fingerprinter:
 
 
 def fingerprint(
-    shards: Iterable[Tensor], buffers: Iterable[Tensor], *, exact: bool, tick: Callable[[], None]
+    shards: Iterable[Tensor],
+    buffers: Iterable[Tensor],
+    *,
+    exact: bool,
+    tick: Callable[[], None],
+    known: dict[int, Mark] | None = None,
 ) -> Fingerprint | None:
-    measured, flat = Fingerprinter(exact=exact), Flat(buffers)
-    for shard in shards:
-        measured.add_parameters(shard)
+    """`known` has the shards that have not changed since they were last read, and is given the others."""
+    measured, flat, known = Fingerprinter(exact=exact), Flat(buffers), {} if known is None else known
+    for number, shard in enumerate(shards):
+        known[number] = measured.add_parameters(shard, known.get(number))
         tick()
     for place in flat.shards:
         measured.add_bytes(flat.read(place, torch.empty(flat.longest_shard, dtype=torch.uint8)))

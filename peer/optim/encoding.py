@@ -24,6 +24,7 @@ class Encoded:
 
     def __init__(self, scheme: Scheme, folder: Path, weight: float, extras: Extras) -> None:
         self._scheme = scheme
+        self.place = scheme.place.start, scheme.place.stop
         self.weight = weight
         self.parts = Spool.create(folder)
         self.parts.put(scheme.part_count - 1, extras.as_part())

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from potluck.peer.compression.base import squares
-from potluck.peer.compression.scheme import Chunk, Extras, shares_of
+from potluck.peer.compression.scheme import Chunk, Extras, weights_of
 from potluck.peer.optim.device import HOST, chunk_values, in_chunks, moved, on_device_or_host, zeros
 from potluck.peer.optim.encoding import Encoded
 from potluck.peer.optim.flat import Flat
@@ -102,7 +102,7 @@ class GradientMode(Mode):
         self._batches_settled = self._batches
 
     def apply(self, record: Record, result: Sequence[bytes]) -> None:
-        shares, parameters = shares_of(record.members), self.tensors.parameters
+        shares, parameters = weights_of(record.members).shares, self.tensors.parameters
         extras = self.scheme.extras_in(result, len(shares))
         touched = np.unpackbits(np.bitwise_or.reduce([np.frombuffer(e.touched, np.uint8) for e in extras]))
         for parameter in parameters:
@@ -127,10 +127,10 @@ class GradientMode(Mode):
 
     def _clipped_gradient(self, record: Record, result: Sequence[bytes]) -> Iterator[tuple[range, Tensor]]:
         """For each group, its stretch of the flat vector, which is valid until the next."""
-        shares, offsets, device = shares_of(record.members), self.tensors.offsets, self.lane.device
+        weights, offsets, device = weights_of(record.members), self.tensors.offsets, self.lane.device
         scale, groups = 1.0, self._groups()
         if limit := self.run.at(0).update.max_grad_norm:
-            norm = math.sqrt(self.scheme.check_result(result, len(shares))) if record.norm is None else record.norm
+            norm = math.sqrt(self.scheme.check_result(result, weights)) if record.norm is None else record.norm
             scale = min(limit / (norm + 1e-6), 1.0)
         buffer = zeros(max(offsets[group.stop] - offsets[group.start] for group in groups), device)
         chunks, left = iter(self.scheme.chunks(chunk_values(device))), buffer[:0]

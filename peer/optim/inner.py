@@ -85,6 +85,13 @@ class Inner:
         if isinstance(self.optimizer, MuonWithAdamW):
             self.optimizer.in_bfloat16 = True
 
+    def momentum_of(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        """The running mean of its gradients, if the optimizer keeps one by a usual name."""
+        state = self.optimizer.state.get(parameter, {})
+        found = state.get("momentum_buffer", state.get("exp_avg"))
+        is_usual = isinstance(found, torch.Tensor) and found.shape == parameter.shape and not found.is_sparse
+        return found if is_usual and found.dtype == torch.float32 else None
+
     @property
     def separable(self) -> bool:
         """Whether one step is the same as a step on each parameter in turn. A hook may want all gradients at once."""

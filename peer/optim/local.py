@@ -6,11 +6,13 @@ Two flat vectors keep the books:
     anchor   what the model's weights would be without the progress that is in no step yet
 
 That progress includes what the codec has held back. It stays in the model, so that the peer does not learn it again.
-Preparing and merging write only these vectors, so both can happen while the model is in the middle of a batch.
+In company, a sparse run damps each piece of progress once before it is sent, so a third vector says roughly how much
+of the progress is damped already. Preparing and merging write only these vectors, so both can happen while
+the model is in the middle of a batch.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -21,19 +23,22 @@ import torch
 from torch import Tensor
 
 from potluck.peer.compression.base import squares
-from potluck.peer.compression.scheme import Chunk, Extras, shares_of
+from potluck.peer.compression.scheme import Chunk, Extras, weights_of
 from potluck.peer.compression.sparse import Sparse
 from potluck.peer.errors import DamagedError, UsageError
+from potluck.peer.optim import damping
 from potluck.peer.optim.device import HOST, chunk_values, in_chunks, moved, on_device_or_host, visiting, zeros
+from potluck.peer.optim.digest import Mark
 from potluck.peer.optim.encoding import Encoded
 from potluck.peer.optim.flat import Computed, Flat
 from potluck.peer.optim.inner import Inner
 from potluck.peer.optim.modes import Mode
 from potluck.peer.optim.tensors import ModelTensors, all_finite
+from potluck.peer.protocol.gain import crowding, most_gain
 from potluck.peer.protocol.history import Record
 from potluck.peer.protocol.manifest import Run
 
-ERROR_DECAY = 0.95  # what the sparse codec has held back grows stale; SparseLoCo's value
+STALE_SHARE = 0.03  # of what the sparse codec has held back: given up at each visit, since others have learnt it too
 
 
 class LocalMode(Mode):
@@ -41,10 +46,12 @@ class LocalMode(Mode):
 
     It follows DiLoCo (Douillard et al., 2023, arXiv:2311.08105), and with the sparse codec SparseLoCo (Sarfi et al.,
     2025, arXiv:2508.15706), which sends the largest values of each chunk and keeps the rest as error feedback.
+    Fragments take turns as in Streaming DiLoCo (Douillard et al., 2025, arXiv:2501.18512).
     """
 
     exact = True
     steps_of_grace = 16
+    _marks: dict[int, Mark]
 
     def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool, scratch: Path) -> None:
         super().__init__(run, tensors, inner, trains, scratch)
@@ -63,12 +70,20 @@ class LocalMode(Mode):
         self._anchor_buffers = tensors.shared_buffers
         self._model = Flat(tensors.parameters)
         self._set_aside = False  # the model shows the shared weights, and the anchor is minus the progress
-        self._held_back = 0.0  # its norm, after the last contribution
+        self._damped: Tensor | None = None  # in bfloat16, since an error only damps a little more or less
+        self._crowding = 0.0
+        self._held_back: dict[tuple[int, int], float] = {}  # its norm, after the last contribution of a fragment
         self._decay_due = True  # once for each contribution, however often it is prepared
-        self._behind = self.non_finite = False
+        self._behind: set[int] = set()  # the parameters whose shared weights have changed since the model took them
+        self._marks = {}
+
+    def follow(self, head: Record) -> None:
+        super().follow(head)
+        self._crowding = crowding(head.members) if self.run.rules.compression == "sparse" else 0.0
 
     def move_books(self, device: torch.device) -> None:
         books = [book.to(device) for book in (self._shared, self._anchor, self._momentum)]
+        self._damped = None if self._damped is None else self._damped.to(device)
         (self._shared, self._anchor, self._momentum), self.home = books, device
 
     def shared_parameters(self) -> Iterator[Tensor]:
@@ -98,48 +113,81 @@ class LocalMode(Mode):
         extras = Extras(everything, self.tensors.changed_buffers(since=self._anchor_buffers))
         encoded, unsent = Encoded(self.scheme, self._scratch, weight, extras), 0.0
         device = self.lane.device if self.lane.concurrent else HOST
+        self._damp(device)
         for chunk in self.scheme.chunks(chunk_values(device)):
             unsent += on_device_or_host(device, partial(self._encode, encoded, chunk))
             self.lane.tick()
-        self._decay_due = False
         # What is sent is at right angles to what is not, and new progress is taken to be so to the old.
-        encoded.held_back = ERROR_DECAY * math.sqrt(max(unsent - encoded.squares, 0))
-        encoded.carried = math.sqrt(unsent / max(unsent - self._held_back**2, unsent / 1e4, 1e-100))
+        old = self._held_back.get(encoded.place, 0.0) * (1 - STALE_SHARE * self._crowding)
+        encoded.held_back = math.sqrt(max(unsent - encoded.squares, 0))
+        encoded.carried = math.sqrt(unsent / max(unsent - old**2, unsent / 1e4, 1e-100))
         return encoded
+
+    def _damp(self, device: torch.device) -> None:
+        """Moves the anchor, so the model gives up the same when it takes the next step in."""
+        if self.non_finite or not self._crowding:
+            self._damped = None
+            return
+        if self._damped is None:
+            size = self.scheme.size
+            self._damped = on_device_or_host(self.home, lambda on: torch.zeros(size, dtype=torch.bfloat16, device=on))
+        place, offsets = self.scheme.place, self.tensors.offsets
+        for index in self.tensors.within(place):
+            parameter, own = self.tensors.parameters[index], range(index, index + 1)
+            books = (next(self.tensors.views(book[offsets[index] :], own)) for book in (self._anchor, self._damped))
+            momentum, columns = self.inner.momentum_of(parameter), damping.columns_of(parameter.shape)
+            matrices = [
+                each.detach().reshape(-1, columns) for each in (*books, parameter, momentum) if each is not None
+            ]
+            first, stop = max(place.start - offsets[index], 0), min(place.stop - offsets[index], parameter.numel())
+            for rows in damping.stretches(first, stop, columns, chunk_values(device)):
+                on_device_or_host(device, partial(self._damp_rows, [matrix[rows] for matrix in matrices]))
+                self.lane.tick()
+        self._decay_due = False
+
+    def _damp_rows(self, rows: Sequence[Tensor], device: torch.device) -> None:
+        weights, *momentum = (moved(each, device) for each in rows[2:])
+        with visiting(rows[0], device) as anchor, visiting(rows[1], device) as old:
+            progress = -anchor if self._set_aside else weights - anchor
+            new = progress - old
+            kept = damping.damped(new, momentum[0] if momentum else new, self._crowding)
+            kept.add_(old, alpha=1 - STALE_SHARE * self._crowding * self._decay_due)
+            old.copy_(kept)
+            anchor.add_(progress.sub_(kept))
 
     def _encode(self, encoded: Encoded, chunk: Chunk, device: torch.device) -> float:
         """Returns the sum of squares of the chunk's progress."""
         codec = self.scheme.codec
-        with visiting(self._anchor[chunk.place], device) as anchor:
-            progress = self._progress(chunk.place, anchor)
-            unsent = sent = squares(progress)
-            quantized = codec.quantize(progress)
-            if isinstance(codec, Sparse):
-                positions, values = codec.entries(quantized)
-                sent = squares(values)
-                if self._decay_due:  # now, since later progress must not shrink with it
-                    anchor.add_(progress.scatter_add_(0, positions, values.neg_()), alpha=1 - ERROR_DECAY)
-        encoded.add(chunk, quantized, sent)
+        progress = self._progress(chunk.place, moved(self._anchor[chunk.place], device))
+        unsent, quantized = squares(progress), codec.quantize(progress)
+        encoded.add(chunk, quantized, squares(codec.entries(quantized).values) if isinstance(codec, Sparse) else unsent)
         return unsent
 
     def acknowledge(self, sent: Encoded) -> None:
         sent.add_to(self._anchor, 1.0)
-        self._held_back = sent.held_back
+        if self._damped is not None:
+            sent.add_to(self._damped, -1.0)
+        self._held_back[sent.place] = sent.held_back
         self._decay_due = True
 
     def drop_unsent(self) -> None:
-        self._held_back = 0.0
+        self._held_back = {}
         self._set_aside = False
-        self._behind = True
         self.non_finite = True
 
     def apply(self, record: Record, result: Sequence[bytes]) -> None:
         """A trainer may take batches meanwhile, but must not refresh or show the model."""
-        shares, rules = shares_of(record.members), self.run.rules
+        shares, rules, place = weights_of(record.members).shares, self.run.rules, self.scheme.place
+        gain = min(record.gain or 1.0, most_gain(record.members))
+        for number, shard in enumerate(self._model.shards):
+            if shard.start < 4 * place.stop and 4 * place.start < shard.stop:
+                self._marks.pop(number, None)
 
         def merge(chunk: Chunk, device: torch.device) -> None:
             # Never with alpha=, which some devices fuse into one rounding and others do not.
             change = self._merged(result, record, chunk, device)
+            if gain != 1:
+                change.mul_(gain)
             with visiting(self._shared[chunk.place], device) as shared:
                 if carry := rules.outer_momentum:
                     momentum = (moved(self._momentum[chunk.place], device) * carry).add_(change)
@@ -151,7 +199,7 @@ class LocalMode(Mode):
             on_device_or_host(self.home, partial(merge, chunk))
             self.lane.tick()
         self.tensors.merge_buffers(self.scheme.extras_in(result, len(shares)), shares)
-        self._behind = True
+        self._behind.update(self.tensors.within(place))
 
     @contextmanager
     def _whole_or_given_up(self) -> Iterator[None]:
@@ -161,13 +209,14 @@ class LocalMode(Mode):
             yield
             if_interrupted.pop_all()
 
-    def _rows(self, *books: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    def _rows(self, *books: Tensor, only: Container[int] | None = None) -> Iterator[tuple[Tensor, ...]]:
         """The model's weights a chunk at a time, each with its place in these books."""
-        for same in zip(self.tensors.parameters, *map(self.tensors.views, books), strict=True):
-            yield from in_chunks(*same)
+        for index, same in enumerate(zip(self.tensors.parameters, *map(self.tensors.views, books), strict=True)):
+            if only is None or index in only:
+                yield from in_chunks(*same)
 
     def refresh_model(self) -> None:
-        if not self._behind or self._set_aside:
+        if not (self._behind or self.non_finite) or self._set_aside:
             return
         with self._whole_or_given_up():
             if self.non_finite or not self.trains:
@@ -175,16 +224,17 @@ class LocalMode(Mode):
                     weights.copy_(moved(shared, weights.device))
                 if self.trains:
                     self._anchor.copy_(self._shared)
+                    self._damped = None
                     state = self.inner.optimizer.state
                     if not all_finite(v for s in state.values() for v in s.values() if torch.is_tensor(v)):
                         state.clear()
             else:
-                for weights, anchor, shared in self._rows(self._anchor, self._shared):
+                for weights, anchor, shared in self._rows(self._anchor, self._shared, only=self._behind):
                     weights.sub_(moved(anchor, weights.device)).add_(moved(shared, weights.device))
                     anchor.copy_(shared)
             self.tensors.reset_buffers()
             self._anchor_buffers = self.tensors.shared_buffers
-            self._behind = self.non_finite = False
+            self._behind, self.non_finite = set(), False
 
     @contextmanager
     def showing_shared(self) -> Iterator[None]:
@@ -211,6 +261,7 @@ class LocalMode(Mode):
         return {"momentum": self._momentum}
 
     def load_shared(self, read: Callable[[torch.device], Any]) -> None:
+        self._marks = {}
         state = read(self.home)
         momentum = state.get("momentum") if isinstance(state, dict) else None
         if not isinstance(momentum, Tensor) or (momentum.shape, momentum.dtype) != (
@@ -243,7 +294,7 @@ class LocalMode(Mode):
         self.refresh_model()
         for room, piece in zip(self._anchor.split(list(map(len, pieces))), pieces, strict=True):
             room.copy_(piece)
-        self._held_back = math.sqrt(sum(map(squares, pieces)))
+        self._held_back = {(0, self.scheme.size): math.sqrt(sum(map(squares, pieces)))}
         for weights, progress, shared in self._rows(self._anchor, self._shared):
             weights.add_(moved(progress, weights.device))
             progress.copy_(shared)

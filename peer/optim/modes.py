@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from potluck.peer.compression.scheme import Chunk, Scheme, scales_of, shares_of
+from potluck.peer.compression.scheme import Chunk, Scheme, weights_of
 from potluck.peer.config.arguments import CollaborativeArguments
 from potluck.peer.optim.device import HOST, Lane, moved
-from potluck.peer.optim.digest import fingerprint
+from potluck.peer.optim.digest import Mark, fingerprint
 from potluck.peer.optim.encoding import Encoded
 from potluck.peer.optim.inner import Inner
 from potluck.peer.optim.tensors import ModelTensors
@@ -24,9 +24,9 @@ from potluck.peer.protocol.messages import Fingerprint
 OPTIMIZER_COPIES = 2  # of the weights, that one which has made no step yet is taken to need
 
 
-def book_count(rules: CollaborativeArguments) -> int:
+def book_count(rules: CollaborativeArguments) -> float:
     """Copies of the weights: a sum of gradients, or the shared weights, what is unsent and any outer momentum."""
-    return 1 if rules.sync == "gradients" else 2 + bool(rules.outer_momentum)
+    return 1 if rules.sync == "gradients" else 2 + bool(rules.outer_momentum) + (rules.compression == "sparse") / 2
 
 
 class Mode(ABC):
@@ -40,6 +40,7 @@ class Mode(ABC):
     exact: bool  # the shared weights are equal to the bit at every peer
     steps_of_grace: int  # that may pass without this peer's work before the work is too stale to send
     non_finite = False  # the model's progress has been given up, and with it the batch under way
+    _marks: dict[int, Mark] | None = None  # of the shards that have not changed, if the mode keeps track of that
 
     def __init__(self, run: Run, tensors: ModelTensors, inner: Inner | None, trains: bool, scratch: Path) -> None:
         self.run = run
@@ -48,7 +49,7 @@ class Mode(ABC):
         self._scratch = scratch
         self.give_up: Callable[[], None] = self.drop_unsent  # the replica drops its account of the work too
         self._inner = inner
-        self.scheme = Scheme(run)
+        self.scheme = Scheme(run)  # of the next step
         self.lane = Lane(tensors.parameters[0].device)
         self.home = HOST  # of the books
 
@@ -57,18 +58,24 @@ class Mode(ABC):
         assert self._inner is not None
         return self._inner
 
+    def follow(self, head: Record) -> None:
+        """Before the step that comes after `head` is prepared or applied."""
+        if head.layout != self.scheme.planned:
+            self.scheme = Scheme(self.run, head)
+
     def books_fit(self) -> bool:
         """On the device, beside the largest batch so far."""
         copies = book_count(self.run.rules) + (0 if self.inner.optimizer.state else OPTIMIZER_COPIES)
         return 4 * self.scheme.size * copies <= self.lane.spare()
 
     def fingerprint(self) -> Fingerprint | None:
-        return fingerprint(self._shared_shards(), self.tensors.shared_buffers, exact=self.exact, tick=self.lane.tick)
+        shards, buffers = self._shared_shards(), self.tensors.shared_buffers
+        return fingerprint(shards, buffers, exact=self.exact, tick=self.lane.tick, known=self._marks)
 
     def _merged(self, result: Sequence[bytes], record: Record, chunk: Chunk, device: torch.device) -> Tensor:
         parts = [result[index] for index in chunk.parts]
-        shares, scales = shares_of(record.members), scales_of(record.members)
-        return self.scheme.merge.values(parts, shares, chunk.sizes, partial(moved, device=device), scales)
+        weights, move = weights_of(record.members), partial(moved, device=device)
+        return self.scheme.merge.values(parts, weights, chunk.sizes, move, over_senders=record.gain is None)
 
     @abstractmethod
     def move_books(self, device: torch.device) -> None:

@@ -145,6 +145,7 @@ class Replica:
         last = work.contributions[-1] if work.contributions else None
         if last and (last.tally == work.unsent or (self.run.rules.overlap and last.tally.samples >= least)):
             return last
+        self.mode.follow(self.history.head.record)
         with contextlib.suppress(DamagedError), self.mode.lane.working():
             return work.add_contribution(self.mode.prepare(work.unsent.weight))
         self.drop_work("it is not finite")
@@ -166,6 +167,7 @@ class Replica:
     ) -> Divergence | None:
         """Says how the step has ruined the weights, if so. The slow part, which leaves the work alone, runs `aside`."""
         weights, working = None, partial(self.mode.lane.working, beside_loop=not self.mode.changes_model)
+        self.mode.follow(self.history.head.record)
         try:
             with aside or contextlib.nullcontext():
                 self.saver.release()

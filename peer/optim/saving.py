@@ -79,6 +79,8 @@ class Section:
 
 @dataclass
 class Save:
+    """One archive on its way to disk."""
+
     path: Path
     index: Index  # its digest is measured from what is written
     sections: dict[str, Section]  # the weights first, and then the buffers
@@ -107,6 +109,7 @@ class Save:
 
     def _entries(self, lane: Lane) -> Iterator[tuple[str, memoryview | Path]]:
         measured = Fingerprinter(exact=self.exact)
+        measures: dict[str, Callable[[Tensor], object]]
         measures = {"weights": measured.add_parameters, "buffers": measured.add_bytes}
         buffer = staging(max(section.longest_shard for section in self.sections.values()), lane.device)
         for name, section in self.sections.items():

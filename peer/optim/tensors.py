@@ -1,5 +1,6 @@
 """A model's tensors as a run sees them: trainable ones in one flat vector, buffers, and a hash of the frozen ones."""
 
+import bisect
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self
@@ -101,6 +102,10 @@ class ModelTensors:
         for index in indices:
             start, parameter = self.offsets[index] - self.offsets[indices.start], self.parameters[index]
             yield vector[start : start + parameter.numel()].view(parameter.shape)
+
+    def within(self, place: slice) -> range:
+        """The parameters that reach into a stretch of the flat vector."""
+        return range(bisect.bisect(self.offsets, place.start) - 1, bisect.bisect_left(self.offsets, place.stop))
 
     def reset_buffers(self, values: Sequence[Tensor] | None = None) -> None:
         for live, value in zip(self.live_buffers(), values or self.shared_buffers, strict=True):

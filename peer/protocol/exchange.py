@@ -1,7 +1,7 @@
 """The leader's view of one exchange: what its members have reported, and what follows from that."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ _SLOWEST = 10  # times as long as the first member has taken, on top of that
 
 
 class Agreed(NamedTuple):
-    group: list[Member]  # with each outlier's agreement
+    group: list[Member]  # with each contribution's agreement
     result: str
     norm: float
 
@@ -40,7 +40,7 @@ class Exchange:
         self._leader = leader
         self._reputation = reputation
         self._label = label
-        self._began = now
+        self.began = now
         self._outcomes: dict[str, Outcome] = {}
 
     @property
@@ -68,12 +68,13 @@ class Exchange:
             odd = self._reputation.weigh_results(results)
             return Failure("the members received different results", stalls.EXCHANGE, odd)
         own = self._outcomes[self._leader]
-        return self._check_norms() or Agreed(self._with_agreement(), results[self._leader], own.norm)
+        group = with_agreement(self.group, [outcome.products for outcome in self._outcomes.values()])
+        return self._check_norms() or Agreed(group, results[self._leader], own.norm)
 
     def _check_deadline(self, now: float) -> Failure | None:
         """Each member bounds a stall of its own streams, but that does not bound a member that never reports."""
         first = self.first_result_at = min(self.first_result_at, now)
-        if now <= first + LONGEST_HOLD + _SLOWEST * (first - self._began):
+        if now <= first + LONGEST_HOLD + _SLOWEST * (first - self.began):
             return None
         for peer in self.unreported:
             self._reputation.expel(peer, "it never finished the exchange")
@@ -97,13 +98,14 @@ class Exchange:
         ends = {reporter, other.peer if other else reporter}
         return Failure(text, stalls.EXCHANGE, ends - {self._leader} or ends)
 
-    def _with_agreement(self) -> list[Member]:
-        senders = [member for member in self.group if member.work]
-        ordinary = sum(not member.outlier for member in senders)
-        measured = {}
-        for index, member in enumerate(senders):
-            if member.outlier and member.work:
-                product = sum(o.products[index] for o in self._outcomes.values() if index < len(o.products))
-                cosine = min(max(product / max(member.work.norm * ordinary, 1e-30), -1.0), 1.0)
-                measured[member.peer] = replace(member, outlier=replace(member.outlier, agreement=cosine))
-        return [measured.get(member.peer, member) for member in self.group]
+
+def with_agreement(group: Sequence[Member], products: Sequence[Sequence[float]]) -> list[Member]:
+    """`products` has a row from each reducer, which is empty if it has measured nothing."""
+    senders = [member for member in group if member.work]
+    ordinary, measured = sum(not member.outlier for member in senders), {}
+    for index, member in enumerate(senders):
+        own = [row[index] for row in products if index < len(row)]
+        if own and member.work and (others := ordinary - (not member.outlier)):
+            cosine = min(max(sum(own) / max(member.work.norm * others, 1e-30), -1.0), 1.0)
+            measured[member.peer] = replace(member, agreement=round(cosine, 6))
+    return [measured.get(member.peer, member) for member in group]

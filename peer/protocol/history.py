@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from potluck.peer.config.arguments import MAX_COUNT
 from potluck.peer.errors import DamagedError
+from potluck.peer.protocol.layouts import Layout
 from potluck.peer.protocol.signing import Key, Signed, digest, peer_id_of, verify
 from potluck.peer.protocol.spans import Spans
 
@@ -73,7 +74,6 @@ class Outlier(Struct, frozen=True):
 
     scale: Fraction = 1.0  # the factor on its values
     trust: Fraction = 1.0  # the factor on its weight
-    agreement: Finite = 0.0  # its mean cosine with the ordinary contributions, as the reducers measured it
 
 
 class Member(Struct, frozen=True, omit_defaults=True):
@@ -89,6 +89,7 @@ class Member(Struct, frozen=True, omit_defaults=True):
     proof: Proof | None = None
     name: Text | None = None  # on its invite
     outlier: Outlier | None = None
+    agreement: Finite | None = None  # its mean cosine with the other ordinary contributions, if the reducers took it
     bandwidth: Amount = 0.0  # its uplink in Mbit/s, as it has stated or measured it; 0 if that is unknown
 
 
@@ -101,6 +102,8 @@ class Plan(Struct, frozen=True):
     """What a leader has chosen for the next step."""
 
     samples: Annotated[int, Meta(ge=1, le=MAX_COUNT)]
+    seconds: Amount = 0.0  # that it should take
+    layout: Layout | None = None
 
 
 class Record(Struct, frozen=True):
@@ -126,6 +129,14 @@ class Record(Struct, frozen=True):
     data: Count = 0  # the changes of data before it
     time: Amount = 0.0  # Unix time, by its leader's clock
     plan: Plan | None = None
+    gain: Amount | None = None  # on the result of a sparse run
+    offer_seconds: Amount = 0.0  # from the last call for offers until the group was closed
+    exchange_seconds: Amount = 0.0  # from then on
+
+    @property
+    def layout(self) -> Layout | None:
+        """The one planned for the next step."""
+        return self.plan.layout if self.plan else None
 
     @property
     def works(self) -> dict[str, Work]:

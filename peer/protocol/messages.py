@@ -80,7 +80,7 @@ class Outcome(Struct, frozen=True):
     failure: Text | None = None
     other: PeerId | None = None  # the member with which it failed
     fault: Fault = "stream"
-    products: Annotated[tuple[Finite, ...], Meta(max_length=1024)] = ()  # see Scheme.products, in the parts it reduced
+    products: Annotated[tuple[Finite, ...], Meta(max_length=1024)] = ()  # as in Reduced, over the parts it reduced
 
 
 class Eviction(Struct, frozen=True, array_like=True):

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from potluck.peer.protocol import spans, stalls, validation
 from potluck.peer.protocol.drift import find_drifted
 from potluck.peer.protocol.exchange import LONGEST_HOLD, Agreed, Exchange
+from potluck.peer.protocol.gain import gain_for
 from potluck.peer.protocol.history import RECENT_RECORDS, History, Member, Offence, Record, Work
 from potluck.peer.protocol.leases import Leases
 from potluck.peer.protocol.manifest import Run
@@ -32,6 +33,7 @@ _QUIET_SECONDS = 3.0  # for which a new round gives no reason for waiting
 _IDLE_TIMEOUTS = 4  # failure timeouts without a new sample, after which a step is planned without that trainer
 _MOST_LAG = 3  # steps, which every journal keeps
 _CLAIM_SECONDS = 3.0  # for which a new leader deals no samples, unless every member has said which it holds
+_OVERDUE = 3  # times its planned length
 _FREE_RETRIES = 3  # after which the attempts are spaced out, and the members are told why
 
 
@@ -83,6 +85,7 @@ class Round:
         self._claims_deadline = now if leader == parent.leader else now + _CLAIM_SECONDS
         self._catching_up: dict[str, float] = {}  # when each was last heard
         self._parent_digest: str | None = None
+        self._is_overdue = False
         self._attempts = 0
         self._retry_at = now
         self._failure: Failure | None = None  # of the last attempt
@@ -159,10 +162,12 @@ class Round:
             return
         ending = self._exchange.judge(self.heartbeats(), now) if self._exchange else None
         if isinstance(ending, Agreed):
-            self._commit(ending, now)
+            self._commit(ending, self._exchange.began if self._exchange else now, now)
         elif ending:
             self._start_over(ending, now)
         if self.phase == "collecting":
+            plan = self.parent.record.plan
+            self._is_overdue = bool(plan and now - self._opened > _OVERDUE * plan.seconds + _ACTIVE_SECONDS)
             self._quorum.find_idle(now - _IDLE_TIMEOUTS * failure_timeout(self._expiration), self._target)
             counted = self._counted()
             if now >= self._retry_at and self._enough(counted.values()) and not self.held_for(now):
@@ -232,6 +237,9 @@ class Round:
 
     @property
     def _target(self) -> int:
+        """A planned step does not wait for the samples of trainers that have left or slowed down."""
+        if self._is_overdue:
+            return self.run.at(self._step).rules.batch_or(1)
         return self.run.target_after(self.parent.record)
 
     @property
@@ -310,7 +318,8 @@ class Round:
             for record in self._recent[-validation.PAST_STEPS :]
             if record.data == self.run.data_changes(self._step)
         ]
-        validator = Validator(past, local=self.run.rules.sync == "local", target=self._target)
+        target = self.run.target_after(self.parent.record)
+        validator = Validator(past, local=self.run.rules.sync == "local", target=target)
         self._findings = validator.judge(works, self.reputation.refusals, len(self._quorum.at_work()))
         for peer, finding in self._findings.items():
             if finding.refused:
@@ -350,7 +359,7 @@ class Round:
         self.phase, self._exchange, self._findings = "collecting", None, {}
         self._quorum.start_over(now)
 
-    def _commit(self, agreed: Agreed, now: float) -> None:
+    def _commit(self, agreed: Agreed, closed_at: float, now: float) -> None:
         group, result, norm = agreed
         parent = self.parent.record
         works = {member.peer: member.work for member in group if member.work}
@@ -373,5 +382,8 @@ class Round:
             norm=norm,
             parent_digest=self._parent_digest,
             data=self.run.data_changes(self._step),
+            gain=gain_for(group, norm, parent.members) if self.run.rules.compression == "sparse" else None,
+            offer_seconds=closed_at - self._called_at,
+            exchange_seconds=now - closed_at,
         )
         self.record = replace(record, plan=plan_next(self.run, [*self._recent, record]))

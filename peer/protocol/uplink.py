@@ -166,7 +166,7 @@ class UplinkMeter:
 
     def _probe(self, receivers: list[_Receiver]) -> Procedure[float | None]:
         """Ends after two bursts that could not usefully be larger, since a busy machine can delay any one."""
-        deadline, rates = self._state.now + _PROBE_SECONDS, []
+        deadline, rates = self._state.now + _PROBE_SECONDS, list[float]()
         for _ in range(2):  # the first call may have to dial
             receivers = list((yield from self._burst(receivers)))
         for receiver in receivers:

@@ -12,9 +12,11 @@ honest trainer with other data from a faulty one, so no trainer is left out for 
   or its full say where that is safe. Noise and negated updates never do, however long they persist.
 - One that keeps opposing a majority has almost no say while it is twice their size, and is named. So that no allowance
   can hide it, any contribution that is both large and heavy is measured, which changes nothing in the mean.
+- In local mode every direction is measured, and dissent.py finds those of the usual size that do harm.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import takewhile
 from statistics import fmean, median_high, median_low, stdev
@@ -23,12 +25,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from potluck.peer.protocol import spans
+from potluck.peer.protocol.dissent import dissent
 from potluck.peer.protocol.history import Member, Outlier, Record, Work
 
 PAST_STEPS = 16  # in which a trainer's own work counts as its past
 MOST_REFUSALS = 3
 _RECENT_STEPS = 3  # in which the others' work still shows what is usual
 _NORM_FACTOR = 4.0  # up to which a contribution is ordinary
+_CLOSE = 1.5  # up to which its own past need not vouch for it
 _EQUAL_SAY_FACTOR = 5.0  # up to which an outlier has an ordinary trainer's say, whatever its direction
 _FULL_SAY_FACTOR = 8.0  # up to which a gradient that agrees is not scaled
 _NAMING_FACTOR = 16.0  # above which a majority names one that neither agrees nor opposes
@@ -67,7 +71,9 @@ class Validator:
         self._records = records
         self._local = local
         self._target = target
-        self._past = [member for record in self._records for member in record.members if member.work]
+        self._past = defaultdict[str, list[Member]](list)
+        for member in (member for record in records for member in record.members if member.work):
+            self._past[member.peer].append(member)
         self._recent = [member for record in records[-_RECENT_STEPS:] for member in record.members if member.work]
 
     def judge(self, works: Mapping[str, Work], refusals: Mapping[str, int], trainers: int) -> dict[str, Finding]:
@@ -116,6 +122,9 @@ class Validator:
             size = max(size, work.norm / median_low(other.norm for other in votes.values()))
             overruled = size > 1
         if ratio <= _NORM_FACTOR * noise and not overruled:
+            if self._local and len(votes) > 2 and (why := dissent(peer, self._records, self._norm_like)):
+                say = _OPPOSING_SAY
+                return Finding(outlier=_outlier(say / max(size, 1), say / max(excess_weight, heavier)), offence=why)
             measured = offence or size * min(heavier, 2) > _NORM_FACTOR
             return Finding(outlier=_outlier(1, 1 / excess_weight), offence=offence) if measured else Finding()
         too_large = f"its norm is {size if overruled else ratio:.0f} times the usual"
@@ -145,11 +154,11 @@ class Validator:
         if not others:
             return 1.0
         # Every norm can fall at once, and a trainer's work can be from before that.
-        lately = [measure(_as_merged(member)) for member in self._recent if member.peer != peer]
+        lately = [measure(as_merged(member)) for member in self._recent if member.peer != peer]
         usual = max(median_low([own, *others]), median_high(lately) if lately else 0, _TINY)
-        if _is_outvoted(work, votes, measure):
+        if own <= _CLOSE * usual or _is_outvoted(work, votes, measure):
             return own / usual
-        if past := [measure(_as_merged(member)) for member in self._past if member.peer == peer]:
+        if past := [measure(as_merged(member)) for member in self._past[peer]]:
             return own / max(usual, median_high(past) * self._growth(peer, votes, measure))
         # Two sides that start a run have nothing to be judged by. One that joins is judged by those that were there.
         return own / usual if lately or len(votes) <= 2 < trainers else 1.0
@@ -158,13 +167,13 @@ class Validator:
         """How many times the others have grown over their own pasts, as all do after a change of data or rate."""
         factors = []
         for voter, work in votes.items():
-            if voter != peer and (past := [measure(m.work) for m in self._past if m.peer == voter and m.work]):
+            if voter != peer and (past := [measure(m.work) for m in self._past[voter] if m.work]):
                 factors.append(measure(work) / max(median_high(past), _TINY))
         return max(median_low(factors), 1.0) if factors else 1.0
 
     def _has_jumped(self, peer: str, work: Work, votes: Mapping[str, Work], noise: float) -> bool:
         measure = self._norm_like(work)
-        past = [measure(member.work) for member in self._past if member.peer == peer and member.work]
+        past = [measure(member.work) for member in self._past[peer] if member.work]
         limit = _NORM_FACTOR * noise * self._growth(peer, votes, measure)
         return bool(past) and work.norm > limit * max(median_high(past), past[-1])
 
@@ -175,13 +184,13 @@ class Validator:
 
     def _agrees(self, peer: str) -> bool:
         """Whether its cosine with the others has been positive beyond chance, since it has been an outlier."""
-        outliers = takewhile(bool, (member.outlier for member in reversed(self._past) if member.peer == peer))
-        cosines = [outlier.agreement for outlier in outliers if outlier][: _AGREEMENT_STEPS[1]]
+        lately = takewhile(lambda member: member.outlier, reversed(self._past[peer]))
+        cosines = [member.agreement or 0.0 for member in lately][: _AGREEMENT_STEPS[1]]
         return _is_positive(cosines, errors=2) and cosines[0] > -fmean(cosines) / 2  # or it has just turned
 
     def _opposes(self, peer: str) -> bool:
         """Whether its cosine has been negative beyond chance. An ordinary step in between does not clear it."""
-        negated = [-m.outlier.agreement for m in reversed(self._past) if m.peer == peer and m.outlier]
+        negated = [-(m.agreement or 0.0) for m in reversed(self._past[peer]) if m.outlier]
         return not self._agrees(peer) and any(_is_positive(negated[:n], errors=3) for n in (_AGREEMENT_STEPS[1], None))
 
     def _norm_like(self, work: Work, *, strict: bool = False) -> Measure:
@@ -224,7 +233,7 @@ def _outlier(scale: float, trust: float) -> Outlier:
     return Outlier(max(scale, _TINY), max(trust, _TINY))
 
 
-def _as_merged(member: Member) -> Work:
+def as_merged(member: Member) -> Work:
     """Only what was let into a step can vouch for a later contribution, so persistence earns nothing."""
     assert member.work is not None
     if outlier := member.outlier:
@@ -237,9 +246,7 @@ def exceeds(squares: float, norm: float) -> bool:
     return math.sqrt(squares) > norm * _ROUNDING + 1e-15
 
 
-def largest_result(members: Collection[Member], compression: str | None) -> float:
+def largest_result(members: Collection[Member]) -> float:
     """The norm that no honest merge of these members' contributions can pass."""
-    if compression == "sparse":  # each value is a mean over its senders only, and a few contributions come unmerged
-        return math.hypot(*(member.work.norm for member in members if member.work))
-    works = [_as_merged(member) for member in members if member.work]
+    works = [as_merged(member) for member in members if member.work]
     return sum(work.weight * work.norm for work in works) / sum(work.weight for work in works)

@@ -47,6 +47,8 @@ class Hints:
         rest = share * whole - stragglers - exchange
         factor = min(share / max(1 - share, 1e-3) * (1 - _AIM) / _AIM, _MOST_GROWTH)
         longer = f"potluck amend --target_batch_size {float(f'{target * factor:.2g}'):.0f} would make steps rarer"
+        if rules.target_batch_size == "auto":
+            longer = "the leader lengthens the steps as far as it can"
         if stragglers >= max(exchange, rest):
             return (
                 f"the slowest trainer answers {_seconds(stragglers)} late in each step of {_seconds(whole)}. "
@@ -70,6 +72,8 @@ def _fewer_bytes(rules: CollaborativeArguments) -> str:
         settings = "sync: local, as in configs/home-internet.yaml" + "".join(f", or {each}" for each in lesser)
     elif rules.compression != "sparse":
         settings = "compression: sparse"
+    elif rules.overlap and rules.sparse_top_k == "auto":
+        return "potluck status shows each peer's uplink, and the slowest sets the pace"
     else:
-        settings = "a lower sparse_top_k" if rules.overlap else "overlap: true"
+        settings = "sparse_top_k: auto" if rules.overlap else "overlap: true"
     return f"potluck status shows each peer's uplink. A new run would gain from {settings}"

@@ -90,7 +90,7 @@ class ForwardBackward:
         self.pause: Callable[[float], bool] = _sleep  # for so many seconds. False if the batch is no longer wanted
         self.offload: Callable[[], bool] = lambda: False  # moves something off the device. False if nothing is left
 
-    def find_size(self, samples: Sequence[Sample], most: int, copies: int) -> None:
+    def find_size(self, samples: Sequence[Sample], most: int, copies: float) -> None:
         """The largest that fits, of 1, 2, 4 and so on up to `most`, were all samples as long as the longest here.
 
         It leaves room for the optimizer's state, and if they can fit at all for `copies` more of the trainable weights.

@@ -1,11 +1,16 @@
 """What a run will cost, worked out from its settings. docs/benchmarks.md compares this with the benchmarks."""
 
+import math
 from dataclasses import dataclass
 
 from potluck.peer.checkpoint.journal import steps_kept
-from potluck.peer.compression.scheme import codec_of, merge_of
-from potluck.peer.config.arguments import USUAL_BATCH, CollaborativeArguments
+from potluck.peer.compression.merging import Merge
+from potluck.peer.compression.scheme import merge_of
+from potluck.peer.config.arguments import CollaborativeArguments
 from potluck.peer.config.command_arguments import PlanArguments
+from potluck.peer.optim.modes import book_count
+from potluck.peer.protocol.layouts import Layout, bits_of
+from potluck.peer.protocol.tuning import Conditions, Link, choose
 
 # Fitted to `make bench` and `make gpu`.
 _ON_THE_WIRE = 1.065  # headers and acknowledgements
@@ -14,6 +19,8 @@ _FIXED_SECONDS = 0.15
 _CPU_SECONDS, _GPU_SECONDS = 5e-9, 1e-9  # for each parameter, to encode a contribution or to apply a result
 _FASTEST_LINK = 100e6  # bytes a second that a peer's processes can move
 _TRAINER_BYTES, _AUX_BYTES, _EVALUATION_BYTES = 0.75e9, 0.75e9, 0.35e9  # whatever the model
+
+_WASTE, _WASTE_BY_AGE, _BITS_FOR_A_STEP = 0.04, 0.01, 3.0  # see Swarm._local_speed_up
 
 _OPTIMIZER_COPIES = {"adamw": 2.0, "lamb": 2.0, "muon": 1.2}
 _BACKUPS = 3  # the two that are kept, and the one that is being written
@@ -27,13 +34,14 @@ class Forecast:
     round_seconds: float
     samples: float  # in a step: with overlap, more than target_batch_size if the exchange outlasts those
     goodput: float
+    speed_up: float  # in the time to a loss, over one trainer alone
     sent_bytes: float  # by a trainer in a round; the mean over trainers, as is the next
     received_bytes: float
     aux_monthly_bytes: float | None  # in and out
     trainer_memory_bytes: float  # without activations
     aux_memory_bytes: float | None
     disk_bytes: float  # of a founding trainer's folder at its fullest, without forks/ and what it keeps for joiners
-    days: float
+    days: float  # for the run's samples, however many steps those make
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,7 @@ class Swarm:
     uplink: float
     with_aux: bool
     frozen_bytes: int = 0
+    batch: int = 1  # samples in a trainer's own step
 
     def _trainers_share(self) -> float:
         """Of the reducing, for each that can be dialled: the optimum that hivemind's load balancing finds."""
@@ -71,10 +80,9 @@ class Swarm:
             1 / dialable,
         )
 
-    def _loads(self, rules: CollaborativeArguments, parameters: int) -> tuple[_Load, _Load, _Load]:
+    def _loads(self, merge: Merge, parameters: int) -> tuple[_Load, _Load, _Load]:
         """A client's, a dialable trainer's, and the auxiliary peer's."""
-        codec, trainers, share = codec_of(rules), self.args.peers, self._trainers_share()
-        merge = merge_of(codec)
+        trainers, share = self.args.peers, self._trainers_share()
         own, whole = (_ON_THE_WIRE * merge.result_bytes(parameters, senders) for senders in (1, trainers))
         back = whole - own if merge.gathers(trainers) else whole
         rest = 1 - share * (trainers - self.args.clients)
@@ -84,11 +92,35 @@ class Swarm:
         )
         return _Load(own, back), dialable, _Load(rest * trainers * back, rest * trainers * own + (1 - rest) * whole)
 
-    def forecast(self, rules: CollaborativeArguments, parameters: int, optim: str, total_steps: int) -> Forecast:
+    def _choice(self, rules: CollaborativeArguments, parameters: int, rate: float) -> tuple[float, Layout | None]:
+        """The samples in a step and its layout, as stated or as a leader would choose them."""
+        args, share = self.args, self._trainers_share()
+        links = [Link(self.uplink, share * (rank >= args.clients), True) for rank in range(args.peers)]
+        links += [Link(args.aux_bandwidth, 1 - share * (args.peers - args.clients), False)] * self.with_aux
+        offer, fragments = parameters * (_GPU_SECONDS if args.gpus else _CPU_SECONDS), 1
+        for _ in range(3):  # an offer takes less time once the model is in fragments
+            swarm = Conditions(
+                parameters, links, args.peers * rate, self.batch / rate, offer / fragments, _FIXED_SECONDS, _ON_THE_WIRE
+            )
+            seconds, layout = choose(rules, swarm)
+            fragments = layout.fragments if layout else 1
+        return rules.batch_or(math.ceil(seconds * swarm.rate)), layout
+
+    def _local_speed_up(self, rules: CollaborativeArguments, layout: Layout | None, samples: float) -> float:
+        """Each further trainer wastes a share of all the work, the more so the older a change is when it is merged."""
+        peers, fragments = self.args.peers, layout.fragments if layout else 1
+        steps = max(samples / peers / self.batch, 1)
+        # It waits for its fragment's turn, for the exchange, and in a sparse run until it is large enough to be sent.
+        age = steps * (fragments / 2 + bool(rules.overlap) + _BITS_FOR_A_STEP / bits_of(rules, layout, peers)[0] / 8)
+        return peers / (1 + (peers - 1) * min(_WASTE + _WASTE_BY_AGE * math.sqrt(age), 1))
+
+    def forecast(self, rules: CollaborativeArguments, parameters: int, optim: str, run_samples: int = 0) -> Forecast:
         args = self.args
         local = rules.sync == "local"
         assert args.samples_per_second is not None
-        client, dialable, aux = self._loads(rules, parameters)
+        target, layout = self._choice(rules, parameters, args.samples_per_second)
+        merge, exchanged = merge_of(rules, layout), parameters // (layout.fragments if layout else 1)
+        client, dialable, aux = self._loads(merge, exchanged)
         followers = args.peers - 1 + self.with_aux
         record = _RECORD_BYTES * (followers + 1)  # which the leader sends to each
         home, fast = (self.uplink, args.downlink(self.uplink)), (args.aux_bandwidth, args.aux_bandwidth)
@@ -99,13 +131,16 @@ class Swarm:
         )
         leading = _Load(followers * (_CALLS_BYTES + record), 0)
         exchange += _FIXED_SECONDS + leading.seconds(*(fast if self.with_aux else home))
-        prepare = parameters * (_GPU_SECONDS if args.gpus else _CPU_SECONDS)
-        apply = parameters * _CPU_SECONDS if local else prepare  # a merge is mostly the host's unpacking and hashing
+        prepare = exchanged * (_GPU_SECONDS if args.gpus else _CPU_SECONDS)
+        apply = exchanged * _CPU_SECONDS if local else prepare  # a merge is mostly the host's unpacking and hashing
         idle = prepare + (0 if local else apply) if rules.overlap else prepare + exchange + apply
-        compute = rules.batch_or(USUAL_BATCH) / args.peers / args.samples_per_second
+        compute = target / args.peers / args.samples_per_second
         seconds = max(compute + idle, prepare + exchange + apply)
         # A trainer stops once it holds a whole step's samples.
         computing = min(seconds - idle, compute * args.peers)
+        samples = computing * args.peers * args.samples_per_second
+        # A stated batch is taken to be the critical one, so a step of any size does at most the work of two.
+        worth = self._local_speed_up(rules, layout, samples) if local else 2 * args.peers / (1 + samples / target)
 
         calls = _CALLS_BYTES + _HEARTBEAT_BYTES * seconds
         leader = _Load(followers * (calls + record), followers * calls)
@@ -122,21 +157,22 @@ class Swarm:
         copy = 4 * parameters
         state = _OPTIMIZER_COPIES[optim]
         momentum = local and rules.outer_momentum > 0
-        books = 2 + momentum if local else 1  # the shared weights and the anchor, or the sum of gradients
+        books = book_count(rules)
         shared = 1 + (momentum if local else state)
         aux_copies = shared + 1  # with the model that is being evaluated
-        step = merge_of(codec_of(rules)).result_bytes(parameters, args.peers)
+        step = merge.result_bytes(exchanged, args.peers)
         steps = steps_kept(step, int(shared * copy)) + 3  # with the round under way
         backup = copy * (shared + local * (1 + state))
         return Forecast(
             round_seconds=seconds,
-            samples=computing * args.peers * args.samples_per_second,
+            samples=samples,
             goodput=computing / seconds,
+            speed_up=worth * computing / seconds,
             sent_bytes=trainers.up / args.peers,
             received_bytes=trainers.down / args.peers,
             aux_monthly_bytes=(aux.up + aux.down) * 30 * _DAY / seconds if self.with_aux else None,
             trainer_memory_bytes=_TRAINER_BYTES + self.frozen_bytes + copy * (2 + state + books),
             aux_memory_bytes=_AUX_BYTES + _EVALUATION_BYTES + copy * aux_copies if self.with_aux else None,
             disk_bytes=_SNAPSHOTS * shared * copy + steps * step + _BACKUPS * backup + _EXPORTS * copy,
-            days=total_steps * seconds / _DAY,
+            days=run_samples / samples * seconds / _DAY,
         )

@@ -1,7 +1,6 @@
 """`potluck plan`."""
 
 import json
-import math
 import re
 from dataclasses import asdict
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 from potluck.cli.forecast import Forecast, Swarm
 from potluck.cli.preview import Preview
 from potluck.peer.config.arguments import (
-    USUAL_BATCH,
     AuxiliaryPeerArguments,
     CollaborativeArguments,
     HFTrainerArguments,
@@ -22,11 +20,13 @@ from potluck.peer.telemetry.tables import table
 
 _Forecasts = dict[bool, list[tuple[CollaborativeArguments, Forecast]]]  # by whether an auxiliary peer assists
 _ASSUMED_UPLINK = 100.0  # Mbit/s, where a peer would measure its own
+_ASSUMED_BATCH_SECONDS = 2.0  # where a trainer would size its own
 _USUAL_MODES = (("gradients", "fp16", False), ("gradients", "int8", True), ("local", "sparse", True))
-_HEADINGS = ["Mode", "Round", "Samples", "Goodput", "Sent", "Received", "Memory", "Disk", "Days"]
+_HEADINGS = ["Mode", "Round", "Samples", "Goodput", "Speed-up", "Sent", "Received", "Memory", "Disk", "Days"]
 _AUX_HEADINGS = ["Aux a month", "Aux memory"]
 _LEGEND = """
-* The mode of these settings. Days are for total_steps, and an overlapped step grows while its exchange lasts.
+* The mode of these settings. An overlapped step grows while its exchange lasts, and its samples are then worth less.
+Speed-up is a rough forecast of the time to a loss, against one trainer. Days are for the same samples in each mode.
 Sent and received are one trainer's, in a round. Memory and disk are a trainer's, the first without activations."""
 
 
@@ -46,15 +46,15 @@ def plan(values: dict[str, Any]) -> None:
         rules = rules.pick(rules.stated() | derived)
         trainer_args = with_length(trainer_args.changed(**derived), rules, preview.count)
         length, extents = _schedule(trainer_args, rules, values)
-        total_steps = trainer_args.total_steps or math.ceil(length.count / USUAL_BATCH)
         parameters, frozen_bytes = (args.parameters, 0) if args.parameters else preview.model_size()
-        forecasts = _forecasts(args, rules, trainer_args.optim, parameters, frozen_bytes, total_steps)
+        forecasts = _forecasts(args, rules, trainer_args, parameters, frozen_bytes, length)
         if values.get("json"):
             rows = [
                 {
                     "sync": m.sync,
                     "compression": m.compression,
                     "overlap": m.overlap,
+                    "auto": m.sparse_top_k == "auto",
                     "aux": with_aux,
                     **asdict(forecast),
                 }
@@ -102,21 +102,36 @@ def _aux_settings(values: dict[str, Any]) -> AuxiliaryPeerArguments:
     return AuxiliaryPeerArguments.pick(values | {"store_checkpoints": stated or values.get("store_checkpoints", False)})
 
 
+def _modes(rules: CollaborativeArguments, all_batches: int) -> list[CollaborativeArguments]:
+    """The usual ones and the config's own. Where that leaves the steps to a leader, gradients take one batch each."""
+    stated = {name: value for name, value in rules.stated().items() if value != "auto"}
+    stated["target_batch_size"] = rules.batch_or(all_batches)
+    usual = [stated | {"sync": sync, "compression": codec, "overlap": overlap} for sync, codec, overlap in _USUAL_MODES]
+    usual.insert(-1, usual[-1] | {"target_batch_size": "auto", "sparse_top_k": "auto"})
+    modes = [rules.pick(each) for each in usual[: -1 if rules.target_batch_size == "auto" else None]]
+    return modes + [rules] * (rules not in modes)
+
+
 def _forecasts(
-    args: PlanArguments, rules: CollaborativeArguments, optim: str, parameters: int, frozen_bytes: int, steps: int
+    args: PlanArguments,
+    rules: CollaborativeArguments,
+    trainer: HFTrainerArguments,
+    parameters: int,
+    frozen_bytes: int,
+    length: Extent,
 ) -> _Forecasts:
     if not args.samples_per_second:
         return {}
-    own = (rules.sync, rules.compression, rules.overlap)
-    modes = [
-        rules.pick(rules.stated() | {"sync": sync, "compression": compression, "overlap": overlap})
-        for sync, compression, overlap in dict.fromkeys([*_USUAL_MODES, own])
-    ]
-    return {
-        with_aux: [(mode, swarm.forecast(mode, parameters, optim, steps)) for mode in modes]
-        for with_aux in ((False, True) if args.clients < args.peers else (True,))
-        if (swarm := Swarm(args, rules.bandwidth or _ASSUMED_UPLINK, with_aux, frozen_bytes))
-    }
+    size = trainer.per_device_train_batch_size
+    batch = max(round(_ASSUMED_BATCH_SECONDS * args.samples_per_second), 1) if size == "auto" else size
+    uplink, forecasts = rules.bandwidth or _ASSUMED_UPLINK, _Forecasts()
+    for with_aux in (False, True) if args.clients < args.peers else (True,):
+        swarm = Swarm(args, uplink, with_aux, frozen_bytes, batch)
+        step = rules.batch_or(round(swarm.forecast(rules, parameters, trainer.optim).samples))
+        samples = length.count * (1 if length.unit == "samples" else step)
+        modes = _modes(rules, args.peers * batch)
+        forecasts[with_aux] = [(mode, swarm.forecast(mode, parameters, trainer.optim, samples)) for mode in modes]
+    return forecasts
 
 
 def _print_forecasts(args: PlanArguments, rules: CollaborativeArguments, forecasts: _Forecasts) -> None:
@@ -137,7 +152,11 @@ def _print_forecasts(args: PlanArguments, rules: CollaborativeArguments, forecas
 
 
 def _name(mode: CollaborativeArguments) -> str:
-    return f"{mode.sync}, {mode.compression}" + ", overlap" * bool(mode.overlap)
+    choices = {"auto steps": mode.target_batch_size == "auto", "overlap": mode.overlap}
+    if mode.sparse_top_k == "auto" and all(choices.values()):
+        return "local, auto"
+    codec = "auto density" if mode.sparse_top_k == "auto" else mode.compression or ""
+    return ", ".join([mode.sync, codec, *(name for name, holds in choices.items() if holds)])
 
 
 def _rounded(value: float) -> str:
@@ -156,6 +175,7 @@ def _cells(forecast: Forecast) -> list[str]:
         f"{_rounded(forecast.round_seconds)} s",
         f"{forecast.samples:,.0f}",
         f"{forecast.goodput:.0%}",
+        f"{forecast.speed_up:.2g}" if forecast.speed_up < 10 else f"{forecast.speed_up:.0f}",
         *map(_size, sizes),
         _rounded(forecast.days),
         *(_size(count) for count in of_aux if count is not None),

@@ -72,7 +72,7 @@ def corrupt(offer: Offer, sound: Sequence[bytes], scheme: Scheme, fault: Fault) 
     if kind in ("scale", "noise"):
         pieces = list(map(scheme.codec.decode, parts, scheme.sizes))
         if kind == "noise":
-            pieces = [torch.randn_like(values) * work.norm / scheme.size**0.5 for values in pieces]
+            pieces = [torch.randn_like(values) * work.norm / sum(scheme.sizes) ** 0.5 for values in pieces]
         parts[:-1] = [scheme.codec.encode(values * fault["by"]) for values in pieces]
         norm = float(torch.cat(list(map(scheme.codec.decode, parts, scheme.sizes))).norm())
         work = work if fault.get("hidden") else replace(work, norm=norm)
@@ -143,9 +143,9 @@ def install() -> None:
         if not armed("reducer"):
             return reduced
         if number == scheme.part_count - 1:
-            return bundle([b"rubbish"] * len(self._shares))  # whole, or the reducer itself would trip over it
-        values = scheme.merge.values([reduced], self._shares, [scheme.sizes[number]], lambda tensor: tensor)
-        return scheme.reduce(number, [scheme.codec.encode(values * 1000)] * len(self._shares), self._shares).part
+            return bundle([b"rubbish"] * len(parts))  # whole, or the reducer itself would trip over it
+        values = scheme.merge.values([reduced], self._weights, [scheme.sizes[number]], lambda tensor: tensor)
+        return scheme.reduce(number, [scheme.codec.encode(values * 1000)] * len(parts), self._weights).part
 
     @wrap(allreduce.AllReduce, "complete")
     async def _(complete: Any, self: Any) -> Any:

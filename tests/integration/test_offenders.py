@@ -40,8 +40,10 @@ def test_an_honest_trainer_with_larger_gradients_counts_beside_one_other_and_bes
     first.stop_script()
     assert_one_history(first, large, third)
     its_id, records = large.wait_for("ready")["peer_id"], Archive.open(first.folder / "state.zip").history.latest()
-    outliers = [m.outlier for step in records for m in step.record.members if m.peer == its_id and m.outlier]
-    assert any(o.agreement > 0.02 and o.trust == 1 and (o.scale == 1) == (sync == "gradients") for o in outliers)
+    outliers = [
+        (m.agreement, m.outlier) for step in records for m in step.record.members if m.peer == its_id and m.outlier
+    ]
+    assert any(cosine > 0.02 and o.trust == 1 and (o.scale == 1) == (sync == "gradients") for cosine, o in outliers)
 
 
 @pytest.mark.parametrize("sync", ["gradients", "local"])

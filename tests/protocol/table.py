@@ -32,7 +32,7 @@ class Table:
         )
 
     def say(self, peer, **fields):
-        known = {"attempt": self.round.attempt, "phase": self.round.phase, "ready": True} | fields
+        known = {"attempt": self.round.attempt, "phase": self.round.phase, "ready": True, "rate": 10.0} | fields
         profile = self.profiles.get(peer, TRAINER)
         heartbeat = Heartbeat(next(self._serials), 0, self.round.parent.id, profile, 1, **known)
         self.round.hear(peer, heartbeat, self.now, NAMES[peer])
@@ -68,7 +68,7 @@ class Table:
         if self.round.phase == "exchanging":
             senders = [each for each in self.group.values() if each.work]
             ordinary = sum(not each.outlier for each in senders)
-            products = tuple(cosines.get(each.peer, 0) * each.work.norm * ordinary for each in senders)
+            products = tuple(cosines.get(m.peer, 0) * m.work.norm * (ordinary - (not m.outlier)) for m in senders)
             for peer in norms:
                 self.say(peer, outcome=Outcome(HASH, products=products if peer == A else ()))
 

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 from protocol.table import TRAINER, Table
 
-from potluck.peer.compression.scheme import scales_of, shares_of
+from potluck.peer.compression.scheme import weights_of
 from potluck.peer.protocol import spans
 from potluck.peer.protocol.history import Outlier, Work
 from potluck.peer.protocol.validation import MOST_REFUSALS, Finding, Validator, largest_result
@@ -23,15 +23,14 @@ def table_of(request):
 
 def say(record, peer):
     """The size of its part in the mean, over that of the first trainer's."""
-    parts = zip(record.works.items(), shares_of(record.members), scales_of(record.members), strict=True)
+    parts = zip(record.works.items(), *weights_of(record.members)[:2], strict=True)
     sizes = {sender: work.norm * share * scale for (sender, work), share, scale in parts}
     return sizes.get(peer, 0) / sizes[A]
 
 
 def is_plain(record, trainers):
-    return set(scales_of(record.members)) == {1} and shares_of(record.members) == pytest.approx(
-        [1 / trainers] * trainers
-    )
+    shares, scales, _ = weights_of(record.members)
+    return set(scales) == {1} and shares == pytest.approx([1 / trainers] * trainers)
 
 
 def run(table, steps, norms, **more):
@@ -176,7 +175,7 @@ def test_the_fastest_trainer_cannot_hide_negated_updates(sync, first, later):
 @pytest.mark.parametrize(("norm", "cosine"), [(1.7, -0.3), (3, 0), (8, 0), (16, 0.2)])
 def test_the_fastest_trainer_counts_in_full_if_it_is_honest(norm, cosine):
     table = Table(dict.fromkeys((A, B, C, D), TRAINER), sync="local", target_batch_size=100)
-    records = run(table, 20, THREE | {D: norm}, cosines={D: cosine}, speeds={D: 8})
+    records = run(table, 20, THREE | {D: norm}, cosines=dict.fromkeys(THREE, cosine / 3) | {D: cosine}, speeds={D: 8})
     assert [say(record, D) for record in records[3:]] == pytest.approx([8 * min(norm, 8)] * 17)
     assert not any(record.offences for record in records)
 
@@ -255,4 +254,4 @@ def test_a_trainer_that_is_left_alone_is_believed_in_the_end(norm, refusals):
 def test_an_outlier_that_is_scaled_down_does_not_widen_what_a_reducer_may_return():
     huge = replace(member(B, 10).work, norm=1000.0)
     members = [member(A, 10), member(B, work=huge, outlier=Outlier(scale=0.001, trust=0.5)), member(C, trains=False)]
-    assert largest_result(members, "int8") == pytest.approx(1)
+    assert largest_result(members) == pytest.approx(1)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from potluck.peer.checkpoint.archive import Archive, Index, write_archive
 from potluck.peer.checkpoint.journal import Journal
+from potluck.peer.compression.merging import Weights
 from potluck.peer.compression.scheme import Extras, Scheme
 from potluck.peer.config import multiaddrs
 from potluck.peer.errors import DamagedError, UsageError
@@ -119,7 +120,7 @@ def test_multiaddrs(data):
 def test_extras(data):
     scheme, part = Scheme(RUN), msgspec.msgpack.encode(Extras(b"\x80", {0: np.ones(2).tobytes()}))
     with contextlib.suppress(DamagedError, UsageError):
-        result = scheme.reduce(scheme.part_count - 1, [damaged(data.draw, part)], [1.0]).part
+        result = scheme.reduce(scheme.part_count - 1, [damaged(data.draw, part)], Weights([1.0])).part
         for buffer in scheme.extras_in([damaged(data.draw, result)], 1)[0].buffers.values():
             assert np.isfinite(np.frombuffer(buffer)).sum() == 2
 
@@ -174,7 +175,7 @@ def test_endless_nesting_and_broken_text_are_refused(tmp_path, data):
     nested = '{"x":' + "[" * 10**5
     for read in (
         lambda: Journal(tmp_path).unpack(path, 0, HASH),
-        lambda: Scheme(RUN).reduce(1, [b"\x93\xc4\x01\x80\x80" + data[3:-1]], [1.0]),
+        lambda: Scheme(RUN).reduce(1, [b"\x93\xc4\x01\x80\x80" + data[3:-1]], Weights([1.0])),
         lambda: Step.open(Signed(nested, KEYS[0].public, KEYS[0].sign("record", nested.encode()))),
     ):
         with pytest.raises(DamagedError, match="malformed"):

@@ -260,7 +260,7 @@ class StateClient:
             if last_try and fetched.steps:
                 return
             try:
-                fetched.steps.append(await self._fetcher.step(donor, fetched.head.record.step + 1, fetched.head.id))
+                fetched.steps.append(await self._fetcher.step(donor, fetched.head))
                 continue
             except (UnreachableError, DamagedError) as error:
                 not_made_yet = isinstance(error, MissingError) and fetched.head.record.step >= fetched.run_step

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from potluck.peer.compression.scheme import Scheme, weights_of
 from potluck.peer.errors import DamagedError, MissingError, UnreachableError
 from potluck.peer.network import ipc
 from potluck.peer.network.host import Host
@@ -83,19 +85,22 @@ class Fetcher:
                 done += await write(chunk)
                 bar.show(done)
 
-    async def step(self, donor: str, number: int, parent: str) -> Step:
+    async def step(self, donor: str, parent: Step) -> Step:
         """Into the journal, once it has passed its checks."""
-        scheme, rules, journal = self._host.scheme, self._state.run.rules, self._host.folder.journal
+        run, journal, number = self._state.run, self._host.folder.journal, parent.record.step + 1
+        scheme = Scheme(run, parent.record)
         path = journal.incoming / f"step-{secrets.token_hex(8)}"
         self._on_step(number - 1)
 
         def check_and_store() -> Step:
             try:
-                step, result = journal.unpack(path, number, parent)
+                step, result = journal.unpack(path, number, parent.id)
                 if not step.record.works:
                     raise DamagedError(f"step {number} holds no work")
-                squares = scheme.check_result(result, len(step.record.works))
-                if validation.exceeds(squares, validation.largest_result(step.record.members, rules.compression)):
+                members, largest = step.record.members, validation.largest_result(step.record.members)
+                if step.record.gain is None and run.rules.compression == "sparse":  # protocol 1's mean over senders
+                    largest = math.hypot(*(work.norm for work in step.record.works.values()))
+                if validation.exceeds(scheme.check_result(result, weights_of(members)), largest):
                     text = f"the result of step {number} is larger than any merge of its contributions can be"
                     raise DamagedError(text)
                 journal.take_in(step, path)
@@ -103,8 +108,8 @@ class Fetcher:
             finally:
                 path.unlink(missing_ok=True)
 
-        limit = scheme.most_bytes(rules.target_group_size) + _RECORD_BYTES
-        await self._save(donor, WantStep(number, parent), path, limit)
+        limit = scheme.most_bytes(run.rules.target_group_size) + _RECORD_BYTES
+        await self._save(donor, WantStep(number, parent.id), path, limit)
         return await disk.Disk().run(check_and_store)
 
     async def files(self, run: Run, donor: str) -> None:

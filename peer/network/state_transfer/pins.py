@@ -88,7 +88,8 @@ class Pins:
         if not (self._budget.allows(peer, now) and self._has_room(spare=1)):
             return None
         ahead = max(sum(now - at < _NOTICE_SECONDS for at in self._host.stepped_at), bool(state.held))
-        return min(state.history.step + ahead, max(state.run.total_steps or 2**62, state.history.step))
+        last = state.run.latest.last_step(state.history)
+        return min(state.history.step + ahead, max(2**62 if last is None else last, state.history.step))
 
     async def take(self, peer: str, want: WantSnapshot) -> OpenSnapshot | None:
         """Pins the newest snapshot that fits, and has one written if there is none."""

@@ -30,6 +30,8 @@ class Rules:
 
         parent = self.steps[record.parent].record
         planned = min(run.target_after(parent), parent.next_samples)
+        if parent.plan and record.seconds > parent.plan.seconds:  # it may have been overdue
+            planned = 1
         length = run.at(record.step).length
         assert not (length and length.unit == "samples" and parent.total_samples >= length.count), "the run was over"
         assert record.samples >= least("target_batch_size", planned), "a step was short of samples"

@@ -47,13 +47,25 @@ def test_a_plan_agrees_with_the_arithmetic_of_an_all_reduce(plan):
     assert found["sparse", False]["goodput"] > 0.95
 
 
+def test_a_step_that_has_swollen_is_not_worth_its_samples(plan):
+    line = "--parameters 1e9 --peers 32 --bandwidth 20 --samples_per_second 4 --target_batch_size 4096 --gpus --json"
+    found = json.loads(plan(f"{line} --per_device_train_batch_size 8 --total_steps 1000"))["forecasts"]
+    swollen, auto = (
+        next(r for r in found if r["aux"] and r[key] == to) for key, to in (("compression", "int8"), ("auto", True))
+    )
+    assert swollen["goodput"] > 0.95 and swollen["samples"] > 10 * 4096
+    assert swollen["speed_up"] < 32 / 5 and swollen["speed_up"] < auto["speed_up"] < 32
+    for row in (swollen, auto):
+        assert row["days"] == pytest.approx(1000 * 4096 / (32 * 4 * row["goodput"]) / 86400)
+
+
 def test_a_plan_counts_the_copies_that_each_mode_keeps(plan):
     small, large = (rows(plan(f"{HOME} --parameters {size} --json")) for size in ("1e9", "2e9"))
 
     def copies(codec, figure):
         return (large[codec, True][figure] - small[codec, True][figure]) / 4e9
 
-    assert [copies(codec, "trainer_memory_bytes") for codec in ("fp16", "sparse")] == [5, 6]
+    assert [copies(codec, "trainer_memory_bytes") for codec in ("fp16", "sparse")] == [5, 6.5]
     assert [copies(codec, "aux_memory_bytes") for codec in ("fp16", "sparse")] == [4, 2]
     assert copies("fp16", "disk_bytes") == pytest.approx(3 * 3 + 8 * 0.5 + 3 * 3 + 2, rel=0.01)
 
@@ -69,7 +81,7 @@ def test_a_plan_counts_the_time_in_which_a_device_stands_still(plan):
 
 def test_a_plan_reads_the_configs_model_and_extends_to_a_large_swarm(plan):
     assert "357,120 parameters" in (output := plan("home-internet --samples_per_second 30"))
-    assert "local, sparse, overlap *" in output
+    assert "local, auto *" in output
     few, many = (
         rows(plan(f"--parameters 1e9 --samples_per_second 1 --peers {peers} --clients {peers} --json"))["sparse", True]
         for peers in (4, 256)

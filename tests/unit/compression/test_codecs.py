@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from potluck.peer.compression.base import MalformedPartError, squares
 from potluck.peer.compression.dense import Float16, Float32, Int8
-from potluck.peer.compression.scheme import merge_of
+from potluck.peer.compression.merging import Merge, Weights
 from potluck.peer.compression.sparse import BLOCK, Sparse
 from potluck.peer.errors import DamagedError
 
@@ -28,13 +28,17 @@ def round_trip(codec, values):
     return codec.decode(encode(codec, values), len(values)).numpy()
 
 
-def merged(codec, contributions, shares, scales=()):
+def merge_of(codec):
+    return Merge(codec, Sparse(min(4 * codec.top_k, BLOCK)), 4) if isinstance(codec, Sparse) else Merge(codec)
+
+
+def merged(codec, contributions, shares, scales=(), **how):
     """The result's bytes, and its values."""
-    merge, size = merge_of(codec), len(contributions[0])
-    reduced = merge.reduce([encode(codec, values) for values in contributions], shares, size, scales)
-    values = merge.values([reduced.part], shares, [size], lambda tensor: tensor, scales)
-    assert reduced.squares == pytest.approx(merge.measure(reduced.part, len(shares), size), rel=1e-3)
-    assert squares(values) <= 1.001 * reduced.squares
+    merge, size, weights = merge_of(codec), len(contributions[0]), Weights(shares, scales)
+    reduced = merge.reduce([encode(codec, values) for values in contributions], weights, size)
+    values = merge.values([reduced.part], weights, [size], lambda tensor: tensor, **how)
+    assert reduced.squares == pytest.approx(merge.measure(reduced.part, weights, size), rel=1e-3)
+    assert how or squares(values) <= 1.001 * reduced.squares
     assert len(reduced.part) <= merge.result_bytes(size, len(shares))
     return reduced.part, values.numpy()
 
@@ -102,19 +106,38 @@ def test_sparse_takes_under_nine_bits_a_value():
     assert 8 * len(encode(Sparse(128), noise(size=size))) / (64 * 128) < 9
 
 
-def test_sparse_averages_each_value_over_its_senders():
+def test_a_sparse_value_counts_by_its_senders_share():
     first, second = np.zeros((2, BLOCK), np.float32)
     first[[0, 1]], second[[1, 2]] = [2, 4], [8, -1]
-    assert list(merged(Sparse(2), [first, second], [0.25, 0.75])[1][:4]) == [2, 0.25 * 4 + 0.75 * 8, -1, 0]
+    assert list(merged(Sparse(2), [first, second], [0.25, 0.75])[1][:4]) == [0.5, 0.25 * 4 + 0.75 * 8, -0.75, 0]
+    as_in_protocol_1 = merged(Sparse(2), [first, second], [0.25, 0.75], over_senders=True)[1]
+    assert list(as_in_protocol_1[:4]) == [2, 0.25 * 4 + 0.75 * 8, -1, 0]
 
 
-def test_a_merge_of_many_keeps_the_largest_means_and_does_not_grow():
-    sent = np.zeros((6, BLOCK), np.float32)
-    sent[:, 0], sent[range(6), range(1, 7)] = 4, -1
-    sent[3:, 0], sent[range(3, 6), range(7, 10)] = 0, 0.001
-    _, means = merged(Sparse(2), sent, [1 / 6] * 6)
+@pytest.mark.parametrize("senders", [2, 4, 16])
+def test_a_sender_with_a_tiny_share_has_as_tiny_a_part_in_the_result(senders):
+    own, *others = map(noise, range(senders))
+    shares = [1e-4] + [(1 - 1e-4) / len(others)] * len(others)
+    results = [merged(Sparse(128), [sign * own, *others], shares)[1] for sign in (1, -1)]
+    sent = round_trip(Sparse(128), own)
+    assert abs((results[0] - results[1]) @ sent) / 2 < 1e-3 * sent @ sent
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_reducer_compares_each_contribution_with_the_others(codec):
+    sent = [noise(1) + noise(9), noise(2) + noise(9), noise(3) - noise(9)]
+    first, second, third = (round_trip(codec, each).astype(float) for each in sent)
+    weights = Weights([1 / 3] * 3, probes=[2.0, 1.0, 0.0])
+    products = merge_of(codec).reduce([encode(codec, each) for each in sent], weights, SIZE).products
+    assert products == pytest.approx([first @ second, 2 * second @ first, third @ (2 * first + second)], rel=1e-3)
+
+
+def test_a_merge_of_many_keeps_what_they_confirm_and_does_not_grow():
+    sent = np.zeros((10, BLOCK), np.float32)
+    sent[:, 0], sent[range(10), range(1, 11)] = 1, -2
+    _, means = merged(Sparse(2), sent, [0.1] * 10)
     assert np.count_nonzero(means) == 8
-    np.testing.assert_allclose(means[:7], [4, -1, -1, -1, -1, -1, -1], rtol=0.15)
+    assert (means[0], means.min()) == pytest.approx((1, -0.2), rel=0.01)
 
     many, four = (merged(Sparse(128), list(map(noise, range(n))), [1 / n] * n)[0] for n in (64, 4))
     assert len(many) <= len(four)
@@ -143,7 +166,7 @@ def test_a_reducer_names_the_sender_of_a_bad_part(codec):
     good = encode(codec, noise())
     for bad in (good[:-9], b"\xff" * len(good)):
         with pytest.raises(MalformedPartError) as refusal:
-            merge_of(codec).reduce([good, bad], [0.5, 0.5], SIZE)
+            merge_of(codec).reduce([good, bad], Weights([0.5, 0.5]), SIZE)
         assert refusal.value.sender == 1
 
 
@@ -154,7 +177,7 @@ def test_damaged_bytes_give_finite_values_or_a_refusal(codec, edits, cut):
     for position, byte in edits:
         data[position % len(data)] = byte
     with contextlib.suppress(DamagedError):
-        result = merge.reduce([bytes(data[: len(data) - cut])], [1.0], SIZE).part
-        decoded = merge.values([result], [1.0], [SIZE], lambda tensor: tensor)
+        result = merge.reduce([bytes(data[: len(data) - cut])], Weights([1.0]), SIZE).part
+        decoded = merge.values([result], Weights([1.0]), [SIZE], lambda tensor: tensor)
         assert decoded.shape == (SIZE,)
         assert decoded.isfinite().all()

@@ -33,7 +33,7 @@ def test_a_reducer_lets_go_of_each_part_and_a_lone_contribution_is_the_result(tm
     async def reduce():
         service = SimpleNamespace(transport=SimpleNamespace(peer_id=PeerID.from_base58(A)))
         lone = member(A, share=1, work=Work(1, 1, 1, None, (), 1, norm=0.5))
-        limits = {"stall_timeout": 60, "largest_result": 1}
+        limits = {"stall_timeout": 60}
         exchange = AllReduce(service, "a", [lone], scheme, parts=parts, folder=tmp_path, **limits)
         tracemalloc.start()
         try:

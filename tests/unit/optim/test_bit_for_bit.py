@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from potluck.peer.compression.dense import Float16, Float32, Int8
-from potluck.peer.compression.scheme import merge_of
+from potluck.peer.compression.merging import Merge, Weights
 from potluck.peer.compression.sparse import BLOCK, Sparse
 from potluck.peer.optim.digest import fingerprint
 from potluck.peer.optim.inner import Inner
@@ -24,7 +24,8 @@ def awkward(seed):
 @pytest.mark.parametrize("senders", [1, 3, 6])
 @pytest.mark.parametrize("codec", [Float32(), Float16(), Int8(), Sparse(128), Sparse(4096)])
 def test_a_result_has_the_same_bits(codec, senders):
-    merge, shares = merge_of(codec), torch.rand(senders).softmax(0).tolist()
+    merge = Merge(codec, Sparse(512), 4) if isinstance(codec, Sparse) else Merge(codec)
+    shares = Weights(torch.rand(senders).softmax(0).tolist())
     parts = [
         next(codec.pack(codec.quantize(awkward(seed).cuda()).map(torch.Tensor.cpu), SIZE)) for seed in range(senders)
     ]

@@ -1,0 +1,49 @@
+"""Finds a trainer of local mode that keeps working against the others, although its size alone would pass.
+
+The reducers measure how far each contribution agrees with the rest. Honest changes agree only slightly, and less with
+different data, so a trainer is judged against how well the others agree among themselves, and only over many steps.
+Where they do not agree, as between two camps, nobody is judged.
+"""
+
+from collections.abc import Callable, Sequence
+from statistics import median_low
+
+from potluck.peer.protocol.history import Member, Record, Work
+
+_IN_A_ROW, _JUDGED_STEPS = 7, 10  # by chance, seven in a row come once in 80,000 steps
+_OPPOSED, _UNRELATED = -0.25, 0.25  # of the others' agreement. A negated change has -1, and noise 0
+_LARGE = 2.0  # times the usual norm. An optimizer's steps are of one size whatever the data
+
+NormLike = Callable[[Work], Callable[[Work], float]]
+
+
+def _among_others(member: Member, record: Record) -> float:
+    """The mean cosine between two ordinary contributions, neither of which is this member's."""
+    cosines = [each.agreement or 0.0 for each in record.members if each.work and not each.outlier]
+    own = 0 if member.outlier else 2
+    return (sum(cosines) - own * (member.agreement or 0.0)) / (len(cosines) - own) if len(cosines) > max(own, 1) else 0
+
+
+def _fault(member: Member, record: Record, norm_like: NormLike) -> str | None:
+    assert member.work is not None and member.agreement is not None
+    if (others := _among_others(member, record)) <= 0:
+        return None
+    if member.agreement < _OPPOSED * others:
+        return "its changes keep opposing the others'"
+    usual = median_low(norm_like(member.work)(work) for peer, work in record.works.items() if peer != member.peer)
+    is_noise = member.agreement < _UNRELATED * others and member.work.norm > _LARGE * usual
+    return "its changes keep being far larger than the others', and unrelated to them" if is_noise else None
+
+
+def dissent(peer: str, records: Sequence[Record], norm_like: NormLike) -> str | None:
+    """Why the trainer should have almost no say, if so. That lasts while half of its last steps bear it out."""
+    measured = [(m, record) for record in records if (m := record.member(peer)) and m.work and m.agreement is not None]
+    faults = [_fault(member, record, norm_like) for member, record in measured[-_JUDGED_STEPS:]]
+    if not (found := [fault for fault in faults if fault]):
+        return None
+    last, record = measured[-1]
+    if last.outlier and peer in record.offences:
+        holds = 2 * len(found) >= len(faults)
+    else:
+        holds = len(found) >= _JUDGED_STEPS - 1 or (len(found) >= _IN_A_ROW and all(faults[-_IN_A_ROW:]))
+    return max(found, key=found.count) if holds else None
