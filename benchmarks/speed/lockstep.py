@@ -107,7 +107,8 @@ class _Trainer:
         self.sent = self.mode.prepare(samples := self.batches * batch)
         self.sent.pack(self.mode.lane.tick)
         self.parts = list(self.sent.parts)
-        return Work(1, samples, samples, None, (), self.batches, self.sent.norm, self.sent.carried)
+        loss = self._stack.losses[self._index]
+        return Work(1, samples, samples, loss, (), self.batches, self.sent.norm, self.sent.carried)
 
     def spoil(self, work, fault):
         """With a factor on its honest change, or with noise of so many times its norm."""

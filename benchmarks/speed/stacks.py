@@ -113,14 +113,15 @@ def model_named(name):
     return Llama(*sizes[name]) if name in sizes else Lora(name)
 
 
-def _loss(logits, samples):
-    return functional.cross_entropy(logits.flatten(0, 1).float(), samples[..., 1:].flatten())
+def _losses(logits, samples):
+    each = functional.cross_entropy(logits.flatten(0, 1).float(), samples[..., 1:].flatten(), reduction="none")
+    return each.view(len(samples), -1).mean(1)
 
 
 def held_out_loss(model, weights, corpus):
     batches = model.samples(corpus)[:HELD_OUT].long().view(-1, 1, 32, LENGTH + 1)
     with torch.no_grad():
-        losses = [_loss(model.logits([each[None] for each in weights], batch[..., :-1]), batch) for batch in batches]
+        losses = [_losses(model.logits([each[None] for each in weights], batch[..., :-1]), batch) for batch in batches]
     return float(sum(losses) / len(losses))
 
 
@@ -143,7 +144,8 @@ class Stack:
         samples = samples.long().view(self.count, batch, -1)
         with torch.autocast("cpu", enabled=BFLOAT16):
             logits = self._model.fast_logits(self.weights, samples[..., :-1])
-        gradients = torch.autograd.grad(_loss(logits, samples) * self.count, self.weights)
+        gradients = torch.autograd.grad((losses := _losses(logits, samples)).sum(), self.weights)
+        self.losses = losses.tolist()
         norms = torch.stack([each.flatten(1).norm(dim=1) for each in gradients]).norm(dim=0).clamp_(min=1)
         for weights, gradient in zip(self.weights, gradients, strict=True):
             weights.grad = (gradient / norms.view(-1, *[1] * (gradient.ndim - 1))).contiguous()

@@ -98,7 +98,8 @@ class Merge:
     ) -> Tensor:
         """Of consecutive parts of a result. Protocol 1 averaged each gathered value `over_senders` of that value."""
         if not self.gathers(senders := len(weights.shares)):
-            return self.result_codec.dequantize(self.result_codec.unpack(parts, sizes).map(move))
+            positions, values = self.result_codec.entries(self.result_codec.unpack(parts, sizes).map(move))
+            return values if positions is None else values.new_zeros(sum(sizes)).scatter_(0, positions, values)
         by_sender = zip(*(unbundle(part, senders) for part in parts), strict=True)
         received = [self.codec.entries(self.codec.unpack(own, sizes).map(move)) for own in by_sender]
         mean = received[0].values.new_zeros(sum(sizes))

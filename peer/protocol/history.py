@@ -132,6 +132,7 @@ class Record(Struct, frozen=True):
     gain: Amount | None = None  # on the result of a sparse run
     offer_seconds: Amount = 0.0  # from the last call for offers until the group was closed
     exchange_seconds: Amount = 0.0  # from then on
+    joiners: Count = 0  # peers that were catching up meanwhile
 
     @property
     def layout(self) -> Layout | None:

@@ -18,7 +18,7 @@ from potluck.peer.protocol.exchange import LONGEST_HOLD, Agreed, Exchange
 from potluck.peer.protocol.gain import gain_for
 from potluck.peer.protocol.history import RECENT_RECORDS, History, Member, Offence, Record, Work
 from potluck.peer.protocol.leases import Leases
-from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.manifest import OWN_DATA, Run
 from potluck.peer.protocol.messages import Heartbeat, Offer, Phase, RoundState
 from potluck.peer.protocol.quorum import Quorum
 from potluck.peer.protocol.reducers import ShareOut, deal_shares
@@ -319,7 +319,8 @@ class Round:
             if record.data == self.run.data_changes(self._step)
         ]
         target = self.run.target_after(self.parent.record)
-        validator = Validator(past, local=self.run.rules.sync == "local", target=target)
+        own_data = self.run.at(self._step).settings.get("dataset") in (None, OWN_DATA)  # a script's is unknown
+        validator = Validator(past, local=self.run.rules.sync == "local", target=target, own_data=own_data)
         self._findings = validator.judge(works, self.reputation.refusals, len(self._quorum.at_work()))
         for peer, finding in self._findings.items():
             if finding.refused:
@@ -385,5 +386,6 @@ class Round:
             gain=gain_for(group, norm, parent.members) if self.run.rules.compression == "sparse" else None,
             offer_seconds=closed_at - self._called_at,
             exchange_seconds=now - closed_at,
+            joiners=len(self._catching_up),
         )
         self.record = replace(record, plan=plan_next(self.run, [*self._recent, record]))

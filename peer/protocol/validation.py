@@ -67,10 +67,11 @@ class Validator:
     minority of a far larger size outweigh the others.
     """
 
-    def __init__(self, records: Sequence[Record], *, local: bool, target: int) -> None:
+    def __init__(self, records: Sequence[Record], *, local: bool, target: int, own_data: bool = True) -> None:
         self._records = records
         self._local = local
         self._target = target
+        self._own_data = own_data  # or else all read one data set
         self._past = defaultdict[str, list[Member]](list)
         for member in (member for record in records for member in record.members if member.work):
             self._past[member.peer].append(member)
@@ -88,7 +89,9 @@ class Validator:
         for peer, finding in found.items():
             if finding.outlier:
                 excess = self._times_usual(peer, works[peer], votes, self._norm_like(works[peer]), trainers)
-                if finding.outlier.scale == 1 or excess <= _NORM_FACTOR * 2.0 ** min(refusals.get(peer, 0), 1000):
+                if finding.offence and finding.offence == self._dissent(peer):
+                    found[peer] = Finding(refused=True, offence=finding.offence)
+                elif finding.outlier.scale == 1 or excess <= _NORM_FACTOR * 2.0 ** min(refusals.get(peer, 0), 1000):
                     found[peer] = Finding()
                 else:
                     found[peer] = Finding(refused=True, offence=f"its norm is {excess:.0f} times the usual")
@@ -122,7 +125,7 @@ class Validator:
             size = max(size, work.norm / median_low(other.norm for other in votes.values()))
             overruled = size > 1
         if ratio <= _NORM_FACTOR * noise and not overruled:
-            if self._local and len(votes) > 2 and (why := dissent(peer, self._records, self._norm_like)):
+            if self._local and trainers > 2 and (why := self._dissent(peer)):
                 say = _OPPOSING_SAY
                 return Finding(outlier=_outlier(say / max(size, 1), say / max(excess_weight, heavier)), offence=why)
             measured = offence or size * min(heavier, 2) > _NORM_FACTOR
@@ -147,6 +150,9 @@ class Validator:
         elif majority and excess > _NAMING_FACTOR:
             offence = too_large
         return Finding(outlier=_outlier(say / size, say / max(excess_weight, heavier)), offence=offence)
+
+    def _dissent(self, peer: str) -> str | None:
+        return dissent(peer, self._records, self._norm_like, own_data=self._own_data)
 
     def _times_usual(self, peer: str, work: Work, votes: Mapping[str, Work], measure: Measure, trainers: int) -> float:
         own = measure(work)

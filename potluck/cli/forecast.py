@@ -17,6 +17,7 @@ _ON_THE_WIRE = 1.065  # headers and acknowledgements
 _CALLS_BYTES, _HEARTBEAT_BYTES, _RECORD_BYTES = 14_000, 1_000, 1_000  # a round, a second, and for each member
 _FIXED_SECONDS = 0.15
 _CPU_SECONDS, _GPU_SECONDS = 5e-9, 1e-9  # for each parameter, to encode a contribution or to apply a result
+_DAMPING_SECONDS = 20e-9  # more, on a CPU
 _FASTEST_LINK = 100e6  # bytes a second that a peer's processes can move
 _TRAINER_BYTES, _AUX_BYTES, _EVALUATION_BYTES = 0.75e9, 0.75e9, 0.35e9  # whatever the model
 
@@ -92,12 +93,16 @@ class Swarm:
         )
         return _Load(own, back), dialable, _Load(rest * trainers * back, rest * trainers * own + (1 - rest) * whole)
 
+    def _offer_seconds(self, rules: CollaborativeArguments, parameters: int) -> float:
+        damps = rules.compression == "sparse" and self.args.peers > 1
+        return parameters * (_GPU_SECONDS if self.args.gpus else _CPU_SECONDS + damps * _DAMPING_SECONDS)
+
     def _choice(self, rules: CollaborativeArguments, parameters: int, rate: float) -> tuple[float, Layout | None]:
         """The samples in a step and its layout, as stated or as a leader would choose them."""
         args, share = self.args, self._trainers_share()
         links = [Link(self.uplink, share * (rank >= args.clients), True) for rank in range(args.peers)]
         links += [Link(args.aux_bandwidth, 1 - share * (args.peers - args.clients), False)] * self.with_aux
-        offer, fragments = parameters * (_GPU_SECONDS if args.gpus else _CPU_SECONDS), 1
+        offer, fragments = self._offer_seconds(rules, parameters), 1
         for _ in range(3):  # an offer takes less time once the model is in fragments
             swarm = Conditions(
                 parameters, links, args.peers * rate, self.batch / rate, offer / fragments, _FIXED_SECONDS, _ON_THE_WIRE
@@ -131,7 +136,7 @@ class Swarm:
         )
         leading = _Load(followers * (_CALLS_BYTES + record), 0)
         exchange += _FIXED_SECONDS + leading.seconds(*(fast if self.with_aux else home))
-        prepare = exchanged * (_GPU_SECONDS if args.gpus else _CPU_SECONDS)
+        prepare = self._offer_seconds(rules, exchanged)
         apply = exchanged * _CPU_SECONDS if local else prepare  # a merge is mostly the host's unpacking and hashing
         idle = prepare + (0 if local else apply) if rules.overlap else prepare + exchange + apply
         compute = target / args.peers / args.samples_per_second

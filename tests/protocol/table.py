@@ -21,6 +21,7 @@ class Table:
 
     def __init__(self, profiles=None, leader=A, worked=None, **rules):
         self.profiles = profiles or dict.fromkeys((A, B, C), TRAINER)
+        self.losses = {}
         self.now, self._serials = 0.0, itertools.count()
         parent = make_step(*map(member, self.profiles), *filter(None, [worked]))
         self.run, self.history = make_run(**rules), History.starting_with(parent)
@@ -38,7 +39,7 @@ class Table:
         self.round.hear(peer, heartbeat, self.now, NAMES[peer])
 
     def offer(self, peer, samples, offset=0.0, positions=(), norm=1.0, weight=1, batches=1):
-        work = Work(1, samples, samples * weight, None, positions, batches, norm) if samples else None
+        work = Work(1, samples, samples * weight, self.losses.get(peer), positions, batches, norm) if samples else None
         self.say(peer, samples=samples, offer=Offer(weights(offset), work))
 
     def wait(self, seconds):

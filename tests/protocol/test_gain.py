@@ -9,7 +9,8 @@ from protocol.table import TRAINER, Table
 from potluck.peer.compression.scheme import weights_of
 from potluck.peer.protocol.gain import gain_for, most_gain
 from potluck.peer.protocol.history import Member, Work
-from potluck.testing.runs import A, B, C, D
+from potluck.peer.protocol.manifest import OWN_DATA, SHARED_DATA
+from potluck.testing.runs import KEYS, A, B, C, D
 
 FOUR = dict.fromkeys((A, B, C, D), 1.0)
 
@@ -52,7 +53,9 @@ def agreeing(among, last):
 
 @pytest.fixture
 def table():
-    return Table(dict.fromkeys(FOUR, TRAINER), sync="local", target_batch_size=100)
+    table = Table(dict.fromkeys(FOUR, TRAINER), sync="local", target_batch_size=100)
+    table.losses = dict.fromkeys(FOUR, 2.0)
+    return table
 
 
 @pytest.mark.parametrize(("norm", "cosine", "why"), [(1, -0.01, "opposing"), (3.9, 0, "unrelated")])
@@ -69,6 +72,26 @@ def test_a_negated_change_or_noise_is_named_within_ten_steps_and_until_it_ends(t
 @pytest.mark.parametrize("cosines", [agreeing(0.05, 0), agreeing(0.05, -0.01), dict.fromkeys(FOUR, -0.02)])
 def test_different_data_is_no_offence(table, cosines):
     assert not any(table.step(FOUR, cosines).offences for _ in range(30))
+
+
+@pytest.mark.parametrize("dataset", [None, OWN_DATA, SHARED_DATA])
+def test_a_minority_with_a_loss_of_its_own_may_oppose_unless_all_read_the_same_data(table, dataset):
+    settings = table.run.manifest.settings | {"dataset": dataset}
+    table.run = table.round.run = table.run.revised(KEYS[0], settings=settings)
+    for step in range(20):
+        table.losses[D] = 2.5 + step % 3 / 10
+        record = table.step(FOUR, agreeing(0.02, -0.02))
+    assert bool(record.offences) == (dataset == SHARED_DATA)
+
+
+def test_a_trainer_without_a_say_makes_no_step_alone(table):
+    for _ in range(10):
+        table.step(FOUR, agreeing(0.01, -0.01))
+    for peer in FOUR:
+        table.say(peer, samples=100)
+    for peer in FOUR:
+        table.offer(peer, 100 * (peer == D))
+    assert table.round.phase == "collecting" and "opposing" in table.state.last_failure
 
 
 def test_chance_is_no_offence(table):

@@ -221,9 +221,9 @@ def test_the_model_keeps_what_the_codec_holds_back(tmp_path, monkeypatch):
             shared = model.hidden.weight.clone()
         assert step == 1
         assert 0 < (shared != start).float().mean() < 0.05
-        torch.testing.assert_close(model.hidden.weight, shared + 0.95 * (plain.hidden.weight - shared))
+        torch.testing.assert_close(model.hidden.weight, plain.hidden.weight)
     with collaborate(resumed := Toy(), tmp_path) as optimizer:
-        torch.testing.assert_close(resumed.hidden.weight, shared + 0.95 * (plain.hidden.weight - shared))
+        torch.testing.assert_close(resumed.hidden.weight, plain.hidden.weight)
         with pytest.raises(UsageError, match="inside shared_weights"), optimizer.shared_weights():
             train(resumed, optimizer, 1)
 

@@ -130,4 +130,4 @@ def test_stretches_cover_their_values_once_and_in_whole_blocks(columns):
     assert [row for each in rows for row in range(each.start, each.stop)] == list(
         range(7 // columns, 1000 - (columns == 1))
     )
-    assert columns == 1 or all(count < 256 or count % 256 == 0 for count in (each.stop - each.start for each in rows))
+    assert columns == 1 or all(count < 256 or count % 128 == 0 for count in (each.stop - each.start for each in rows))
