@@ -4,13 +4,13 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from experiments import measured, needed, over_seeds, together, tuned
+from experiments import measured, needed, together, tuned
 from lockstep import ROOMY, TIGHT, Job, one_process, published, swarm
 from report import OURS, THEIRS, bars
 
 SEEDS = 3
 SMALL = Job()
-_BUDGETS = {"tight": TIGHT, "roomy": ROOMY}
+_BUDGETS = {"tight": (TIGHT, SEEDS), "roomy": (ROOMY, 1)}  # with their seeds
 _STEPS_BY_BATCH = {2: (1600,), 4: (800, 1600), 8: (400, 800, 1600, 3200), 16: (800, 1600), 32: (400, 800, 1600)}
 
 
@@ -59,8 +59,8 @@ def _small_yardstick(report):
 def scaling(report):
     yardstick, counts = _small_yardstick(report), (1, 4, 16)
     sides = {
-        f"{name}, {peers}": (peers, partial(tuned, swarm, SMALL, SEEDS, peers=peers, budget=budget))
-        for name, budget in _BUDGETS.items()
+        f"{name}, {peers}": (peers, partial(tuned, swarm, SMALL, seeds, peers=peers, budget=budget))
+        for name, (budget, seeds) in _BUDGETS.items()
         for peers in counts
     }
     runs = together(report, {name: partial(yardstick.judge, *side) for name, side in sides.items()})
@@ -141,7 +141,7 @@ def members(report):
         "three and noise": {"fault": ("noise", 3.9)},
         "three on Python and one on C++": {"groups": [(3, 1, "python"), (1, 1, "c++")]},
     }
-    experiments = {name: partial(over_seeds, swarm, SMALL, SEEDS, **settings) for name, settings in sides.items()}
+    experiments = {name: partial(measured, swarm, SMALL, **settings) for name, settings in sides.items()}
     topics = [(2, 1, "python"), (2, 1, "c++")]
     experiments["two on each topic"] = partial(measured, swarm, SMALL, groups=topics)
     experiments["one on each topic"] = partial(measured, swarm, SMALL, groups=[(1, *each[1:]) for each in topics])

@@ -11,11 +11,12 @@ trainer, its loss rises once it has no say, and it is released.
 
 import math
 from collections.abc import Callable, Sequence
-from statistics import fmean, median_low, stdev
+from statistics import fmean, median, median_low, stdev
 
 from potluck.peer.protocol.history import Member, Record, Work
 
-_IN_A_ROW, _JUDGED_STEPS = 7, 10  # by chance, seven in a row come once in 80,000 steps
+_IN_A_ROW, _JUDGED_STEPS = 7, 10
+_CLEAR = 3  # times the spread of the others' agreement, below which one of them could be negative by chance
 _OPPOSED, _UNRELATED = -0.25, 0.25  # of the others' agreement. A negated change has -1, and noise 0
 _LARGE = 2.0  # times the usual norm. An optimizer's steps are of one size whatever the data
 _LOSS_ERRORS = 3  # standard errors, within which a loss is like the others'
@@ -35,7 +36,9 @@ def _fault(member: Member, record: Record, norm_like: NormLike) -> str | None:
     assert member.work is not None and member.agreement is not None
     if (others := _among_others(member, record)) <= 0:
         return None
-    if member.agreement < _OPPOSED * others:
+    cosines = [each.agreement or 0.0 for each in record.members if each.work and each is not member]
+    middle = median(cosines)
+    if member.agreement < _OPPOSED * others and others > _CLEAR * median(abs(each - middle) for each in cosines):
         return _OPPOSING
     usual = median_low(norm_like(member.work)(work) for peer, work in record.works.items() if peer != member.peer)
     is_noise = member.agreement < _UNRELATED * others and member.work.norm > _LARGE * usual

@@ -1,16 +1,19 @@
 """The factor on a merged change, and the trainers whose direction costs them their say."""
 
+import itertools
 import math
 import random
 
 import pytest
+from msgspec.structs import replace
 from protocol.table import TRAINER, Table
 
 from potluck.peer.compression.scheme import weights_of
+from potluck.peer.protocol.dissent import dissent
 from potluck.peer.protocol.gain import gain_for, most_gain
-from potluck.peer.protocol.history import Member, Work
+from potluck.peer.protocol.history import Member, Record, Work
 from potluck.peer.protocol.manifest import OWN_DATA, SHARED_DATA
-from potluck.testing.runs import KEYS, A, B, C, D
+from potluck.testing.runs import HASH, KEYS, A, B, C, D
 
 FOUR = dict.fromkeys((A, B, C, D), 1.0)
 
@@ -94,9 +97,13 @@ def test_a_trainer_without_a_say_makes_no_step_alone(table):
     assert table.round.phase == "collecting" and "opposing" in table.state.last_failure
 
 
-def test_chance_is_no_offence(table):
-    draw = random.Random(0)
+@pytest.mark.parametrize(("count", "usual"), [(4, 0), (16, 0.01)])
+def test_chance_is_no_offence_although_momentum_makes_it_last(count, usual):
+    draw, members, records = random.Random(0), crowd(*[1] * count), []
+    pairs = dict.fromkeys(itertools.combinations([member.peer for member in members], 2), 0.0)
     for _ in range(500):
-        pairs = {frozenset((one, other)): draw.gauss(0, 0.1) for one in FOUR for other in FOUR if one < other}
-        cosines = {peer: sum(cosine for pair, cosine in pairs.items() if peer in pair) / 3 for peer in FOUR}
-        assert not table.step(FOUR, cosines).offences
+        pairs = {pair: cosine / 2 + draw.gauss(0, 0.1) for pair, cosine in pairs.items()}
+        sums = [sum(cosine for pair, cosine in pairs.items() if member.peer in pair) for member in members]
+        measured = (replace(m, agreement=usual + total / (count - 1)) for m, total in zip(members, sums, strict=True))
+        records = [*records[-9:], Record(1, HASH, A, tuple(measured), HASH, 1.0, 0, ())]
+        assert not any(dissent(m.peer, records, lambda _: lambda work: work.norm, own_data=False) for m in members)
