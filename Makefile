@@ -47,12 +47,13 @@ test-xla:
 	build/xla/bin/pip install --quiet --editable '.[tpu]' pytest hypothesis
 	build/xla/bin/pytest -m xla
 
-build/torchft/installed: benchmarks/speed/requirements-torchft.txt requirements.txt
-	$(PYTHON) -m venv --clear build/torchft
-	build/torchft/bin/pip install --quiet --requirement $< $$(grep -E '^(torch|transformers|numpy)==' requirements.txt)
+BASELINES := build/torchft/installed build/flower/installed
+$(BASELINES): build/%/installed: benchmarks/speed/requirements-%.txt requirements.txt
+	$(PYTHON) -m venv --clear build/$*
+	build/$*/bin/pip install --quiet --requirement $< $$(grep -E '^(torch|transformers|numpy)==' requirements.txt)
 	@touch $@
 
-bench: install build/torchft/installed
+bench: install $(BASELINES)
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/speed/bench.py $(ONLY)
 

@@ -5,8 +5,10 @@ import functools
 import itertools
 import multiprocessing
 import os
+import queue
 import subprocess
 import sys
+import threading
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,10 +16,17 @@ import torch
 
 LONG = timedelta(minutes=20)  # for torchft's timeouts, so that a thin link fails none
 PORT = 31337
+WARMUP = 40  # local steps
+
+
+def rate_factor(done, steps):
+    return max(min((done + 1) / WARMUP, 1 - done / steps), 0)
 
 
 class Alone:
-    """No network at all. `host` is this peer's address, and `first` is how peer 0 is reached."""
+    """No network at all. `host` is this peer's address, and `first` is how peer 0 or a server is reached."""
+
+    finished = False
 
     def __init__(self, work, timed, cleanup, rank, peers, **place):
         self.work, self.round, self.address, self._timed = work, 0, None, timed
@@ -27,6 +36,9 @@ class Alone:
 
     def join(self, optimizer, cleanup, **_):
         self.inner = optimizer(list(self.work.model.parameters()))
+
+    def begin(self):
+        """After the wait for a race's start."""
 
     def positions(self):
         return next(self._batches)
@@ -62,12 +74,17 @@ class Potluck(Alone):
         self.address, self.inner = {"initial_peers": self._optimizer.maddrs, "invite": self._optimizer.invite}, None
         self.weights = self._optimizer.shared_weights
 
+    def begin(self):
+        """An empty batch, or the wait would count as the first one's time, and the leader would plan for that speed."""
+        self._optimizer.take_samples(1)
+        self._optimizer.step(batch_size=1, weight=0)
+
     def positions(self):
         return self._optimizer.take_samples(self.work.batch_size)
 
     def step(self):
         self._optimizer.step(batch_size=self.work.batch_size)
-        self.round = self._optimizer.global_step
+        self.round, self.finished = self._optimizer.global_step, self._optimizer.finished
 
 
 class Hivemind(Alone):
@@ -103,6 +120,42 @@ class Hivemind(Alone):
         self._optimizer.step()
         self.work.model.zero_grad()
         self.round = self._optimizer.local_epoch
+
+
+class Flower(Alone):
+    """FedAvg in fp16. Flower calls its client for each round, so that waits in a thread for the trainer's loop."""
+
+    def join(self, optimizer, cleanup, first, rounds, local_steps, **_):
+        from flwr.client import NumPyClient, start_client
+
+        self._parameters, self._rounds, self._local_steps = list(self.work.model.parameters()), rounds, local_steps
+        self._optimizer, self.inner, self._done = optimizer(self._parameters), None, 0
+        self._averages, self._trained = averages, trained = queue.Queue(), queue.Queue()
+
+        class Client(NumPyClient):
+            def fit(self, parameters, config):
+                averages.put(parameters)
+                return [trained.get()], local_steps, {}
+
+        connection = {"server_address": first, "client": Client().to_client(), "insecure": True}
+        threading.Thread(target=start_client, kwargs=connection, daemon=True).start()
+
+    def begin(self):
+        self._averages.get(timeout=LONG.seconds)
+
+    def step(self):
+        for group in self._optimizer.param_groups:
+            group["lr"] = self.work.args.learning_rate * rate_factor(self._done, self._rounds * self._local_steps)
+        self._clip()
+        self._optimizer.step()
+        self.work.model.zero_grad()
+        self._done += 1
+        if self._done % self._local_steps == 0:
+            self._trained.put(torch.nn.utils.parameters_to_vector(self._parameters).detach().half().numpy())
+            (average,) = self._averages.get(timeout=LONG.seconds)
+            torch.nn.utils.vector_to_parameters(torch.from_numpy(average).float(), self._parameters)
+            self.round += 1
+            self.finished = self.round == self._rounds
 
 
 class DiLoCo(Alone):

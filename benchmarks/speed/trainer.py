@@ -50,16 +50,19 @@ def train(system, workload, seconds, place, settings, race_seconds=None, hooks=T
         while not (folder.parent / "go").exists() and time.time() < deadline:
             time.sleep(0.02)
         began, saved = time.time(), 0
+        if race_seconds:
+            system.begin()
         while time.time() < deadline:
             elapsed = time.time() - began
-            if race_seconds and system.inner:  # a baseline cannot know its steps ahead, so it follows the clock
+            if race_seconds and system.inner:  # it cannot know its steps ahead, so it follows the clock
                 for group in system.inner.param_groups:
                     group["lr"] = work.args.learning_rate * max(min(elapsed / 10, 1 - elapsed / race_seconds), 0)
-            if race_seconds and not place["rank"] and elapsed >= (saved + 1) * race_seconds / CHECKPOINTS:
+            is_over = race_seconds and (system.finished or elapsed >= race_seconds)
+            if race_seconds and not place["rank"] and (is_over or elapsed >= (saved + 1) * race_seconds / CHECKPOINTS):
                 saved = int(CHECKPOINTS * elapsed / race_seconds)
                 with system.weights():
                     torch.save(work.model.state_dict(), folder / f"{elapsed:07.1f}.pt")
-            if race_seconds and elapsed >= race_seconds:
+            if is_over:
                 return time.sleep(deadline - time.time())  # leaving would fail the others' exchanges
             positions = system.positions()
             pace.compute(lambda positions=positions: work.backward(positions))

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from links import Links
+from systems import PORT
 
 from potluck.testing.swarm import Swarm, wait_until
 
@@ -17,6 +18,8 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 PACE = 0.25
 HOME = (20, 100)  # Mbit/s up and down
+_ENVIRONMENTS = {"DiLoCo": "torchft", "Flower": "flower"}  # in build/
+_NO_TELEMETRY = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1", "TORCHFT_USE_OTEL": "false"}
 
 
 class Loopback:
@@ -58,8 +61,14 @@ class Trial(contextlib.ExitStack):
         """Returns once every trainer has joined. Until `go`, the links are not limited."""
         self._system, self._paces, first = system, paces or [PACE] * len(self.names), None
         python, env = sys.executable, {}
-        if system == "DiLoCo":
-            python, env = str(ROOT / "build/torchft/bin/python"), {"PYTHONPATH": os.fspath(ROOT)}
+        if system in _ENVIRONMENTS:
+            python = str(ROOT / "build" / _ENVIRONMENTS[system] / "bin/python")
+            env = {"PYTHONPATH": os.fspath(ROOT)} | _NO_TELEMETRY
+        if system == "Flower":
+            first = f"{self.links.address('aux')}:{PORT}"
+            words = (HERE / "flower_server.py", first, len(self.names), settings["rounds"])
+            server = self.swarm.start("aux", [*self.links.launcher("aux"), python, *map(str, words)], env)
+            wait_until(lambda: "gRPC server running" in server.output, "Flower's server")
         for rank, name in enumerate(self.names):
             place = {"folder": str(self.swarm.root / name), "host": self.links.address(name), "first": first}
             place |= {"rank": rank, "peers": len(self.names)}
@@ -71,7 +80,7 @@ class Trial(contextlib.ExitStack):
             first = first or self._wait_for(self.peers[0], len)[0]["address"]
         for peer in self.peers:
             self._wait_for(peer, len)
-        if "aux" in self._limits:
+        if system == "Potluck" and "aux" in self._limits:
             own = {"assist_in_averaging": True, "bandwidth": self._limits["aux"][0]} | (aux or {})
             self.aux = self.command("aux", "aux", **first, **own)
             self.aux.wait_for("ready")
