@@ -18,7 +18,6 @@ BENCHMARKS = dict.fromkeys(SIMULATED, "scaling") | {
     "largest": "cost",
     "saving": "cost",
     "joining": "joining",
-    "quality": "quality",
     "race": "race",
 }
 

@@ -72,6 +72,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         self._last_good_batch: int | None = None  # the step at which it was taken
         self._collapsed_at: str | None = None  # the id of the last step from which local steps went wrong
         self._seconds_per_sample = 0.0
+        self._batches_timed = 0
         self._waited = 0.0
         with self._engine.between_merges():
             self._take_stock()
@@ -241,7 +242,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             if_interrupted.pop_all()
         replica.bad_batches, self._last_good_batch = 0, replica.history.step
         seconds = max(time.perf_counter() - self._batch_began - self._waited, 1e-9)
-        alpha = self._bootstrap.collab_args.performance_ema_alpha if self._seconds_per_sample else 1.0
+        self._batches_timed += 1  # the first is forgotten, since it can include compiling
+        alpha = self._bootstrap.collab_args.performance_ema_alpha if self._batches_timed > 2 else 1.0
         self._seconds_per_sample += alpha * (seconds / batch_size - self._seconds_per_sample)
         engine.rate = 1 / self._seconds_per_sample
 

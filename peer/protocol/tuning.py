@@ -30,7 +30,11 @@ _LONE_FACTOR = 4  # a lone trainer gains nothing from short steps
 _FEWEST_STEPS, _FEWEST_VISITS = 50, 25  # in a run of known length, so that the schedule is followed
 _SECONDS_PER_STEP_MADE, _LEAST_SECONDS = 1e-3, 2.0  # a long run's history should not grow by many steps a second
 _MOST_LATENCY = 1.0  # seconds, on top of two offers. What an exchange takes beyond that is laid to the links
+_SLOWNESS = (1 / 4, 16)  # the least and the most. Beyond that it is latency, which fewer bytes would not shorten
+_FOR_JOINERS = 4  # times less of the links is used while a peer must fetch the steps faster than they come
 _RECORDS_HEARD = 7
+_LEAST_RATE = 1e-9
+_MOST_SWOLLEN = 1.5  # times the step before, that one may hold unplanned
 _MOST_GROWTH = 4  # from step to step, since speeds are only claims
 
 
@@ -44,10 +48,11 @@ def transfer_seconds(links: Sequence[Link], own_bits: float, result_bits: float)
     """For the slowest member's part in an exchange of contributions and results of these sizes."""
     senders, slowest = sum(link.sends for link in links), 0.0
     for link in links:
-        others = senders - link.sends
-        result = result_bits if senders > 1 else 0.0 if link.sends else own_bits
-        up = (1 - link.share) * own_bits * link.sends + link.share * (len(links) - 1) * result_bits
-        down = (1 - link.share) * result + link.share * others * own_bits
+        own, others = own_bits * link.sends, senders - link.sends
+        # A lone trainer's contribution is the result, which it need not be sent.
+        result, receivers = (result_bits, len(links) - 1) if senders > 1 else (own_bits, len(links) - 1 - others)
+        up = (1 - link.share) * own + link.share * receivers * result
+        down = (1 - link.share) * result * (others > 0) + link.share * others * own_bits
         slowest = max(slowest, max(up, down / DOWNLINK) / (1e6 * link.mbits))
     return slowest
 
@@ -131,7 +136,9 @@ def _links(members: Sequence[Member]) -> list[Link]:
 def _observed(run: Run, records: Sequence[Record]) -> Conditions | None:
     last, parameters = records[-1], sum(parameter.size for parameter in run.manifest.model.parameters)
     # A slow trainer is not in every step.
-    lately = {m.peer: m for record in records[-_RECORDS_HEARD:] for m in record.members if m.work and m.rate}
+    lately = {
+        m.peer: m for record in records[-_RECORDS_HEARD:] for m in record.members if m.work and m.rate > _LEAST_RATE
+    }
     trainers = [lately[member.peer] for member in last.members if member.peer in lately]
     if not trainers:
         return None
@@ -146,17 +153,21 @@ def _observed(run: Run, records: Sequence[Record]) -> Conditions | None:
     for parent, record in heard:
         own, result = bits_of(run.rules, parent.layout, len(record.works))
         promised = transfer_seconds(_links(record.members), own * parameters, result * parameters)
-        latencies.append(min(max(record.exchange_seconds - promised, 0.0), _MOST_LATENCY + 2 * offer_seconds))
-        slownesses.append((record.exchange_seconds - latencies[-1]) / promised if promised else 1.0)
+        late = record.exchange_seconds - promised
+        latencies.append(max(min(late, _MOST_LATENCY + 2 * offer_seconds), late - (_SLOWNESS[1] - 1) * promised, 0.0))
+        slownesses.append(max((record.exchange_seconds - latencies[-1]) / promised, _SLOWNESS[0]) if promised else 1.0)
+    links = [link._replace(sends=m.peer in lately) for m, link in zip(last.members, _links(last.members), strict=True)]
+    if len(links) == 1:  # whoever joins must fetch these steps
+        links.append(links[0]._replace(share=0.0, sends=False))
     length = run.at(last.step + 1).length
     return Conditions(
         parameters,
-        [link._replace(sends=m.peer in lately) for m, link in zip(last.members, _links(last.members), strict=True)],
+        links,
         rate,
         batch_seconds,
         offer_seconds,
         median_low(latencies),
-        median(slownesses),
+        median(slownesses) * (_FOR_JOINERS if any(record.joiners for _, record in heard) else 1),
         min(last.step * _SECONDS_PER_STEP_MADE, _LEAST_SECONDS),
         length.count / rate if length and length.unit == "samples" else math.inf,
     )
@@ -173,8 +184,9 @@ def plan_next(run: Run, records: Sequence[Record]) -> Plan | None:
     plan = Plan(samples, min(seconds, 1e9), layout)
     length = run.at(last.step + 1).length
     if layout and length:
-        planned = replace(last, plan=plan)
-        reached = last.total_samples + run.target_after(planned) if length.unit == "samples" else last.step + 1
-        if reached >= length.count:  # nothing comes after it, so it takes all that the trainers hold, however long
-            plan = replace(plan, layout=replace(layout, fragment=0, fragments=1))
+        samples = max(run.target_after(replace(last, plan=plan)), _MOST_SWOLLEN * last.samples)
+        if (last.total_samples + samples if length.unit == "samples" else last.step + 1) >= length.count:
+            # Nothing comes after it, so it takes all that the trainers hold, and where no link is in the way, densely.
+            whole = replace(layout, fragment=0, fragments=1) if len(last.members) > 1 else Layout(DENSE, DENSE, 1)
+            plan = replace(plan, layout=whole)
     return plan

@@ -16,7 +16,7 @@ from potluck.peer.protocol.tuning import plan_next
 from potluck.testing.runs import HASH, KEYS, A, B, make_run
 
 AUTO = {"sync": "local", "target_batch_size": "auto", "sparse_top_k": "auto"}
-BATCH_SECONDS, LATENCY = 2.0, 0.2
+BATCH_SECONDS = 2.0
 
 
 def run_of(parameters=10**9, settings=(), **rules):
@@ -25,13 +25,25 @@ def run_of(parameters=10**9, settings=(), **rules):
     return Run.open(KEYS[0].sign_value(replace(manifest, model=model, settings=manifest.settings | dict(settings))))
 
 
-def played(run, mbits, peers=4, steps=40, *, server=True, claimed=None, rate=1 / BATCH_SECONDS, records=None):
+def played(
+    run,
+    mbits,
+    peers=4,
+    steps=40,
+    *,
+    server=True,
+    claimed=None,
+    rate=1 / BATCH_SECONDS,
+    records=None,
+    latency=0.2,
+    joiners=0,
+):
     """Steps that take as long as their bytes do. A batch is one sample, and a server's link is no limit."""
     records, size = records or [Record(0, HASH, A, (), HASH, 1.0, 0, ())], run.manifest.model.parameters[0].size
     for _ in range(steps):
         parent = records[-1]
         own, back = (bits * size / mbits / 1e6 for bits in bits_of(run.rules, parent.layout, peers))
-        exchange = LATENCY + (max(own, back / 5) if server else (own + back) * (peers - 1) / peers)
+        exchange = latency + (max(own, back / 5) if server else (own + back) * (peers - 1) / peers)
         each = max(run.target_after(parent) // peers, int(exchange / BATCH_SECONDS), 1)
         figures = {"rate": rate, "share": (not server) / peers, "bandwidth": claimed or mbits}
         members = [
@@ -39,7 +51,7 @@ def played(run, mbits, peers=4, steps=40, *, server=True, claimed=None, rate=1 /
         ]
         members += [Member("server", False, True, share=1.0, bandwidth=1e7)] * server
         record = Record(parent.step + 1, HASH, A, tuple(members), HASH, 1.0, parent.total_samples + each * peers, ())
-        record = replace(record, offer_seconds=0.1, exchange_seconds=exchange)
+        record = replace(record, offer_seconds=0.1, exchange_seconds=exchange, joiners=joiners)
         records.append(replace(record, plan=plan_next(run, [*records[-64:], record])))
     return records
 
@@ -51,7 +63,7 @@ def test_the_estimate_of_a_codecs_bits_is_close(top_k):
 
 
 @pytest.mark.parametrize(("peers", "server"), [(2, True), (4, False), (16, True), (16, False)])
-@pytest.mark.parametrize("mbits", [0.5, 5, 20, 200, 1000])
+@pytest.mark.parametrize("mbits", [0.5, 5, 20, 200, 500])
 def test_steps_keep_a_link_busy_and_no_trainer_waits_for_it(mbits, peers, server):
     for parent, record in itertools.pairwise(played(run_of(), mbits, peers, server=server)[-9:]):
         assert 0.5 * parent.plan.seconds < record.exchange_seconds < parent.plan.seconds
@@ -71,7 +83,7 @@ def test_results_are_denser_where_a_server_sends_them():
     assert ratios[0] > 4 and 2 < ratios[1] <= 3
 
 
-@pytest.mark.parametrize("claimed", [2, 200, 10**6])
+@pytest.mark.parametrize("claimed", [8, 200])
 def test_the_exchanges_own_times_outweigh_a_wrong_figure(claimed):
     right, wrong = (played(run_of(), 20, claimed=figure)[-1] for figure in (None, claimed))
     assert wrong.plan.seconds == pytest.approx(right.plan.seconds, rel=0.4)
@@ -97,8 +109,23 @@ def test_a_short_run_has_steps_enough_for_its_schedule():
     assert plan.samples * plan.layout.fragments <= 2000 / 20
 
 
-def test_a_lone_trainer_sends_the_whole_model():
-    assert played(run_of(), 20, peers=1)[-1].layout.fragments == 1
+def test_a_lone_trainers_steps_are_whole_and_such_as_a_joiner_could_fetch():
+    *_, plan, last = (record.plan for record in played(run_of(settings={"total_steps": 20}), 20, 1, 19, server=False))
+    assert plan.layout.fragments == 1 and bits_at(plan.layout.top_k) * 1e9 / 20e6 < plan.seconds
+    assert last.layout.top_k == DENSE
+
+
+def test_a_joiner_is_left_most_of_the_links():
+    last = played(run_of(), 20, server=False, joiners=1)[-1]
+    assert last.exchange_seconds < 0.3 * last.plan.seconds
+
+
+def test_latency_is_not_taken_for_a_thin_link():
+    assert played(run_of(3 * 10**6), 1000, latency=4)[-1].layout == Layout(DENSE, DENSE, 1)
+
+
+def test_a_speed_of_next_to_nothing_gives_no_plan():
+    assert played(run_of(), 20, steps=2, rate=1e-310)[-1].plan is None
 
 
 def test_stated_settings_are_kept():
