@@ -73,11 +73,13 @@ def scaling(report):
 
     (axes,) = report.axes(height=3.6)
     axes.plot(counts, [each["speed_up"] for each in synchronised], "o:", color=THEIRS, label="Sync at every step")
-    for name, style, label in (("roomy", "o--", "100 times that uplink"), ("tight", "o-", "a home uplink")):
+    for name, style, label in (("roomy", "o--", "100 times a home uplink"), ("tight", "o-", "a home uplink")):
         found = {n: runs[f"{name}, {n}"]["speed_up"] for n in (*counts, 64) if f"{name}, {n}" in runs}
         axes.plot(list(found), list(found.values()), style, color=OURS, label=f"Potluck, {label}")
-    for peers, speed_up in found.items():
-        axes.annotate(f"{speed_up:.1f}", (peers, speed_up), (4, -13), textcoords="offset points")
+    unaided = [runs[name]["speed_up"] for name in ("tight, 1", "tight, no server, 4", "tight, no server, 16")]
+    axes.plot(counts, unaided, "s-.", color=OURS, alpha=0.6, label="The same without a server")
+    for peers, speed_up in list(found.items())[1:]:
+        axes.annotate(f"{speed_up:.1f}", (peers, speed_up), (8, -6), textcoords="offset points")
     axes.set(xscale="log", xlabel="Trainers", ylabel="Times as fast as one machine", ylim=(0, None))
     axes.set_xticks(list(found), map(str, found))
     axes.minorticks_off()
@@ -112,8 +114,8 @@ def methods(report):
 def untuned(report):
     """Workloads on which none of the merge's constants was chosen, with one seed."""
     workloads = {
-        Job("EleutherAI/pythia-14m", "python", 1, 400, 4e-3): {2: (200,), 4: (200, 400), 16: (100, 200, 400)},
-        Job("large", "c++", 2, 600, 4e-3): {8: (150, 300, 600), 32: (150, 300)},
+        Job("EleutherAI/pythia-14m", "python", 1, 200, 1e-3): {4: (100, 200), 16: (50, 100)},
+        Job("large", "c++", 2, 400, 4e-3): {8: (200, 400), 32: (100, 200)},
     }
     found = {}
     for job, steps_by_batch in workloads.items():

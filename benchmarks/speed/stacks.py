@@ -35,6 +35,8 @@ def _shuffled(tokens):
 class Llama:
     """A byte-level Llama that learns from scratch, with Muon on its hidden matrices."""
 
+    held_out = HELD_OUT
+
     def __init__(self, width, inner, layers):
         layer = [(width, width)] * 4 + [(inner, width), (inner, width), (width, inner), (width,), (width,)]
         self._shapes = [(256, width), *layer * layers, (width,), (256, width)]
@@ -77,6 +79,8 @@ class Llama:
 class Lora:
     """Adapters of rank 8 on every linear layer in the blocks of a pretrained model, with AdamW."""
 
+    held_out = HELD_OUT // 4
+
     def __init__(self, name):
         from transformers import AutoModelForCausalLM, AutoTokenizer, Conv1D
 
@@ -104,7 +108,8 @@ class Lora:
 
     def logits(self, weights, tokens):
         self._weights = weights
-        return self._model(tokens.flatten(0, 1), use_cache=False).logits
+        with torch.autocast("cpu", enabled=False):  # the smallest Pythias' activations are too large for bfloat16
+            return self._model(tokens.flatten(0, 1), use_cache=False).logits
 
 
 @functools.cache
@@ -119,7 +124,7 @@ def _losses(logits, samples):
 
 
 def held_out_loss(model, weights, corpus):
-    batches = model.samples(corpus)[:HELD_OUT].long().view(-1, 1, 32, LENGTH + 1)
+    batches = model.samples(corpus)[: model.held_out].long().view(-1, 1, 32, LENGTH + 1)
     with torch.no_grad():
         losses = [_losses(model.logits([each[None] for each in weights], batch[..., :-1]), batch) for batch in batches]
     return float(sum(losses) / len(losses))

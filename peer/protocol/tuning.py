@@ -184,8 +184,8 @@ def plan_next(run: Run, records: Sequence[Record]) -> Plan | None:
     plan = Plan(samples, min(seconds, 1e9), layout)
     length = run.at(last.step + 1).length
     if layout and length:
-        samples = max(run.target_after(replace(last, plan=plan)), _MOST_SWOLLEN * last.samples)
-        if (last.total_samples + samples if length.unit == "samples" else last.step + 1) >= length.count:
+        held = max(run.target_after(replace(last, plan=plan)), _MOST_SWOLLEN * last.samples)
+        if (last.total_samples + held if length.unit == "samples" else last.step + 1) >= length.count:
             # Nothing comes after it, so it takes all that the trainers hold, and where no link is in the way, densely.
             whole = replace(layout, fragment=0, fragments=1) if len(last.members) > 1 else Layout(DENSE, DENSE, 1)
             plan = replace(plan, layout=whole)

@@ -21,7 +21,7 @@ _DAMPING_SECONDS = 20e-9  # more, on a CPU
 _FASTEST_LINK = 100e6  # bytes a second that a peer's processes can move
 _TRAINER_BYTES, _AUX_BYTES, _EVALUATION_BYTES = 0.75e9, 0.75e9, 0.35e9  # whatever the model
 
-_WASTE, _WASTE_BY_AGE, _BITS_FOR_A_STEP = 0.04, 0.01, 3.0  # see Swarm._local_speed_up
+_WASTE, _WASTE_BY_AGE, _BITS_FOR_A_STEP = 0.04, 0.0056, 0.375  # see Swarm._local_speed_up
 
 _OPTIMIZER_COPIES = {"adamw": 2.0, "lamb": 2.0, "muon": 1.2}
 _BACKUPS = 3  # the two that are kept, and the one that is being written
@@ -116,8 +116,8 @@ class Swarm:
         peers, fragments = self.args.peers, layout.fragments if layout else 1
         steps = max(samples / peers / self.batch, 1)
         # It waits for its fragment's turn, for the exchange, and in a sparse run until it is large enough to be sent.
-        age = steps * (fragments / 2 + bool(rules.overlap) + _BITS_FOR_A_STEP / bits_of(rules, layout, peers)[0] / 8)
-        return peers / (1 + (peers - 1) * min(_WASTE + _WASTE_BY_AGE * math.sqrt(age), 1))
+        age = steps * (fragments / 2 + bool(rules.overlap) + _BITS_FOR_A_STEP / bits_of(rules, layout, peers)[0])
+        return peers / (1 + (peers - 1) * min(_WASTE + _WASTE_BY_AGE * age, 1))
 
     def forecast(self, rules: CollaborativeArguments, parameters: int, optim: str, run_samples: int = 0) -> Forecast:
         args = self.args

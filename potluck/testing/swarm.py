@@ -180,7 +180,8 @@ class Swarm:
     def command(self, name: str, *words: str, env: Environment | None = None, **settings: object) -> Peer:
         """A peer that the `potluck` command runs."""
         own = {"output_dir": self.root / name} | ({} if words[0] == "local" else {"host_maddrs": LOOPBACK})
-        settings = own | (_EVEN_LINKS if words[0] in ("peer", "aux") else {}) | settings
+        is_member = words[0] in ("peer", "aux") and not settings.get("relay_only")
+        settings = own | (_EVEN_LINKS if is_member else {}) | settings
         if settings.get("bandwidth") is None:
             settings.pop("bandwidth", None)
         return self.start(name, [*self.launcher(name), *POTLUCK, *words, *flags(settings)], env)

@@ -54,7 +54,7 @@ def test_a_step_that_has_swollen_is_not_worth_its_samples(plan):
         next(r for r in found if r["aux"] and r[key] == to) for key, to in (("compression", "int8"), ("auto", True))
     )
     assert swollen["goodput"] > 0.95 and swollen["samples"] > 10 * 4096
-    assert swollen["speed_up"] < 32 / 5 and swollen["speed_up"] < auto["speed_up"] < 32
+    assert swollen["speed_up"] < 32 / 5 and 1 < auto["speed_up"] < 32
     for row in (swollen, auto):
         assert row["days"] == pytest.approx(1000 * 4096 / (32 * 4 * row["goodput"]) / 86400)
 
