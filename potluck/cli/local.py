@@ -98,6 +98,7 @@ def run_swarm(values: dict[str, Any], stop: Stop) -> None:
         raise UsageError("state_path must be relative here, since every peer has a backup of its own")
     values |= {
         "host_maddrs": ["/ip4/127.0.0.1/tcp/0"],
+        "bandwidth": values.get("bandwidth", 100.0),  # probes of loopback would only measure chance
         "cache_dir": str(root / Path(values.get("cache_dir") or "cache").expanduser()),
     }
     own = {field.name for field in arguments_class(values).own()}
