@@ -20,6 +20,7 @@ from potluck.peer.compression import scheme as schemes
 from potluck.peer.compression.dense import Float16
 from potluck.peer.compression.scheme import weights_of
 from potluck.peer.compression.sparse import BLOCK, Sparse
+from potluck.peer.config.command_arguments import DOWNLINK
 from potluck.peer.optim.inner import Inner
 from potluck.peer.optim.local import LocalMode
 from potluck.peer.optim.tensors import ModelTensors
@@ -27,7 +28,7 @@ from potluck.peer.protocol.exchange import with_agreement
 from potluck.peer.protocol.gain import gain_for
 from potluck.peer.protocol.history import Member, Offence, Record, Work
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.tuning import DOWNLINK, plan_next
+from potluck.peer.protocol.tuning import plan_next
 from potluck.peer.protocol.validation import PAST_STEPS, Validator
 from potluck.testing.runs import HASH, KEYS, make_run
 

@@ -86,9 +86,9 @@ class Scheme:
         self.size = offsets_of(self._model)[-1]
         self.snapshot_bytes = self.size * (4 if self.is_local else 12)  # roughly, as with AdamW
         blocks = -(-self.size // BLOCK)
-        self.fragments = max(min(self.planned.fragments, blocks), 1) if self.planned else 1
-        fragment = self.planned.fragment % self.fragments if self.planned else 0
-        start, stop = (min(blocks * cut // self.fragments * BLOCK, self.size) for cut in (fragment, fragment + 1))
+        fragments = max(min(self.planned.fragments, blocks), 1) if self.planned else 1
+        fragment = self.planned.fragment % fragments if self.planned else 0
+        start, stop = (min(blocks * cut // fragments * BLOCK, self.size) for cut in (fragment, fragment + 1))
         self.place, size = slice(start, stop), stop - start  # what the step exchanges of the flat vector
         length = max(size // _AMPLE_PARTS, self.codec.usual_part)
         self.length = -(-min(length, size // _FEWEST_PARTS + 1, 4 * self.codec.usual_part) // BLOCK) * BLOCK

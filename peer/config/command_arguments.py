@@ -7,6 +7,8 @@ from potluck.peer.config.arguments import MAX_COUNT, check_name
 from potluck.peer.config.fields import Settings, setting
 from potluck.peer.errors import UsageError
 
+DOWNLINK = 5  # times a member's uplink, where nobody knows better
+
 
 @dataclass(kw_only=True)
 class StatusArguments(Settings):
@@ -41,7 +43,7 @@ class PlanArguments(Settings):
             raise UsageError("clients is above peers")
 
     def downlink(self, uplink: float) -> float:
-        return self.download or 5 * uplink
+        return self.download or DOWNLINK * uplink
 
 
 def seconds_in(duration: str) -> float | None:

@@ -20,6 +20,7 @@ class Agreed(NamedTuple):
     group: list[Member]  # with each contribution's agreement
     result: str
     norm: float
+    began: float
 
 
 class Exchange:
@@ -40,7 +41,7 @@ class Exchange:
         self._leader = leader
         self._reputation = reputation
         self._label = label
-        self.began = now
+        self._began = now
         self._outcomes: dict[str, Outcome] = {}
 
     @property
@@ -69,12 +70,12 @@ class Exchange:
             return Failure("the members received different results", stalls.EXCHANGE, odd)
         own = self._outcomes[self._leader]
         group = with_agreement(self.group, [outcome.products for outcome in self._outcomes.values()])
-        return self._check_norms() or Agreed(group, results[self._leader], own.norm)
+        return self._check_norms() or Agreed(group, results[self._leader], own.norm, self._began)
 
     def _check_deadline(self, now: float) -> Failure | None:
         """Each member bounds a stall of its own streams, but that does not bound a member that never reports."""
         first = self.first_result_at = min(self.first_result_at, now)
-        if now <= first + LONGEST_HOLD + _SLOWEST * (first - self.began):
+        if now <= first + LONGEST_HOLD + _SLOWEST * (first - self._began):
             return None
         for peer in self.unreported:
             self._reputation.expel(peer, "it never finished the exchange")

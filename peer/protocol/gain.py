@@ -3,7 +3,7 @@
 Changes from different batches are mostly noise, and nearly at right angles. Their mean is therefore far shorter than
 one of them, although it is more reliable, and a swarm that stepped by it would move no faster than one machine. So
 the mean is scaled to a multiple of a contribution's length. That multiple is bounded whatever the trainers send, and
-each one's part in the step stays in proportion to its share. docs/merging.md has the measurements.
+each one's part in the step stays in proportion to its share. docs/merging.md has the whole rule.
 """
 
 import math

@@ -33,7 +33,7 @@ _QUIET_SECONDS = 3.0  # for which a new round gives no reason for waiting
 _IDLE_TIMEOUTS = 4  # failure timeouts without a new sample, after which a step is planned without that trainer
 _MOST_LAG = 3  # steps, which every journal keeps
 _CLAIM_SECONDS = 3.0  # for which a new leader deals no samples, unless every member has said which it holds
-_OVERDUE = 3  # times its planned length
+OVERDUE = 3  # times its planned length
 _FREE_RETRIES = 3  # after which the attempts are spaced out, and the members are told why
 
 
@@ -162,12 +162,12 @@ class Round:
             return
         ending = self._exchange.judge(self.heartbeats(), now) if self._exchange else None
         if isinstance(ending, Agreed):
-            self._commit(ending, self._exchange.began if self._exchange else now, now)
+            self._commit(ending, now)
         elif ending:
             self._start_over(ending, now)
         if self.phase == "collecting":
             plan = self.parent.record.plan
-            self._is_overdue = bool(plan and now - self._opened > _OVERDUE * plan.seconds + _ACTIVE_SECONDS)
+            self._is_overdue = bool(plan and now - self._opened > OVERDUE * plan.seconds + _ACTIVE_SECONDS)
             self._quorum.find_idle(now - _IDLE_TIMEOUTS * failure_timeout(self._expiration), self._target)
             counted = self._counted()
             if now >= self._retry_at and self._enough(counted.values()) and not self.held_for(now):
@@ -360,8 +360,8 @@ class Round:
         self.phase, self._exchange, self._findings = "collecting", None, {}
         self._quorum.start_over(now)
 
-    def _commit(self, agreed: Agreed, closed_at: float, now: float) -> None:
-        group, result, norm = agreed
+    def _commit(self, agreed: Agreed, now: float) -> None:
+        group, result, norm, closed_at = agreed
         parent = self.parent.record
         works = {member.peer: member.work for member in group if member.work}
         unread = self._leases.unread_after({peer: work.positions for peer, work in works.items()})

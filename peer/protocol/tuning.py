@@ -15,11 +15,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from potluck.peer.config.arguments import MAX_COUNT, CollaborativeArguments
+from potluck.peer.config.command_arguments import DOWNLINK
 from potluck.peer.protocol.history import Member, Plan, Record
 from potluck.peer.protocol.layouts import BLOCK, DENSE, MOST_FRAGMENTS, Layout, bits_at, bits_of
 from potluck.peer.protocol.manifest import Run
 
-DOWNLINK = 5  # times a member's uplink
 _UNKNOWN_UPLINK = 10.0  # Mbit/s
 _TOP_KS = (*(round(16 * 2 ** (rung / 3)) for rung in range(25)), DENSE)
 _BITS_AT_ONE = 3.2  # in a visit to a parameter, if a link carries one bit for it in a local step. Both go by the root

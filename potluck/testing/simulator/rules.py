@@ -5,6 +5,7 @@ from potluck.peer.protocol.branches import last_shared_step, samples_after
 from potluck.peer.protocol.forks import step_samples
 from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.round import OVERDUE
 from potluck.testing.simulator.replica import Sample
 
 
@@ -30,7 +31,7 @@ class Rules:
 
         parent = self.steps[record.parent].record
         planned = min(run.target_after(parent), parent.next_samples)
-        if parent.plan and record.seconds > parent.plan.seconds:  # it may have been overdue
+        if parent.plan and record.seconds > OVERDUE * parent.plan.seconds:  # it may have been overdue
             planned = 1
         length = run.at(record.step).length
         assert not (length and length.unit == "samples" and parent.total_samples >= length.count), "the run was over"
