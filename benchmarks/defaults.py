@@ -42,6 +42,6 @@ if __name__ == "__main__":
             finally:
                 swarm.close()
             chosen, losses = peer.wait_for("defaults"), [event["loss"] for event in peer.events("eval")]
-            run = ", ".join(f"{name} {chosen[name]}" for name in ("learning_rate", "target_batch_size", "total_steps"))
+            run = ", ".join(f"{name} {chosen[name]}" for name in ("learning_rate", "total_samples"))
             ends = f"{losses[0]:.4f} before, {losses[-1]:.4f} after, {min(losses):.4f} at best of {len(losses)}"
             print(f"{case}: {run}; held-out loss {ends}; {time.time() - began:.0f} s", flush=True)

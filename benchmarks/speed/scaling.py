@@ -10,8 +10,14 @@ from report import OURS, THEIRS, bars
 
 SEEDS = 3
 SMALL = Job()
-_BUDGETS = {"tight": (TIGHT, SEEDS), "roomy": (ROOMY, 1)}  # with their seeds
-_STEPS_BY_BATCH = {2: (1600,), 4: (800, 1600), 8: (400, 800, 1600, 3200), 16: (800, 1600), 32: (400, 800, 1600)}
+_BUDGETS = {"tight": TIGHT, "roomy": ROOMY}
+_STEPS_BY_BATCH = {
+    2: (1600,),
+    4: (800, 1600),
+    8: (400, 800, 1600, 3200),
+    16: (800, 1600, 3200),
+    32: (400, 800, 1600),
+}
 
 
 class Yardstick:
@@ -59,8 +65,8 @@ def _small_yardstick(report):
 def scaling(report):
     yardstick, counts = _small_yardstick(report), (1, 4, 16)
     sides = {
-        f"{name}, {peers}": (peers, partial(tuned, swarm, SMALL, seeds, peers=peers, budget=budget))
-        for name, (budget, seeds) in _BUDGETS.items()
+        f"{name}, {peers}": (peers, partial(tuned, swarm, SMALL, SEEDS, peers=peers, budget=budget))
+        for name, budget in _BUDGETS.items()
         for peers in counts
     }
     runs = together(report, {name: partial(yardstick.judge, *side) for name, side in sides.items()})

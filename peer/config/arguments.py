@@ -173,6 +173,11 @@ class HFTrainerArguments(Settings):
     def changed(self, **values: object) -> Self:
         return self.pick(self.stated() | values)
 
+    def chosen(self) -> set[str]:
+        """The settings that the user or the task has given a value."""
+        stated = {name for name, value in self.stated().items() if value is not None}
+        return stated | {field.name for field in self.own()}
+
     @property
     def freezes_base(self) -> bool:
         """Whether no pretrained weight is trained, so that each trainer reads them itself."""
@@ -192,7 +197,10 @@ class CollaborativeArguments(Settings):
         USUAL_BATCH, "Samples in a step; with auto, sync: local chooses them for each", RUN, least=1, most=MAX_COUNT
     )
     sync: Literal["gradients", "local"] = setting(
-        "gradients", "gradients: one large-batch optimizer step. local: merge the changes of each peer's own steps", RUN
+        "gradients",
+        "gradients: one large-batch optimizer step. local: merge the changes of each peer's own steps. A command that "
+        "states no sync, target_batch_size, codec or count of steps takes local, with auto",
+        RUN,
     )
     compression: Literal["none", "fp16", "int8", "sparse"] | None = setting(
         None, "How contributions are encoded; unset means fp16 for gradients and sparse for local", RUN

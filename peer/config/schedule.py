@@ -1,4 +1,4 @@
-"""The one place where a run's length and its intervals are worked out, in steps or in samples."""
+"""The one place where a run's length and its intervals are worked out, and whether in steps or in samples."""
 
 import math
 from collections.abc import Callable, Collection
@@ -22,6 +22,8 @@ from potluck.peer.config.fields import Settings
 from potluck.peer.errors import UsageError
 
 LENGTHS = ("total_steps", "total_samples", "num_train_epochs")
+_IN_STEPS = ("total_steps", "warmup_steps", "num_decay_steps", "max_steps")
+_OF_A_STEP = ("sync", "target_batch_size", "compression", "sparse_top_k", "overlap")
 _USUAL_WARMUP = 0.1
 _USUAL_EVALUATIONS, _FEWEST_EVAL_STEPS = 10, 5
 # With target_batch_size: auto a step can take under a second or many minutes, so unstated intervals go by the clock.
@@ -151,6 +153,17 @@ def counts_steps(args: HFTrainerArguments) -> bool:
     """Whether the founder or its task has chosen the length in steps."""
     chosen = "total_steps" in {*args.stated(), *(field.name for field in args.own())}
     return bool(chosen and args.total_steps) and not (args.total_samples or args.num_train_epochs)
+
+
+def automatic_mode(args: HFTrainerArguments, rules: CollaborativeArguments) -> dict[str, str]:
+    """For a founder of the command who has said nothing that depends on what a step is. LAMB needs large batches."""
+    chosen = args.chosen()
+    in_steps = any(name in chosen and isinstance(getattr(args, name), int) for name in _IN_STEPS)
+    if in_steps or args.optim == "lamb" or any(rules.stated().get(name) is not None for name in _OF_A_STEP):
+        return {}
+    open_batch = not ("per_device_train_batch_size" in chosen or args.num_tpus or args.model_name_or_path)
+    mode = {"sync": "local", "target_batch_size": "auto", "sparse_top_k": "auto"}
+    return mode | ({"per_device_train_batch_size": "auto"} if open_batch else {})
 
 
 def with_length(

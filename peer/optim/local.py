@@ -16,6 +16,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ from potluck.peer.protocol.history import Record
 from potluck.peer.protocol.manifest import Run
 
 STALE_SHARE = 0.03  # of what the sparse codec has held back: given up at each visit, since others have learnt it too
+_STALE_BATCHES, _MOST_STALE = 16, 0.12  # with more batches than that between two visits, the share grows up to this
 
 
 class LocalMode(Mode):
@@ -71,7 +73,7 @@ class LocalMode(Mode):
         self._model = Flat(tensors.parameters)
         self._set_aside = False  # the model shows the shared weights, and the anchor is minus the progress
         self._damped: Tensor | None = None  # in bfloat16, since an error only damps a little more or less
-        self._crowding = 0.0
+        self._crowding = self._stale = 0.0
         self._held_back: dict[tuple[int, int], float] = {}  # its norm, after the last contribution of a fragment
         self._decay_due = True  # once for each contribution, however often it is prepared
         self._behind: set[int] = set()  # the parameters whose shared weights have changed since the model took them
@@ -80,6 +82,10 @@ class LocalMode(Mode):
     def follow(self, head: Record) -> None:
         super().follow(head)
         self._crowding = crowding(head.members) if self.run.rules.compression == "sparse" else 0.0
+        fragments = self.scheme.planned.fragments if self.scheme.planned else 1
+        batches = fragments * median_low([work.batches for work in head.works.values()] or [0])
+        more = min(STALE_SHARE * max(batches / _STALE_BATCHES, 1), _MOST_STALE) - STALE_SHARE
+        self._stale = STALE_SHARE * self._crowding + more * min(2 * self._crowding, 1)
 
     def move_books(self, device: torch.device) -> None:
         books = [book.to(device) for book in (self._shared, self._anchor, self._momentum)]
@@ -118,7 +124,7 @@ class LocalMode(Mode):
             unsent += on_device_or_host(device, partial(self._encode, encoded, chunk))
             self.lane.tick()
         # What is sent is at right angles to what is not, and new progress is taken to be so to the old.
-        old = self._held_back.get(encoded.place, 0.0) * (1 - STALE_SHARE * self._crowding)
+        old = self._held_back.get(encoded.place, 0.0) * (1 - self._stale)
         encoded.held_back = math.sqrt(max(unsent - encoded.squares, 0))
         encoded.carried = math.sqrt(unsent / max(unsent - old**2, unsent / 1e4, 1e-100))
         return encoded
@@ -151,7 +157,7 @@ class LocalMode(Mode):
             progress = -anchor if self._set_aside else weights - anchor
             new = progress - old
             kept = damping.damped(new, momentum[0] if momentum else new, self._crowding)
-            kept.add_(old, alpha=1 - STALE_SHARE * self._crowding * self._decay_due)
+            kept.add_(old, alpha=1 - self._stale * self._decay_due)
             old.copy_(kept)
             anchor.add_(progress.sub_(kept))
 

@@ -23,8 +23,7 @@ _VALUES_READ = 2**16  # of each matrix
 
 def is_open(args: HFTrainerArguments, *names: str) -> bool:
     """Whether neither the user nor the task has chosen any of these."""
-    chosen = {name for name, value in args.stated().items() if value is not None}
-    return bool(args.model_name_or_path) and not set(names) & {*chosen, *(field.name for field in args.own())}
+    return bool(args.model_name_or_path) and not args.chosen().intersection(names)
 
 
 def batch_and_length(args: HFTrainerArguments, rules: CollaborativeArguments, samples: Samples) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from potluck.peer.training.xla import XlaDevices
 
 # With auto, a step holds at least this many batches from each trainer: few would overshoot it, or make few local steps.
 _FEWEST_BATCHES = {"gradients": 4, "local": 60}
+_SMALLEST_LOCAL_BATCH = 2  # with single samples, a classifier was worse after fine-tuning than before
 _PROBED_SAMPLES = 256
 
 
@@ -94,6 +95,7 @@ def _device_group(
         # Steps that the leader sizes hold several batches whatever their size, so the run's length sets the limit.
         usual = min(defaults.usual_batch(args.total_samples, rules), USUAL_BATCH) if args.total_samples else USUAL_BATCH
         most = rules.batch_or(usual) // (_FEWEST_BATCHES[rules.sync] * rules.min_trainers * devices)
+        most = max(most, _SMALLEST_LOCAL_BATCH) if rules.target_batch_size == "auto" else most
         if args.num_tpus:
             device_group = XlaDevices(task, model)
         elif args.per_device_train_batch_size == "auto" and not task.group_size:

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from potluck.peer.config.arguments import CollaborativeArguments, HFTrainerArguments
+from potluck.peer.config.schedule import automatic_mode
 from potluck.peer.data import sharing
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import UsageError
@@ -42,4 +43,5 @@ class NewRun:
             self.findings += review_evaluation(Samples(self.factory.task, self.evaluation, 0))
 
     def derived(self, rules: CollaborativeArguments) -> dict[str, Any]:
-        return defaults.batch_and_length(self.factory.args, rules, self.samples)
+        mode = automatic_mode(self.factory.args, rules)
+        return mode | defaults.batch_and_length(self.factory.args, rules.pick(rules.stated() | mode), self.samples)

@@ -32,7 +32,8 @@ Sent and received are one trainer's, in a round. Memory and disk are a trainer's
 
 def plan(values: dict[str, Any]) -> None:
     args, trainer_args = PlanArguments.pick(values), HFTrainerArguments.pick(values)
-    rules = CollaborativeArguments.pick(values).resolved()
+    rules = CollaborativeArguments.pick(values)
+    rules.resolved()  # refuses what contradicts itself, before any data is read
     if not (values["operand"] or values.keys() & {"model_config_path", "model_name_or_path", "parameters"}):
         raise UsageError("name a config, such as home-internet, or give the model's size with --parameters")
     if args.show_batches and values.get("json"):
@@ -43,7 +44,7 @@ def plan(values: dict[str, Any]) -> None:
         raise UsageError(f"peers is {args.peers}, but must be from min_trainers to target_group_size")
     with Preview(values) as preview:
         derived = preview.derived(rules)
-        rules = rules.pick(rules.stated() | derived)
+        rules = rules.pick(rules.stated() | derived).resolved()
         trainer_args = with_length(trainer_args.changed(**derived), rules, preview.count)
         length, extents = _schedule(trainer_args, rules, values)
         parameters, frozen_bytes = (args.parameters, 0) if args.parameters else preview.model_size()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from potluck.peer.config.arguments import BasePeerArguments, CollaborativeArguments
-from potluck.peer.config.schedule import LENGTHS
+from potluck.peer.config.schedule import LENGTHS, automatic_mode
 from potluck.peer.data.corpus import Corpus
 from potluck.peer.errors import UsageError
 from potluck.peer.models.sources import BYTES, Sources
@@ -52,12 +52,12 @@ class Preview:
         return self._new_run.samples.count()
 
     def derived(self, rules: CollaborativeArguments) -> dict[str, Any]:
-        """What a founder with pretrained weights would choose for its batch and length."""
+        """What a founder would choose for its mode and, with pretrained weights, for its batch and length."""
         lengths = self._values.keys() & set(LENGTHS)
         if not (self._args.model_name_or_path and self._args.dataset) or (
             lengths and "target_batch_size" in self._values
         ):
-            return {}
+            return automatic_mode(self._args, rules)
         return self._new_run.derived(rules)
 
     def model_size(self) -> tuple[int, int]:

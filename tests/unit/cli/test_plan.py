@@ -107,11 +107,11 @@ def test_a_plan_that_cannot_be_made_says_why(plan, line, message):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("", {"total_steps": 31250, "warmup_steps": 3125, "eval_steps": 100, "save_steps": None}),
+        ("--sync gradients", {"total_steps": 31250, "warmup_steps": 3125, "eval_steps": 100, "save_steps": None}),
         ("--total_steps 100 --warmup_steps 0.07 --logging_steps 0.001", {"warmup_steps": 7, "logging_steps": 1}),
         ("--total_steps 50 --save_steps 0.5 --backup_every_steps 1.0", {"warmup_steps": 5, "save_steps": 25}),
         ("tiny-lm --total_samples 73 --save_checkpoint_step_interval 0.5", {"total_steps": 2, "warmup_steps": 10}),
-        ("--total_samples 1", {"total_steps": 1}),
+        ("--total_samples 1 --compression fp16", {"total_steps": 1}),
         (AUTO, {"total_samples": 512_000_000, "warmup_samples": 51_200_000, "eval_seconds": 900}),
         (f"{AUTO} --total_samples 1e10", {"warmup_samples": 51_200_000}),
         (f"{AUTO} --total_samples 900 --eval_steps 0.1 --warmup_steps 7", {"eval_samples": 90, "warmup_steps": 7}),

@@ -24,23 +24,27 @@ def planned(tmp_path, capsys, rows, **settings):
     held_out = tiny.write_rows(tmp_path / "b.jsonl", [{"input_ids": [7, 7]}])
     command("plan", dataset=path, eval_dataset=held_out, **settings)
     words = capsys.readouterr().out.splitlines()[0].replace(",", "").split()
-    return int(words[2]), int(words[-2])
+    return int(words[2]), "auto" if words[3] == "samples" else int(words[-2])
 
 
 @pytest.mark.parametrize(
-    ("rows", "stated", "steps", "batch"),
+    ("rows", "stated", "length", "batch"),
     [
-        (100, {}, 75, 4),
-        (4000, {}, 375, 32),
+        (100, {}, 300, "auto"),
+        (100, {"num_train_epochs": 40, "warmup_steps": 0.2}, 4000, "auto"),
+        (100, {"warmup_steps": 5}, 75, 4),
+        (100, {"optim": "lamb"}, 75, 4),
+        (100, {"compression": "int8"}, 75, 4),
+        (4000, {"sync": "gradients"}, 375, 32),
         (4000, {"sync": "local"}, 20, 600),
-        (100, {"min_trainers": 6}, 50, 6),
+        (100, {"min_trainers": 6, "sync": "gradients"}, 50, 6),
         (100, {"target_batch_size": 30}, 10, 30),
         (100, {"total_steps": 9}, 9, 4),
-        (100, {"num_train_epochs": 40}, 250, 16),
+        (100, {"num_train_epochs": 40, "overlap": True}, 250, 16),
     ],
 )
-def test_batch_and_length_follow_the_data(tmp_path, capsys, rows, stated, steps, batch):
-    assert planned(tmp_path, capsys, rows, model_name_or_path=base_in(tmp_path), **stated) == (steps, batch)
+def test_batch_and_length_follow_the_data(tmp_path, capsys, rows, stated, length, batch):
+    assert planned(tmp_path, capsys, rows, model_name_or_path=base_in(tmp_path), **stated) == (length, batch)
 
 
 def test_a_derived_length_stays_in_samples_with_auto():
@@ -52,7 +56,9 @@ def test_a_derived_length_stays_in_samples_with_auto():
 
 
 def test_training_from_scratch_keeps_its_defaults(tmp_path, capsys):
-    assert planned(tmp_path, capsys, 100, **tiny.from_scratch(tmp_path / "base", "llama")) == (31250, 16384)
+    model = tiny.from_scratch(tmp_path / "base", "llama")
+    assert planned(tmp_path, capsys, 100, **model) == (31250 * 16384, "auto")
+    assert planned(tmp_path, capsys, 100, **model, sync="gradients") == (31250, 16384)
     assert defaults.learning_rate(HFTrainerArguments(), torch.nn.Linear(2, 2)) == {}
 
 
