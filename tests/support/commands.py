@@ -13,6 +13,9 @@ SMALL_COMPRESSOR = {
     "window_size": 4,
     "compression_ratios": [2, 4],
     "eval_fraction": 0.2,
+    "super_tokenizer_num_hidden_layers": 1,
+    "per_device_train_batch_size": 16,
+    "per_device_eval_batch_size": 16,
 }
 
 

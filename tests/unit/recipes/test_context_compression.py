@@ -17,12 +17,6 @@ from support import tiny
 from support.alone import Alone, command
 from support.commands import SMALL_COMPRESSOR
 
-SMALL_COMPRESSOR |= {
-    "super_tokenizer_num_hidden_layers": 1,
-    "per_device_train_batch_size": 16,
-    "per_device_eval_batch_size": 16,
-}
-
 
 def founded(folder, rows, kind="llama", **settings):
     torch.manual_seed(0)
