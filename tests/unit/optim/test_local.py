@@ -113,6 +113,20 @@ def test_progress_is_damped_once_however_often_it_is_prepared(tmp_path):
     assert (found[0] - found[1]).norm() < 0.02 * found[0].norm()
 
 
+@pytest.mark.parametrize(("batches", "kept"), [(2, 0.97), (16, 0.97), (32, 0.94), (1000, 0.88)])
+def test_more_of_what_is_held_back_is_given_up_the_longer_a_visit_takes(tmp_path, batches, kept):
+    (mode,) = trainers(1, tmp_path)
+    members = tuple(Member(f"p{n}", True, True, Work(1, 1, 1, None, (), batches, 1.0)) for n in range(4))
+    mode.follow(replace(FOUNDING, members=members))
+    learn(mode)
+    sizes = []
+    for _ in range(2):
+        sent = mode.prepare(1.0)
+        sizes.append((sent.norm**2 + sent.held_back**2) ** 0.5)
+        mode._decay_due = True  # as after a step, which would also take some away
+    assert sizes[1] / sizes[0] == pytest.approx(kept, abs=0.002)
+
+
 @pytest.mark.parametrize("scale", [1e-25, 1.0, 1e25])
 @pytest.mark.parametrize("shape", [(32, 200), (200, 32)])
 def test_damping_is_the_inverse_of_both_covariances_at_any_scale(shape, scale):
