@@ -38,6 +38,10 @@ class SilentError(UnreachableError):
         self.peer = peer
 
 
+class OutpacedError(UnreachableError):
+    """A download is given up, since the run makes steps faster than this peer can fetch them."""
+
+
 class RefusedError(UnreachableError):
     """A peer answered, and one of the two does not belong to the other's run."""
 

@@ -13,6 +13,9 @@ BENCHMARKS = dict.fromkeys(SIMULATED, "scaling") | {
     "thin_link": "home",
     "codec": "codec",
     "crowd": "crowd",
+    "churn": "crowd",
+    "stragglers": "stragglers",
+    "hundreds": "hundreds",
     "size": "size",
     "round_cost": "cost",
     "largest": "cost",
@@ -25,7 +28,7 @@ BENCHMARKS = dict.fromkeys(SIMULATED, "scaling") | {
 def main(names):
     if unknown := [name for name in names if name not in BENCHMARKS]:
         sys.exit(f"there is no benchmark {unknown[0]}; there are: {', '.join(BENCHMARKS)}")
-    if set(names or BENCHMARKS) - set(SIMULATED) and (os.geteuid() or not shutil.which("tc")):
+    if set(names or BENCHMARKS) - {*SIMULATED, "hundreds"} and (os.geteuid() or not shutil.which("tc")):
         sys.exit("these benchmarks make network namespaces, which needs root and iproute2")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its peers and namespaces go with it
     os.environ.update(POTLUCK_TEST_TIMEOUT="900", HF_HUB_DISABLE_TELEMETRY="1")

@@ -162,7 +162,7 @@ class _Swarm:
         for each in self.trainers:
             figures = {"rate": each.speed * self._job.batch / _BATCH_SECONDS, "share": share, "bandwidth": self._uplink}
             outlier = found[each.name].outlier if each.batches else None
-            members.append(Member(each.name, True, True, works.get(each.name), outlier=outlier, **figures))
+            members.append(Member(each.name, True, not self._server, works.get(each.name), outlier=outlier, **figures))
             each.batches = 0
         members += [Member("server", False, True, share=1.0, bandwidth=1e6 * self._uplink)] * self._server
         return members, {name: Offence(name, each.offence) for name, each in found.items() if each.offence}

@@ -39,13 +39,13 @@ class Trial(contextlib.ExitStack):
     def __init__(self, peers=4, link=HOME, *, aux_link=None, round_trip=0.0, warm=True, loopback=False):
         super().__init__()
         self.names = [f"peer{rank}" for rank in range(peers)]
-        self._limits = dict.fromkeys(self.names, link) | ({"aux": aux_link} if aux_link else {})
+        self.limits = dict.fromkeys(self.names, link) | ({"aux": aux_link} if aux_link else {})
         self._loopback = loopback
         self._round_trip, self._warm, self.peers = round_trip, warm, []
 
     def __enter__(self):
         root = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self.links = Loopback() if self._loopback else self.enter_context(Links(self._limits))
+        self.links = Loopback() if self._loopback else self.enter_context(Links(self.limits))
         if self._round_trip:
             self.links.delay(self._round_trip)
         self.swarm = Swarm(root, self._warm)
@@ -57,8 +57,8 @@ class Trial(contextlib.ExitStack):
     def command(self, name, *words, **settings):
         return self.swarm.command(name, *words, host_maddrs=[f"/ip4/{self.links.address(name)}/tcp/0"], **settings)
 
-    def start(self, system, workload, settings, *, paces=None, clients=0, aux=None, **more):
-        """Returns once every trainer has joined. Until `go`, the links are not limited."""
+    def start(self, system, workload, settings, *, paces=None, clients=0, aux=None, later=0, **more):
+        """Returns once every trainer has joined, but for those to `add` later. Until `go`, no link is limited."""
         self._system, self._paces, first = system, paces or [PACE] * len(self.names), None
         python, env = sys.executable, {}
         if system in _ENVIRONMENTS:
@@ -69,25 +69,31 @@ class Trial(contextlib.ExitStack):
             words = (HERE / "flower_server.py", first, len(self.names), settings["rounds"])
             server = self.swarm.start("aux", [*self.links.launcher("aux"), python, *map(str, words)], env)
             wait_until(lambda: "gRPC server running" in server.output, "Flower's server")
-        for rank, name in enumerate(self.names):
+
+        def add(rank):
+            name = self.names[rank]
             place = {"folder": str(self.swarm.root / name), "host": self.links.address(name), "first": first}
             place |= {"rank": rank, "peers": len(self.names)}
-            own = {"client_mode": True} if rank >= len(self.names) - clients else {}
+            own = {"client_mode": True} if rank >= len(self.names) - later - clients else {}
             order = {"system": system, "workload": workload, "seconds": self._paces[rank], "place": place}
             order = json.dumps(order | {"settings": settings | own, **more})
             command = [*self.links.launcher(name), python, str(HERE / "trainer.py"), order]
             self.peers.append(self.swarm.start(name, command, env))
+
+        self.add = add
+        for rank in range(len(self.names) - later):
+            add(rank)
             first = first or self._wait_for(self.peers[0], len)[0]["address"]
         for peer in self.peers:
             self._wait_for(peer, len)
-        if system == "Potluck" and "aux" in self._limits:
-            own = {"assist_in_averaging": True, "bandwidth": self._limits["aux"][0]} | (aux or {})
+        if system == "Potluck" and "aux" in self.limits:
+            own = {"assist_in_averaging": True, "bandwidth": self.limits["aux"][0]} | (aux or {})
             self.aux = self.command("aux", "aux", **first, **own)
             self.aux.wait_for("ready")
         return self
 
     def go(self):
-        for name, link in self._limits.items():
+        for name, link in self.limits.items():
             if link:
                 self.links.limit(name, *link)
         (self.swarm.root / "go").touch()
@@ -120,7 +126,7 @@ class Trial(contextlib.ExitStack):
             traces = [self.trace(peer)[1:] for peer in self.peers]
             since, until = (next(at for at, done in traces[0] if done >= goal) for goal in (skip, skip + rounds))
             batches = sum(since < at <= until for trace in traces for at, _ in trace)
-        traffic = {name: [total / rounds for total in self.links.traffic(name, since, until)] for name in self._limits}
+        traffic = {name: [total / rounds for total in self.links.traffic(name, since, until)] for name in self.limits}
         return figures | {
             "goodput": batches / (until - since) / sum(1 / max(pace, 1e-9) for pace in self._paces),
             "round": (until - since) / rounds,

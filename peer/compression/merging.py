@@ -1,12 +1,13 @@
 """How a group's contributions become one result: at a reducer, and then at each member."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from potluck.peer.compression.base import Codec, Entries, bundle, sent_by, squares, unbundle
+from potluck.peer.compression.base import Codec, Entries, Quantized, bundle, sent_by, squares, unbundle
 
 Shares = Sequence[float]
 Move = Callable[[Tensor], Tensor]  # to where the result is wanted
@@ -42,11 +43,16 @@ def _add(total: Tensor, entries: Entries, factor: float) -> None:
         total.scatter_(0, positions, total.index_select(0, positions).add_(values * factor))
 
 
+def _unpack(codec: Codec, parts: Sequence[bytes], sizes: Sequence[int]) -> Quantized:
+    zeros = cache(lambda size: codec.encode(torch.zeros(size)))
+    return codec.unpack([part or zeros(size) for part, size in zip(parts, sizes, strict=True)], sizes)
+
+
 class Merge:
     """The weighted mean, in which a value that was not sent counts as 0.
 
     A reducer encodes the mean once for everyone. Up to `gathered` contributions it passes on side by side instead,
-    which loses nothing, and each member then works the mean out to the same bits.
+    which loses nothing, and each member then works the mean out to the same bits. An empty part stands for zeros.
     """
 
     def __init__(self, codec: Codec, result_codec: Codec | None = None, gathered: int = 0) -> None:
@@ -70,7 +76,7 @@ class Merge:
         mean, probe, measured, kept = torch.zeros(size), torch.zeros(size if weights.probes else 0), [], []
         for sender, (part, factor) in enumerate(zip(parts, weights.factors, strict=True)):
             with sent_by(sender):
-                entries = self.codec.entries(quantized := self.codec.unpack([part], [size]))
+                entries = self.codec.entries(quantized := _unpack(self.codec, [part], [size]))
                 measured.append(squares(entries.values))
             _add(mean, entries, factor)
             if weights.probes:
@@ -98,10 +104,10 @@ class Merge:
     ) -> Tensor:
         """Of consecutive parts of a result. Protocol 1 averaged each gathered value `over_senders` of that value."""
         if not self.gathers(senders := len(weights.shares)):
-            positions, values = self.result_codec.entries(self.result_codec.unpack(parts, sizes).map(move))
+            positions, values = self.result_codec.entries(_unpack(self.result_codec, parts, sizes).map(move))
             return values if positions is None else values.new_zeros(sum(sizes)).scatter_(0, positions, values)
         by_sender = zip(*(unbundle(part, senders) for part in parts), strict=True)
-        received = [self.codec.entries(self.codec.unpack(own, sizes).map(move)) for own in by_sender]
+        received = [self.codec.entries(_unpack(self.codec, own, sizes).map(move)) for own in by_sender]
         mean = received[0].values.new_zeros(sum(sizes))
         for entries, factor in zip(received, weights.factors, strict=True):
             _add(mean, entries, factor)

@@ -13,6 +13,7 @@ from potluck.peer.compression.merging import Merge, Reduced, Weights
 from potluck.peer.compression.sparse import Sparse
 from potluck.peer.config.arguments import CollaborativeArguments
 from potluck.peer.errors import DamagedError
+from potluck.peer.protocol.assignments import Sender, senders_of
 from potluck.peer.protocol.history import Member, Record
 from potluck.peer.protocol.layouts import BLOCK, DENSE, Layout, layout_of
 from potluck.peer.protocol.manifest import ModelSpec, Run
@@ -57,17 +58,20 @@ def offsets_of(model: ModelSpec) -> list[int]:
 
 
 def weights_of(members: Sequence[Member], *, compares_all: bool = False) -> Weights:
+    return weights_for(senders_of(members), compares_all=compares_all)
+
+
+def weights_for(senders: Sequence[Sender], *, compares_all: bool = False) -> Weights:
     """The reducers compare the contributions with the ordinary ones' unit vectors if asked, or if one is an outlier."""
-    senders = [(member.work, member.outlier) for member in members if member.work]
-    weights = [work.weight * (outlier.trust if outlier else 1) for work, outlier in senders]
+    weights = [each.weight * (each.outlier.trust if each.outlier else 1) for each in senders]
     total = 0.0
     for weight in weights:  # sum() rounds differently from Python 3.12 on
         total += weight
-    probes = [0.0 if outlier or work.norm < 1e-30 else 1 / work.norm for work, outlier in senders]
+    probes = [0.0 if each.outlier or each.norm < 1e-30 else 1 / each.norm for each in senders]
     return Weights(
         [float(np.float32(weight / total)) for weight in weights],
-        [outlier.scale if outlier else 1.0 for _, outlier in senders],
-        probes if compares_all or any(outlier for _, outlier in senders) else (),
+        [each.outlier.scale if each.outlier else 1.0 for each in senders],
+        probes if compares_all or any(each.outlier for each in senders) else (),
     )
 
 
@@ -95,10 +99,10 @@ class Scheme:
         self.sizes = [min(self.length, size - first) for first in range(0, size, self.length)]
         self.part_count = len(self.sizes) + 1
 
-    def chunks(self, most_values: int) -> list[Chunk]:
-        count, chunks = max(most_values // self.length, 1), []
-        for first in range(0, len(self.sizes), count):
-            sizes, start = self.sizes[first : first + count], self.place.start + first * self.length
+    def chunks(self, most_values: int, only: range | None = None) -> list[Chunk]:
+        count, chunks, parts = max(most_values // self.length, 1), [], only or range(len(self.sizes))
+        for first in parts[::count]:
+            sizes, start = self.sizes[first : min(first + count, parts.stop)], self.place.start + first * self.length
             chunks.append(Chunk(slice(start, start + sum(sizes)), range(first, first + len(sizes)), sizes))
         return chunks
 
@@ -107,6 +111,10 @@ class Scheme:
         counts = {senders, min(senders, self.merge.gathered or 1)}  # fewer senders can give the longer result
         limits = {size: max(self.merge.result_bytes(size, count) for count in counts) for size in set(self.sizes)}
         return [*(limits[size] for size in self.sizes), senders * extras]
+
+    def longest_part(self, number: int) -> int:
+        """Of a contribution."""
+        return self.codec.most_bytes(self.sizes[number]) if number < len(self.sizes) else self._part_limits(1)[-1]
 
     def most_bytes(self, senders: int) -> int:
         """The longest that a whole result can be."""
@@ -119,7 +127,7 @@ class Scheme:
         return max(min(message // part, self.part_count // (_FEWEST_MESSAGES * reducers)), 1)
 
     def longest_message(self, senders: int) -> int:
-        return sum(limit + 8 for limit in sorted(self._part_limits(senders))[-self.parts_per_message(1) :])
+        return sum(limit + 16 for limit in sorted(self._part_limits(senders))[-self.parts_per_message(1) :])
 
     def is_gathered(self, index: int, senders: int) -> bool:
         return index == len(self.sizes) or self.merge.gathers(senders)

@@ -220,7 +220,7 @@ class CollaborativeArguments(Settings):
         least=0,
         most=1e7,
     )
-    averaging_expiration: float = setting(15.0, "Seconds that a round waits for a straggler", INHERITED, above=0)
+    averaging_expiration: float = setting(15.0, "Most seconds that a round waits for a silent peer", INHERITED, above=0)
     averaging_timeout: float = setting(120.0, "Seconds without progress that fail a transfer", INHERITED, above=0)
     min_refresh_period: float = setting(0.5, "Fewest seconds between looks at the DHT for other peers", above=0)
     max_refresh_period: float = setting(30.0, "Most seconds between those looks", above=0)

@@ -15,7 +15,7 @@ from potluck.peer.config import multiaddrs
 from potluck.peer.errors import UsageError
 from potluck.peer.storage import files
 
-_MOST_PEERS = 512
+_MOST_PEERS = 2048  # twice the largest group
 _MOST_STABLE = 64  # of those, the ones that have been in touch the longest stay however many others come
 _SAVE_SECONDS = 60  # between writes that only bring the order up to date
 _RELEASE_SECONDS = 4  # the p2pd of a peer that was killed a moment ago may still hold its port

@@ -1,293 +1,327 @@
-"""hivemind's butterfly all-reduce, changed so that it gives every member the same bytes or fails as a whole."""
+"""One member's I/O in an exchange: a reduce-scatter whose reducers keep what they are sent, and an all-gather.
+
+hivemind's AllReduceRunner moves all members in step, part by part, so the slowest would set the pace. Its streams and
+its load balancing are used without it.
+"""
 
 import asyncio
 import contextlib
 import functools
-import gc
-import math
-import sys
-import traceback
+import itertools
+import time
 import warnings
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
-from itertools import accumulate
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import torch
-from hivemind.averaging.allreduce import AllReduceRunner
+import msgspec
 from hivemind.averaging.load_balancing import load_balance_peers
-from hivemind.p2p import PeerID
-from hivemind.proto.averaging_pb2 import AVERAGED_PART, PART_FOR_AVERAGING, AveragingData
-from hivemind.utils.asyncio import aiter_with_timeout
 
-from potluck.peer.compression.base import MalformedPartError, bundle, sent_by, unbundle
-from potluck.peer.compression.scheme import Scheme, weights_of
-from potluck.peer.errors import DamagedError, PotluckError, UnreachableError, one_line
-from potluck.peer.network.service import Service, let_caller_close
-from potluck.peer.network.transport import PEER_FAULTS
+from potluck.peer.compression.base import MalformedPartError, sent_by
+from potluck.peer.compression.scheme import Scheme
+from potluck.peer.errors import DamagedError, MissingError, PotluckError, UnreachableError
+from potluck.peer.network.host import Signal
+from potluck.peer.network.results import KEEPALIVE_SECONDS, NOTHING_YET, Result, numbered
+from potluck.peer.network.service import Receiver, Service
 from potluck.peer.protocol import validation
-from potluck.peer.protocol.history import Member
-from potluck.peer.protocol.messages import Fault, Outcome
-from potluck.peer.storage.hashing import piece_hash, root_hash
+from potluck.peer.protocol.assignments import WHOLE, Measured, Outcome
+from potluck.peer.protocol.effects import Assigned
+from potluck.peer.protocol.history import Count, Text
+from potluck.peer.protocol.messages import WantParts
 from potluck.peer.storage.spool import Spool
-
-# hivemind deals out, orders and waits for tensors. Our parts are already encoded, so it does that with a stand-in
-# for each message's worth of them, and the bytes travel beside it.
-_STAND_IN = torch.zeros(16)
-_SHARE_RESOLUTION = 10_000
 
 
 @functools.lru_cache(maxsize=16)
-def share_out(bandwidths: tuple[float, ...]) -> list[float]:
-    """Each member's share of the reducing, such that the slowest finishes soonest."""
+def share_out(parts: int, bandwidths: tuple[float, ...]) -> list[int]:
+    """How many parts each member should reduce, such that the slowest finishes soonest."""
     with warnings.catch_warnings(action="ignore"):  # of the SciPy solver that hivemind picks
-        return [int(size) / _SHARE_RESOLUTION for size in load_balance_peers(_SHARE_RESOLUTION, bandwidths)]
+        return list(map(int, load_balance_peers(parts, bandwidths)))
 
 
-def _data(code: int, message: bytes, group_id: bytes = b"") -> AveragingData:
-    data = AveragingData(code=code, group_id=group_id)
-    data.tensor_part.buffer = message  # in place, which spares a copy
-    return data
+class _Header(msgspec.Struct, array_like=True):
+    """The first message of an upload."""
+
+    attempt: Text
+    revision: Count
+    size: Count
 
 
-class AllReduce(AllReduceRunner):  # type: ignore[misc]
-    """One member's part in a butterfly all-reduce: each reducer merges its share of the parts, and sends that to all.
+@dataclass
+class _Inflow:
+    """Follows one peer's stream by its bytes, since on a thin link a single part can take many seconds."""
 
-    Every part is checked by its receiver. Members without work send empty parts, so that they too receive the result.
-    """
+    first: int  # the transport's count for that peer, at the start
+    size: int
 
-    def __init__(
-        self,
-        service: Service,
-        attempt: str,
-        group: Sequence[Member],
-        scheme: Scheme,
-        *,
-        parts: Sequence[bytes] | None,
-        folder: Path,
-        stall_timeout: float,
-    ) -> None:
-        count = scheme.parts_per_message(sum(member.share > 0 for member in group))
-        everything = range(scheme.part_count)
-        self._messages = [everything[first : first + count] for first in everything[::count]]  # the parts in each
-        super().__init__(
-            p2p=service.transport,
-            servicer_type=Service,
-            prefix=None,
-            group_id=attempt.encode(),
-            tensors=[_STAND_IN] * len(self._messages),
-            ordered_peer_ids=[PeerID.from_base58(member.peer) for member in group],
-            peer_fractions=tuple(member.share for member in group),
-            sender_timeout=stall_timeout,
-            reducer_timeout=2 * stall_timeout,
-        )
-        self._future.add_done_callback(lambda future: future.cancelled() or future.exception())
+    def progress(self, streamed: int) -> int:
+        return min(max(WHOLE * (streamed - self.first) // max(self.size, 1), 0), WHOLE - 1)
+
+
+@dataclass
+class _Contribution:
+    """What has arrived of one sender's."""
+
+    slot: int
+    parts: set[int] = field(default_factory=set)
+    claimed: set[int] = field(default_factory=set)  # those, and the ones that are being written
+    inflow: _Inflow | None = None
+    fault: str | None = None  # it will never be whole, which counts as having arrived
+
+
+class AllReduce:
+    """Uploads, reduces and fetches for one attempt. Every part is checked by its receiver."""
+
+    def __init__(self, service: Service, scheme: Scheme, folder: Path, assigned: Assigned) -> None:
+        self._service = service
+        self._transport = service.transport
+        self._me = str(service.transport.peer_id)
         self._scheme = scheme
-        self._weights = weights_of(group, compares_all=scheme.is_local)
-        self._parts = parts or [b""] * scheme.part_count
-        self._contributors = {index: member.peer for index, member in enumerate(group) if member.work}
-        starts = [0, *accumulate(self.tensor_part_container.num_parts_by_peer)]
-        self._dealt = {peer: range(starts[i], starts[i + 1]) for i, peer in enumerate(self.ordered_peer_ids)}
-        self._arrived: dict[int, dict[int, bytes | None]] = {}
-        self._reductions: dict[int, asyncio.Future[list[bytes]]] = {}  # until every member has had its answer
-        self._unanswered: dict[int, int] = {}
-        self._stored: dict[int, tuple[str, float]] = {}  # each part's hash and sum of squares
-        self._norms = [member.work.norm for member in group if member.work]
-        self._squares = [0.0] * len(self._norms)
-        self._products: list[Sequence[float]] = []  # a row for each part, since threads reduce them
-        self._largest_result = validation.largest_result(group)
-        self._dialled: asyncio.Future[list[None]] | None = None
-        self._running = asyncio.create_task(self._drain())
-        self._failure: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        # A lone trainer's dense contribution is the result, which it need neither check nor write again.
-        self._echoes = parts is not None and len(self._contributors) == 1 and not scheme.merge.gathers(1)
-        self.result = Spool.create(folder, after=parts if self._echoes and isinstance(parts, Spool) else None)
+        self._folder = folder
+        self._inbox: Spool | None = None
+        self._contributions: dict[str, _Contribution] = {}
+        self.changed = Signal()
+        self.result: Result | None = None
+        self.assign(assigned)
 
-    async def _drain(self) -> None:
-        async for _ in self.run():
-            pass
+    def assign(self, assigned: Assigned) -> None:
+        self.close()
+        self.assigned, assignment = assigned, assigned.assignment
+        self._reduces, self._senders = set(assigned.reduces), set(assigned.senders)
+        self._inflows: dict[int, tuple[str, _Inflow]] = {}  # of the result, by part
+        self.per_message = self._scheme.parts_per_message(len(assignment.stripes))
+        for sender in assigned.senders if assigned.reduces else ():
+            self._contributions.setdefault(sender, _Contribution(len(self._contributions)))
+        self.result = Result(self._scheme, assignment, assigned.parts, self._folder) if assignment.selected else None
 
-    async def complete(self) -> Outcome:
-        """After a failure the streams stay open until `abandon`, so the leader hears the cause before its echoes."""
-        either: list[asyncio.Future[Any]] = [self._running, self._failure]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        if self._failure.done():
-            return self._failure.result()
-        self._running.result()
-        hashes, squares = zip(*(self._stored[index] for index in range(self._scheme.part_count)), strict=True)
-        norm = self._norms[0] if self._echoes else min(math.sqrt(sum(squares)), 1e30)
-        products = tuple(map(sum, zip(*self._products, strict=True)))
-        return Outcome(root_hash(hashes), tuple(self._squares), norm, products=products)
+    def close(self) -> None:
+        if self.result:
+            self.result.close()
+        self._senders = set()
+        self.changed.fire()
 
-    def abandon(self) -> None:
-        self._running.cancel()
-        # hivemind's cycles would keep its files and parts, which are as large as the model, for an unknown time.
-        if not self._running.done():
-            asyncio.get_running_loop().call_later(1, gc.collect)
+    def _messages(self, numbers: Sequence[int]) -> Iterator[Sequence[int]]:
+        return (numbers[first : first + self.per_message] for first in range(0, len(numbers), self.per_message))
 
-    def should_delay_results(self, peer_id: PeerID) -> bool:
-        return False  # a client's download runs beside its upload
+    # Uploads.
 
-    def _fail(self, failure: str, other: object, fault: Fault = "stream") -> None:
-        if not self._failure.done():
-            print(failure[:400], file=sys.stderr, flush=True)  # the leader may hear another member's echo of it first
-            self._failure.set_result(Outcome(failure=failure[:400], other=str(other), fault=fault))
+    async def upload(self, reducer: str, numbers: Sequence[int]) -> None:
+        parts, assigned = self.assigned.parts, self.assigned
+        assert parts is not None
+        lengths = [length for _, length in parts.places] if isinstance(parts, Spool) else list(map(len, parts))
+        header = _Header(assigned.attempt, assigned.assignment.revision, sum(lengths[number] for number in numbers))
+        messages = (msgspec.msgpack.encode({n: parts[n] for n in some}) for some in self._messages(numbers))
+        await self._service.upload(reducer, itertools.chain([msgspec.msgpack.encode(header)], messages))
 
-    def refuse_oversized(self, peer: str) -> None:
-        if peer in self._contributors.values():
-            self._fail(f"{peer} sent a message over the size limit", peer, "contribution")
+    def expect(self, sender: str, size: int) -> None:
+        self._contribution_of(sender).inflow = _Inflow(self._transport.streamed[sender], size)
 
-    async def _ban_sender(self, peer_id: PeerID) -> None:
-        # hivemind would average on without the sender, and give a result that matches no record.
-        reducer = self.tensor_part_reducer
-        if reducer.num_parts_received[self.sender_peer_ids.index(peer_id)] < reducer.num_parts:
-            error = sys.exception()  # that hivemind is handling, if it is not that no stream was opened in time
-            cause = "its stream was closed" if isinstance(error, asyncio.CancelledError) else error and one_line(error)
-            self._fail(f"{peer_id} did not send all of its contribution: {cause or 'it never began'}", peer_id)
+    def _contribution_of(self, sender: str) -> _Contribution:
+        if sender not in self._senders or sender not in self._contributions:
+            raise MissingError("it needs nothing of this peer's")
+        return self._contributions[sender]
 
-    def _store(self, index: int, part: bytes, squares: float) -> None:
-        if not self.result.holds(index):
-            self.result.put(index, part)
-        self._stored[index] = piece_hash(part), squares
-
-    def _own_message(self, index: int) -> bytes:
-        return bundle([self._parts[part] for part in self._messages[index]])
-
-    def _reduce_and_store(self, index: int, messages: list[bytes | None]) -> list[bytes]:
-        """None stands for our own message."""
-        numbers, received = self._messages[index], []
-        for sender, message in enumerate(messages):
-            with sent_by(sender):
-                received.append(
-                    [self._parts[n] for n in numbers] if message is None else unbundle(message, len(numbers))
-                )
-        return [self._reduce_part(number, parts) for number, *parts in zip(numbers, *received, strict=True)]
-
-    def _reduce_part(self, number: int, parts: list[bytes]) -> bytes:
-        if self.result.holds(number):
-            self._store(number, parts[0], 0.0)
-            return parts[0]
-        reduced = self._scheme.reduce(number, parts, self._weights)
-        for sender, norm in enumerate(self._norms):
-            self._squares[sender] += reduced.squares_by_sender[sender]
-            with sent_by(sender):  # or the others would blame us for the result
-                if validation.exceeds(self._squares[sender], norm):
-                    raise DamagedError("it is larger than it declared")
-        if reduced.products:
-            self._products.append(reduced.products)
-        self._store(number, reduced.part, reduced.squares)
-        return reduced.part
-
-    def _check_and_store(self, index: int, message: bytes) -> float:
-        me, numbers, total = self.ordered_peer_ids.index(self.peer_id), self._messages[index], 0.0
-        for number, part in zip(numbers, unbundle(message, len(numbers)), strict=True):
-            part = self._with_own_part(number, part, me, self._parts)
-            is_ours = self.result.holds(number)
-            squares = 0.0 if is_ours else self._scheme.check_result_part(number, part, self._weights)
-            self._store(number, part, squares)
-            total += squares
-        return total
-
-    async def _reduce(self, sender: int, index: int, message: bytes | None) -> list[bytes]:
-        self._arrived.setdefault(index, {})[sender] = message
-        await self.tensor_part_reducer.accumulate_part(sender, index - self._dealt[self.peer_id].start, _STAND_IN)
-        if index not in self._reductions:
-            arrived = self._arrived.pop(index)
-            parts = [arrived[contributor] for contributor in self._contributors]
-            self._reductions[index] = asyncio.ensure_future(asyncio.to_thread(self._reduce_and_store, index, parts))
-            self._unanswered[index] = self.group_size
-        reduction, self._unanswered[index] = self._reductions[index], self._unanswered[index] - 1
-        if not self._unanswered[index]:
-            del self._reductions[index], self._unanswered[index]
+    async def receive(self, sender: str, message: bytes) -> bool:
+        """Keeps each part once. Returns whether the upload is at its end."""
+        contribution = self._contribution_of(sender)
         try:
-            return await asyncio.shield(reduction)
-        except MalformedPartError as error:
-            offender = list(self._contributors.values())[error.sender]
-            self._fail(f"the contribution of {offender} was refused: {error}", offender, "contribution")
-            await asyncio.wait([self._running], timeout=self.sender_timeout)
-            raise
-
-    async def _accumulate_parts_streaming(
-        self, stream: AsyncIterator[AveragingData], sender_index: int
-    ) -> AsyncIterator[AveragingData]:
-        for index in self._dealt[self.peer_id]:
-            message = (await anext(stream)).tensor_part.buffer
-            self._p2p.received_bytes += len(message)
-            reduced = zip(self._messages[index], await self._reduce(sender_index, index, message), strict=True)
-            answer = bundle([self._with_own_part(number, part, sender_index, None) for number, part in reduced])
-            self._p2p.sent_bytes += len(answer)
-            yield _data(AVERAGED_PART, answer)
-        await let_caller_close(self.reducer_timeout)
-
-    async def _generate_input_for_peer(self, peer_index: int) -> AsyncIterator[AveragingData]:
-        for index in self._dealt[self.ordered_peer_ids[peer_index]]:
-            message = self._own_message(index)
-            self._p2p.sent_bytes += len(message)
-            yield _data(PART_FOR_AVERAGING, message, self.group_id)
-
-    def _with_own_part(self, number: int, result: bytes, member: int, own: Sequence[bytes] | None) -> bytes:
-        """A member's own part, where a result holds that as it was sent, is taken out for the way back, and put in."""
-        if member not in self._contributors:
-            return result
-        if self._scheme.is_gathered(number, len(self._contributors)):
-            parts = unbundle(result, len(self._contributors))
-            parts[list(self._contributors).index(member)] = own[number] if own else b""
-            return bundle(parts)
-        return result if len(self._contributors) > 1 else own[number] if own else b""
-
-    async def _communicate_with_peer(self, peer_id: PeerID) -> None:
-        reducer = self.ordered_peer_ids.index(peer_id)
-        try:
-            parts = self._reduce_own(reducer) if peer_id == self.peer_id else self._reduce_at(peer_id, reducer)
-            async with contextlib.aclosing(parts):
-                for count in range(len(self._dealt[peer_id])):
-                    await anext(parts)
-                    self.tensor_part_container.register_processed_part(reducer, count, _STAND_IN)
+            parts = {n: part for n, part in numbered(message).items() if n in self._reduces}
+            if any(len(part) > self._scheme.longest_part(number) for number, part in parts.items()):
+                raise DamagedError("it has a part that is too long")
         except DamagedError as error:
-            self._fail(f"the result from {peer_id} was refused: {error}", peer_id, "result")
-        except (*PEER_FAULTS, StopAsyncIteration) as error:
-            self._fail(f"no whole result came from {peer_id}: {one_line(error)}", peer_id)
-        except PotluckError as error:  # our own disk's, which hivemind would swallow
-            if not self._failure.done():
-                self._failure.set_exception(error)
-        except Exception as error:  # noqa: BLE001 - likewise, and then the round would stand still until its timeout
-            traceback.print_exc()
-            self._fail(f"the stream with {peer_id} failed: {one_line(error)}", peer_id)
+            self.refuse(sender, str(error))
+            return True
+        parts = {number: part for number, part in parts.items() if number not in contribution.claimed}
+        contribution.claimed.update(parts)
+        await asyncio.shield(self._keep(contribution, parts))
+        return contribution.parts >= self._reduces
 
-    async def _reduce_own(self, me: int) -> AsyncGenerator[None, None]:
-        """Yields as each part of the result is stored, as does `_reduce_at`."""
-        for index in self._dealt[self.peer_id]:
-            await self._reduce(me, index, None)
-            yield
+    async def _keep(self, contribution: _Contribution, parts: dict[int, bytes]) -> None:
+        inbox = self._inbox = Spool.create(self._folder) if self._inbox is None else self._inbox
 
-    @contextlib.contextmanager
-    def _dialling(self, peer_id: PeerID) -> Iterator[None]:
-        try:
-            yield
-        except PEER_FAULTS as error:
-            self._fail(f"cannot dial {peer_id}: {one_line(error)}", peer_id, "dialling")
-            raise
+        def write() -> None:
+            for number, part in parts.items():
+                inbox.put(contribution.slot * self._scheme.part_count + number, part)
 
-    async def _dial(self, peer_id: PeerID) -> None:
-        with self._dialling(peer_id):
-            await self._p2p.admit(str(peer_id))
+        await asyncio.to_thread(write)
+        contribution.parts.update(parts)
+        self.changed.fire()
 
-    async def _reduce_at(self, peer_id: PeerID, reducer: int) -> AsyncGenerator[None, None]:
-        # All are dialled before any is sent to: on an uplink that is full, a handshake loses its packets.
-        others = (other for other, parts in self._dealt.items() if parts and other != self.peer_id)
-        self._dialled = self._dialled or asyncio.gather(*map(self._dial, others))
-        await self._dialled
-        with self._dialling(peer_id):
-            opening = self._get_peer_stub(peer_id).rpc_aggregate_part(self._generate_input_for_peer(reducer))
-            stream = await asyncio.wait_for(opening, self.sender_timeout)
-        indices, measured = iter(self._dealt[peer_id]), 0.0
-        async with contextlib.aclosing(stream):
-            async for message in aiter_with_timeout(stream, self.reducer_timeout):
-                if message.code != AVERAGED_PART:
-                    raise UnreachableError("it gave up")
-                index, part = next(indices), message.tensor_part.buffer
-                self._p2p.received_bytes += len(part)
-                measured += await asyncio.to_thread(self._check_and_store, index, part)
-                if validation.exceeds(measured, self._largest_result):
-                    raise DamagedError("it is larger than any merge of the contributions can be")
-                yield
+    def refuse(self, sender: str, fault: str) -> None:
+        if contribution := self._contributions.get(sender):
+            contribution.fault = fault
+            self.changed.fire()
+
+    def arrived(self) -> bytes:
+        def progress(sender: str) -> int:
+            each = self._contributions[sender]
+            if sender == self._me or each.fault or each.parts >= self._reduces:
+                return WHOLE
+            return each.inflow.progress(self._transport.streamed[sender]) if each.inflow else 0
+
+        return bytes(map(progress, self.assigned.senders)) if self._reduces else b""
+
+    # Reducing.
+
+    async def reduce(self) -> Measured | Outcome:
+        assigned, result = self.assigned, self.result
+        assert result is not None
+        remote = {sender: self._contributions[sender] for sender in assigned.senders if sender != self._me}
+        squares, products = [0.0] * len(assigned.senders), list[Sequence[float]]()
+
+        def merge(numbers: Sequence[int]) -> None:
+            for number in numbers:
+                parts = [self._part(sender, number, assigned.parts) for sender in assigned.senders]
+                if result.parts.holds(number):
+                    result.store(number, parts[0], 0.0)
+                    continue
+                reduced = self._scheme.reduce(number, parts, result.weights)
+                for index, sender in enumerate(assigned.assignment.senders):
+                    squares[index] += reduced.squares_by_sender[index]
+                    with sent_by(index):  # or the others would blame us for the result
+                        if validation.exceeds(squares[index], sender.norm):
+                            raise DamagedError("it is larger than it declared")
+                products.extend([reduced.products] if reduced.products else [])
+                result.store(number, reduced.part, reduced.squares)
+
+        for numbers in self._messages(assigned.reduces):
+            for sender, each in remote.items():
+                await self.changed.until(functools.partial(_is_settled, each, numbers), None)
+                if each.fault:
+                    return _refusal(sender, each.fault)
+            try:
+                await result.filling(merge, numbers)
+            except MalformedPartError as error:
+                return _refusal(assigned.senders[error.sender], str(error))
+        return Measured(tuple(squares), tuple(map(sum, zip(*products, strict=True))))
+
+    def _part(self, sender: str, number: int, own: Sequence[bytes] | None) -> bytes:
+        if sender == self._me:
+            assert own is not None
+            return own[number]
+        assert self._inbox is not None
+        return self._inbox.get(self._contributions[sender].slot * self._scheme.part_count + number)
+
+    # The result.
+
+    async def fetch(self, source: str, numbers: Sequence[int], timeout: float) -> None:
+        assigned, result, measured = self.assigned, self.result, 0.0
+        assert result is not None
+        assignment, left = assigned.assignment, {number for number in numbers if number not in result.stored}
+        size = self._scheme.most_bytes(assignment.selected) * len(left) // self._scheme.part_count
+        self._inflows |= dict.fromkeys(left, (source, _Inflow(self._transport.streamed[source], size)))
+        want = WantParts(assigned.attempt, assignment.revision, tuple(sorted(left)), assignment.rank)
+        async with contextlib.aclosing(self._service.stream(source, want, timeout)) as messages:
+            while left:
+                if (message := await anext(messages, None)) is None:
+                    raise MissingError("it no longer has that result")
+                if parts := {number: part for number, part in numbered(message).items() if number in left}:
+                    measured = await result.filling(result.check_and_store, parts, measured)
+                    left -= parts.keys()
+
+    def fetched(self, numbers: Sequence[int]) -> int:
+        if not self.result or not (missing := [number for number in numbers if number not in self.result.stored]):
+            return WHOLE * bool(self.result)
+        source, inflow = self._inflows.get(missing[0], ("", None))
+        by_bytes = inflow.progress(self._transport.streamed[source]) if inflow else 0
+        return max(by_bytes, WHOLE * (len(numbers) - len(missing)) // len(numbers))
+
+
+def _is_settled(contribution: _Contribution, numbers: Sequence[int]) -> bool:
+    return bool(contribution.fault) or contribution.parts.issuperset(numbers)
+
+
+def _refusal(sender: str, fault: str) -> Outcome:
+    return Outcome(
+        failure=f"the contribution of {sender} was refused: {fault}"[:400], other=sender, fault="contribution"
+    )
+
+
+class Exchanges:
+    """Routes streams to the attempt that they are for. Their senders may have heard of that before we have."""
+
+    def __init__(self, service: Service, folder: Path, stall_timeout: float) -> None:
+        self._service = service
+        self._folder = folder
+        self._stall_timeout = stall_timeout
+        self.current: AllReduce | None = None
+        self.on_arrival: Callable[[], None] = lambda: None  # of a whole upload
+        self.on_failure: Callable[[Exception], None] = lambda error: None
+        self._committed: tuple[tuple[str, int], Result] | None = None  # the last
+        self._ended: deque[str] = deque(maxlen=64)
+        self._changed = Signal()
+        service.transport.on_oversized = self._refuse_oversized
+
+    def _refuse_oversized(self, peer: str) -> None:
+        if self.current:
+            self.current.refuse(peer, "it has a message over the size limit")
+
+    def assign(self, assigned: Assigned, scheme: Scheme) -> None:
+        if self.current:
+            self.current.assign(assigned)
+        else:
+            self.current = AllReduce(self._service, scheme, self._folder, assigned)
+        if assigned.attempt in self._ended:  # this peer has come back into it
+            self._ended.remove(assigned.attempt)
+        self._service.in_exchange = True
+        self._changed.fire()
+
+    def end(self, *, committed: bool) -> None:
+        if not (exchange := self.current):
+            return
+        assigned, result = exchange.assigned, exchange.result
+        if committed and result and len(result.stored) == len(result.parts) == assigned.assignment.stripes[-1].stop:
+            exchange.result = None
+            result.forget_own()
+            self._committed = (assigned.attempt, assigned.assignment.revision), result
+        exchange.close()
+        self._ended.append(assigned.attempt)
+        self.current, self._service.in_exchange = None, False
+        self._changed.fire()
+
+    def at(self, revision: int) -> AllReduce | None:
+        return self.current if self.current and self.current.assigned.assignment.revision == revision else None
+
+    def _of(self, attempt: str) -> AllReduce:
+        if not (self.current and self.current.assigned.attempt == attempt):
+            raise UnreachableError("it is not in that exchange")
+        return self.current
+
+    def _has_reached(self, attempt: str, revision: int) -> bool:
+        assigned = self.current and self.current.assigned
+        is_there = assigned and assigned.attempt == attempt and assigned.assignment.revision >= revision
+        return bool(is_there) or attempt in self._ended
+
+    async def open_upload(self, sender: str, first: bytes) -> Receiver:
+        """Like `serve`, it holds no exchange between two messages, or an idle stream would keep that one's files."""
+        header = msgspec.msgpack.decode(first, type=_Header)
+        await self._changed.until(lambda: self._has_reached(header.attempt, header.revision), self._stall_timeout)
+        self._of(header.attempt).expect(sender, header.size)
+
+        async def receive(message: bytes) -> None:
+            try:
+                if await self._of(header.attempt).receive(sender, message):
+                    self.on_arrival()
+            except UnreachableError:
+                raise
+            except PotluckError as error:  # our own disk's, which hivemind would only log
+                self.on_failure(error)
+
+        return receive
+
+    async def _take(self, want: WantParts, left: dict[int, None]) -> bytes | None:
+        key, exchange = (want.attempt, want.revision), self.at(want.revision)
+        result = exchange.result if exchange and exchange.assigned.attempt == want.attempt else None
+        if self._committed and self._committed[0] == key:
+            result = self._committed[1]
+        return await result.take(left, want.rank) if result else None
+
+    async def serve(self, want: WantParts) -> AsyncGenerator[bytes, None]:
+        key, deadline = (want.attempt, want.revision), time.monotonic() + self._stall_timeout
+        while not await self._changed.until(lambda: self._has_reached(*key), KEEPALIVE_SECONDS):
+            if time.monotonic() > deadline:
+                return
+            yield NOTHING_YET
+        left = dict.fromkeys(want.parts)
+        while left and (message := await self._take(want, left)):
+            yield message

@@ -22,6 +22,7 @@ _RELAY_SERVICE = {
     "relayMaxReservations": 1024,
 }
 _RELAY_STARTS = 100
+_CONNECTIONS = {"connLo": 2048, "connHi": 4096}  # p2pd would trim them from 512 to 256, and a leader has up to 1,024
 # Circuit relay v2's request for a place, and relayDataLimit as the answer's protobuf spells it.
 _HOP_PROTOCOL, _RESERVE, _OUR_DATA_LIMIT = "/libp2p/circuit/relay/0.2.0/hop", b"\x02\x08\x00", b"\x80" * 8 + b"\x40"
 
@@ -30,13 +31,13 @@ class _PeerTransport(Transport):
     @staticmethod
     def _make_process_args(*args: Any, **flags: Any) -> Any:
         # Looking for more relays than the one named, it would wait three minutes before it used that.
-        return P2P._make_process_args(*args, **flags, relayService=False, relayDiscovery=False)
+        return P2P._make_process_args(*args, **flags, **_CONNECTIONS, relayService=False, relayDiscovery=False)
 
 
 class _RelayTransport(Transport):
     @staticmethod
     def _make_process_args(*args: Any, **flags: Any) -> Any:
-        return P2P._make_process_args(*args, **flags, **_RELAY_SERVICE)
+        return P2P._make_process_args(*args, **flags, **_CONNECTIONS, **_RELAY_SERVICE)
 
 
 def options(args: BasePeerArguments, *, relays: bool, relay: str | None) -> dict[str, Any]:

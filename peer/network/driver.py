@@ -3,13 +3,13 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
 
 from potluck.peer.errors import DamagedError, UnreachableError, UsageError
-from potluck.peer.network.allreduce import AllReduce
+from potluck.peer.network.allreduce import Exchanges
 from potluck.peer.network.dht import Dht
 from potluck.peer.network.host import Host
 from potluck.peer.network.nat import Nat
@@ -17,7 +17,7 @@ from potluck.peer.network.service import Service
 from potluck.peer.network.state_transfer.fetcher import Fetcher
 from potluck.peer.network.state_transfer.loader import StateLoader
 from potluck.peer.protocol import effects, events, notes
-from potluck.peer.protocol.messages import Outcome, Question, RoundState, Status
+from potluck.peer.protocol.messages import Located, Question, Status
 from potluck.peer.protocol.node import Node
 from potluck.peer.storage.spool import Spool
 
@@ -25,9 +25,13 @@ from potluck.peer.storage.spool import Spool
 class Driver:
     """Makes no decision of the protocol's. It gives the node one event at a time, and carries out effects in order."""
 
-    def __init__(self, host: Host, service: Service, nat: Nat, on_connected: Callable[[], None]) -> None:
+    def __init__(
+        self, host: Host, service: Service, exchanges: Exchanges, nat: Nat, on_connected: Callable[[], None]
+    ) -> None:
         self._host = host
         self._service = service
+        self._exchanges = exchanges
+        exchanges.on_arrival, exchanges.on_failure = self._look_soon, host.tasks.fail
         self._nat = nat
         self._on_connected = on_connected
         self._node = Node(host.state)
@@ -50,7 +54,7 @@ class Driver:
             for effect in due:
                 self._carry_out(effect)
         except Exception as error:  # noqa: BLE001 - ends the process, whoever brought the event
-            return host.tasks.failure.set_exception(error)
+            return host.tasks.fail(error)
         self._wake_by(self._node.wake_at)
         host.changed.fire()
 
@@ -66,6 +70,10 @@ class Driver:
                 self._timer.cancel()
             self._timer = asyncio.get_running_loop().call_at(deadline, self._tick)
 
+    def _look_soon(self) -> None:
+        """The node looks up what has arrived at each event."""
+        self._wake_by(time.monotonic())
+
     def _tick(self) -> None:
         self._timer = None
         self.dispatch(events.Tick(time.time()))
@@ -80,8 +88,11 @@ class Driver:
             case effects.Reply(request, answer):
                 if not (reply := self._replies.pop(request)).done():  # the caller may have given up
                     reply.set_result(answer)
-            case effects.EndAllReduce():
-                self._service.route_parts_to(None)
+            case effects.Assigned():
+                self._exchanges.assign(effect, host.scheme)
+                self._look_soon()
+            case effects.EndExchange(committed):
+                self._exchanges.end(committed=committed)
             case effects.Connected():
                 self._on_connected()
             case effects.Left():
@@ -97,7 +108,8 @@ class Driver:
             completed = events.Completed(operation, await self._perform(operation))
         except (UnreachableError, DamagedError) as error:
             self.check_still_admitted()
-            completed = events.Completed(operation, error=error)
+            error.__context__ = None  # its frames would keep an exchange's files until a collection
+            completed = events.Completed(operation, error=error.with_traceback(None))
         if self._operations.pop(operation, None):
             self.dispatch(completed)
 
@@ -106,12 +118,18 @@ class Driver:
             raise UsageError(f"this peer is no longer admitted: {lapse}")
 
     async def _perform(self, operation: effects.Operation) -> Any:
-        folder = self._host.folder
+        folder, exchange = self._host.folder, self._exchanges.current
         match operation:
             case effects.Call():
                 return await self._call(operation)
-            case effects.AllReduce():
-                return await self._all_reduce(operation)
+            case effects.Upload(reducer, parts) if exchange:
+                return await exchange.upload(reducer, parts)
+            case effects.Reduce() if exchange:
+                return await exchange.reduce()
+            case effects.FetchParts(source, parts, timeout) if exchange:
+                return await exchange.fetch(source, parts, timeout)
+            case effects.Conclude() if exchange and exchange.result:
+                return exchange.result.outcome(), exchange.result.parts
             case effects.StoreStep(step, Spool() as parts):
                 return await asyncio.to_thread(folder.journal.write, step, parts)
             case effects.FetchStep(donor, parent):
@@ -134,23 +152,9 @@ class Driver:
 
     async def _call(self, call: effects.Call) -> Any:
         answer = await self._service.ask(call.peer, call.question, call.answer_type, call.timeout)
-        if isinstance(answer, Status | RoundState):
+        if isinstance(answer, Status | Located):
             others = {peer: found for peer, found in answer.addresses.items() if peer != self._host.state.me}
             self._service.transport.book.learn(others)
         if isinstance(answer, Status) and answer.profile.dialable and self.dht:
             self._host.tasks.spawn(self.dht.introduce(call.peer))
         return answer
-
-    async def _all_reduce(self, operation: effects.AllReduce) -> tuple[Outcome, Sequence[bytes]]:
-        host = self._host
-        exchange = AllReduce(
-            self._service,
-            operation.attempt,
-            operation.group,
-            host.scheme,
-            parts=operation.parts,
-            folder=host.folder.journal.incoming,
-            stall_timeout=host.state.args.averaging_timeout,
-        )
-        self._service.route_parts_to(exchange)
-        return await exchange.complete(), exchange.result

@@ -1,8 +1,9 @@
 """What a node looks up, from the transport's tables and the run's sizes."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
-from potluck.peer.network.allreduce import share_out
+from potluck.peer.network.allreduce import Exchanges, share_out
 from potluck.peer.network.host import Host
 from potluck.peer.network.state_transfer import client
 from potluck.peer.network.transport import Transport
@@ -12,6 +13,7 @@ class TransportEnvironment:
     """The `Environment` of a real peer."""
 
     host: Host
+    exchanges: Exchanges
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -40,8 +42,25 @@ class TransportEnvironment:
     def streamed_at(self) -> float:
         return self._transport.streamed_at
 
-    def share_out(self, bandwidths: tuple[float, ...]) -> Sequence[float]:
-        return share_out(bandwidths)
+    def streamed_with(self, peer: str) -> float:
+        transport = self._transport
+        return max(transport.streamed_from.get(peer, -math.inf), transport.streamed_to.get(peer, -math.inf))
+
+    def downloaded_bytes(self) -> int:
+        return self._transport.downloaded_bytes
+
+    def share_out(self, parts: int, bandwidths: tuple[float, ...]) -> list[int]:
+        return share_out(parts, bandwidths)
+
+    def part_count(self) -> int:
+        self.host.follow_run()
+        return self.host.scheme.part_count
+
+    def arrived(self, revision: int) -> bytes:
+        return exchange.arrived() if (exchange := self.exchanges.at(revision)) else b""
+
+    def fetched(self, revision: int, parts: Sequence[int]) -> int:
+        return exchange.fetched(parts) if (exchange := self.exchanges.at(revision)) else 0
 
     def replay_is_cheaper(self, steps: int) -> bool:
         scheme = self.host.scheme

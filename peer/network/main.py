@@ -6,7 +6,7 @@ import importlib.metadata
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from potluck.peer.config.arguments import BasePeerArguments, CollaborativeArgume
 from potluck.peer.network import daemon, ipc, presence
 from potluck.peer.network.addresses import AddressBook
 from potluck.peer.network.admin_client import AdminClient
+from potluck.peer.network.allreduce import Exchanges
 from potluck.peer.network.dht import Dht
 from potluck.peer.network.driver import Driver
 from potluck.peer.network.environment import TransportEnvironment
@@ -34,7 +35,7 @@ from potluck.peer.protocol import events, notes
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.invites import Invite
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.messages import AskSnapshots, AskSummary, DialBack, Question
+from potluck.peer.protocol.messages import AskSnapshots, AskSummary, DialBack, Question, Want, WantParts
 from potluck.peer.protocol.scheduler import Scheduler
 from potluck.peer.protocol.signing import Key
 from potluck.peer.protocol.state import Config, NodeState
@@ -48,6 +49,7 @@ class NetworkProcess:
 
     _host: Host
     _driver: Driver
+    _exchanges: Exchanges
     _metrics: MetricsCollector
     _server: StateServer
 
@@ -98,6 +100,9 @@ class NetworkProcess:
                 return await self._transport.can_dial(peer)
         return await self._driver.answer(peer, question)
 
+    def _serve(self, peer: str, want: Want) -> AsyncGenerator[bytes, None]:
+        return self._exchanges.serve(want) if isinstance(want, WantParts) else self._server.serve(peer, want)
+
     async def live(self) -> None:
         starting = self.tasks.spawn(self._start_up())
         try:
@@ -130,18 +135,21 @@ class NetworkProcess:
             args, str(folder.identity), listen, relays=start.profile.relays, relay=start.relay
         )
         invite, version = Invite.parse(start.invite) if start.invite else None, importlib.metadata.version("potluck")
-        self._host = host = self._make_host(start, key, folder, transport, invite)
+        env = TransportEnvironment(transport)
+        self._host = host = self._make_host(start, key, folder, transport, env, invite)
         await transport.open(Credentials(key.peer_id, invite, host.state.known_run, version, args.nickname), book)
         service = Service(transport, host.state.args.averaging_timeout)
+        self._exchanges = exchanges = Exchanges(service, folder.journal.incoming, host.state.args.averaging_timeout)
+        env.exchanges = exchanges
         nat = Nat(host, service, start.relay)
 
         def on_connected() -> None:
             self.tasks.spawn(nat.keep_relay())
             self._report_connected(transport, args, listen)
 
-        self._driver = Driver(host, service, nat, on_connected)
+        self._driver = Driver(host, service, exchanges, nat, on_connected)
         self._metrics, self._server = MetricsCollector(host, service), StateServer(host, transport)
-        service.answer, service.serve = self._answer, self._server.serve
+        service.answer, service.serve, service.open_upload = self._answer, self._serve, exchanges.open_upload
         await service.add_p2p_handlers(transport)
         self.tasks.spawn(self._show_life(transport))
         if start.purpose not in ("join", "rejoin"):
@@ -150,7 +158,13 @@ class NetworkProcess:
         await self._take_part(await self._begin, transport)
 
     def _make_host(
-        self, start: ipc.Start, key: Key, folder: Folder, transport: Transport, invite: Invite | None
+        self,
+        start: ipc.Start,
+        key: Key,
+        folder: Folder,
+        transport: Transport,
+        env: TransportEnvironment,
+        invite: Invite | None,
     ) -> Host:
         # From the main process's start, so that replacing this one does not make a copy of the peer the earlier one.
         process = int(1000 * psutil.Process(os.getppid()).create_time()) << _PROCESS_BITS | secrets.randbits(
@@ -158,7 +172,7 @@ class NetworkProcess:
         )
         config = Config(key, process, start.heartbeat, invite, start.trace)
         profile = replace(start.profile, dialable=True, relayed=True) if start.relay else start.profile
-        env, args = TransportEnvironment(transport), CollaborativeArguments.pick(start.collab_settings)
+        args = CollaborativeArguments.pick(start.collab_settings)
         run = Run.open(start.manifest) if start.manifest else None
         state = NodeState(config, env, Scheduler(time.monotonic()), args, profile, run)
 

@@ -10,7 +10,7 @@ from potluck.peer.network.dht import Dht
 from potluck.peer.network.host import Host
 from potluck.peer.network.service import Service
 from potluck.peer.protocol.messages import AskRoster, Metrics, Roster
-from potluck.peer.protocol.pacing import SURVEY_SECONDS
+from potluck.peer.protocol.pacing import SURVEY_SECONDS, crowd
 from potluck.peer.protocol.summary import Summary
 
 _FRESH_SECONDS = 1.0
@@ -40,8 +40,9 @@ class MetricsCollector:
         while await self._host.changed.until(lambda: self._own, None):
             note, self._own = self._own, None
             assert note is not None
-            await dht.publish(note.metrics, note.lifetime)
-            await asyncio.sleep(min(_SPACING_SECONDS, note.lifetime / 2))
+            spacing = crowd(self._state.swarm_size)
+            await dht.publish(note.metrics, spacing * note.lifetime)
+            await asyncio.sleep(spacing * min(_SPACING_SECONDS, note.lifetime / 2))
 
     async def _look_in_dht(self) -> None:
         if self.dht:

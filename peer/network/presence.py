@@ -9,7 +9,7 @@ from potluck.peer.network.host import Host
 from potluck.peer.network.transport import Transport
 from potluck.peer.protocol.events import Listed
 from potluck.peer.protocol.messages import Presence
-from potluck.peer.protocol.pacing import MOST_CLOCK_SKEW, refresh_delay
+from potluck.peer.protocol.pacing import MOST_CLOCK_SKEW, crowd, refresh_delay
 
 _TIDY_SECONDS = 5.0
 _CLOCK_REMINDER_SECONDS = 60.0
@@ -21,8 +21,11 @@ async def stay_listed(host: Host, transport: Transport, dht: Dht, driver: Driver
     while True:
         presence = Presence(transport.addresses, state.run.version)
         due = presence != listed or time.monotonic() >= renew_at
-        if due and await dht.publish(presence, args.metadata_expiration):
-            listed, renew_at = presence, time.monotonic() + args.metadata_expiration / 3
+        # A few peers hold all entries. So in a large swarm those that follow a leader write and read them rarely.
+        spacing = crowd(state.swarm_size) if state.leader else 1.0
+        is_of_use = presence.addresses or spacing == 1
+        if due and (not is_of_use or await dht.publish(presence, spacing * args.metadata_expiration)):
+            listed, renew_at = presence, time.monotonic() + spacing * args.metadata_expiration / 3
         present = await dht.gather(Presence)
         transport.book.learn({peer: entry.addresses for peer, entry in present.items() if peer != state.me})
         transport.book.save()
@@ -31,7 +34,10 @@ async def stay_listed(host: Host, transport: Transport, dht: Dht, driver: Driver
         left = None if state.due is None or not present else max(state.due - time.monotonic(), 0)
         until_renewal = max(renew_at - time.monotonic(), args.min_refresh_period)
         await asyncio.sleep(min(refresh_delay(args, left, max(len(head.members), 1) if head else 1), until_renewal))
-        if head and left is not None:
+        if crowd(state.swarm_size) > 1 and state.leader != state.me:
+            await host.changed.until(lambda: state.leader in (None, state.me), max(renew_at - time.monotonic(), 0))
+            await asyncio.sleep(args.max_refresh_period)
+        elif head and left is not None:
             await _wait_for_step_after(host, head.step, renew_at)
 
 

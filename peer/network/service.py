@@ -4,21 +4,20 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any, AsyncIterator  # noqa: UP035 - hivemind recognises a stream only by typing's alias
 
 import msgspec
 from google.protobuf.wrappers_pb2 import BytesValue
 from hivemind.p2p import P2PContext, PeerID, ServicerBase
-from hivemind.proto.averaging_pb2 import AveragingData
-from hivemind.utils.asyncio import achain, as_aiter
 
-from potluck.peer.errors import SilentError, UnreachableError, one_line
-from potluck.peer.network.host import Signal
-from potluck.peer.network.transport import PEER_FAULTS, Transport
-from potluck.peer.protocol.messages import Ping, Question, Want
+from potluck.peer.errors import MissingError, SilentError, UnreachableError, one_line
+from potluck.peer.network.transport import PEER_FAULTS, STREAM_FAULTS, Transport
+from potluck.peer.protocol.messages import Ping, Question, Want, WantParts
 from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL
+from potluck.peer.protocol.signing import MALFORMED
 
+Receiver = Callable[[bytes], Awaitable[None]]
 _QUESTIONS, _WANTS = msgspec.msgpack.Decoder(Question), msgspec.msgpack.Decoder(Want)
 
 
@@ -35,46 +34,100 @@ class Service(ServicerBase):  # type: ignore[misc]
 
     answer: Callable[[str, Question], Awaitable[object]]
     serve: Callable[[str, Want], AsyncGenerator[bytes, None]]
+    open_upload: Callable[[str, bytes], Awaitable[Receiver]]  # by its first message
 
     def __init__(self, transport: Transport, stall_timeout: float) -> None:
         self.transport = transport
         self._stall_timeout = stall_timeout
-        self._exchange: Any = None
-        self._exchange_begun = Signal()
-        transport.on_oversized = lambda peer: self._exchange and self._exchange.refuse_oversized(peer)
+        self.in_exchange = False
+        self._dialling: set[asyncio.Future[None]] = set()
 
     @classmethod
     def _get_handle_name(cls, namespace: str | None, method_name: str) -> str:
         """hivemind would name each call after this class."""
         return f"Service.{method_name}" if namespace is None else f"{namespace}::Service.{method_name}"
 
-    def route_parts_to(self, exchange: Any) -> None:
-        if self._exchange:
-            self._exchange.abandon()
-        self._exchange = exchange
-        self._exchange_begun.fire()
-
     async def rpc_ask(self, request: BytesValue, context: P2PContext) -> BytesValue:
         answer = await self.answer(str(context.remote_id), _QUESTIONS.decode(request.value))
         return BytesValue(value=msgspec.msgpack.encode(answer))
 
     async def rpc_download(self, request: BytesValue, context: P2PContext) -> AsyncIterator[BytesValue]:
-        async with contextlib.aclosing(self.serve(str(context.remote_id), _WANTS.decode(request.value))) as chunks:
+        peer, want = str(context.remote_id), _WANTS.decode(request.value)
+        async with contextlib.aclosing(self.serve(peer, want)) as chunks:
             async for chunk in chunks:
-                self.transport.sent_bytes += len(chunk)
                 yield BytesValue(value=chunk)
+                self.transport.count_sent(peer, len(chunk))
+        if isinstance(want, WantParts):
+            yield BytesValue()  # which tells a caller that still lacks parts to ask elsewhere
         await let_caller_close(self._stall_timeout)
 
-    async def rpc_aggregate_part(
-        self, stream: AsyncIterator[AveragingData], context: P2PContext
-    ) -> AsyncIterator[AveragingData]:
-        first = await asyncio.wait_for(anext(stream), self._stall_timeout)
-        # The sender may have heard of the group before we have.
-        if await self._exchange_begun.until(
-            lambda: self._exchange and self._exchange.group_id == first.group_id, self._stall_timeout
-        ):
-            async for part in self._exchange.rpc_aggregate_part(achain(as_aiter(first), stream), context):
-                yield part
+    async def rpc_upload(self, stream: AsyncIterator[BytesValue], context: P2PContext) -> AsyncIterator[BytesValue]:
+        """Answers with nothing, or with why it has not taken all."""
+        peer, receive = str(context.remote_id), None
+        try:
+            async for message in stream:
+                self.transport.received_bytes += len(message.value)
+                if receive:
+                    await receive(message.value)
+                else:
+                    receive = await self.open_upload(peer, message.value)
+            answer = ""
+        except (UnreachableError, *MALFORMED) as error:
+            answer = one_line(error)
+        yield BytesValue(value=answer.encode())
+        async for _ in stream:  # or hivemind would wait for room in its queue for ever
+            pass
+        await let_caller_close(self._stall_timeout)
+
+    async def upload(self, peer: str, messages: Iterator[bytes]) -> None:
+        """It has no deadline of its own: the leader hears how far it has come, and ends the attempt."""
+
+        async def requests() -> AsyncIterator[BytesValue]:
+            for message in messages:
+                yield BytesValue(value=message)
+                self.transport.count_sent(peer, len(message))
+
+        try:
+            await self._admit_first(peer)
+            async with contextlib.aclosing(await self._stub(peer).rpc_upload(requests())) as answers:
+                answer = await anext(answers, None)
+        except STREAM_FAULTS as error:
+            raise UnreachableError(one_line(error)) from None
+        if answer is None or answer.value:
+            raise MissingError(answer.value.decode(errors="replace")[:200] if answer else "the stream broke off")
+
+    async def _admit_first(self, peer: str) -> None:
+        """All that are being dialled get a moment before any is sent to, since a full uplink loses a handshake."""
+        self._dialling.add(own := asyncio.ensure_future(self.transport.admit(peer)))
+        own.add_done_callback(self._dialling.discard)
+        await own
+        if self._dialling:
+            await asyncio.wait(self._dialling, timeout=HEARTBEAT_INTERVAL)
+
+    async def stream(self, peer: str, want: WantParts, timeout: float) -> AsyncGenerator[bytes, None]:
+        """Yields messages until the last, or until no byte has come for `timeout`."""
+
+        async def unless_silent(awaitable: Awaitable[Any]) -> Any:
+            task, left = asyncio.ensure_future(awaitable), timeout
+            try:
+                while not (await asyncio.wait([task], timeout=left))[0]:
+                    if (left := self.transport.streamed_from.get(peer, -math.inf) + timeout - time.monotonic()) <= 0:
+                        raise SilentError(peer, timeout)
+                return task.result()
+            finally:
+                if task.cancel():
+                    await asyncio.wait([task])
+
+        try:
+            opening = self._stub(peer).rpc_download(BytesValue(value=msgspec.msgpack.encode(want)))
+            async with contextlib.aclosing(await unless_silent(opening)) as stream:
+                while (message := await unless_silent(anext(stream, None))) and message.value:
+                    self.transport.received_bytes += len(message.value)
+                    yield message.value
+        except UnreachableError:
+            raise
+        except STREAM_FAULTS as error:
+            raise UnreachableError(one_line(error)) from None
 
     async def ask(self, peer: str, question: Question, answer_type: Any, timeout: float) -> Any:
         if peer == str(self.transport.peer_id):
@@ -85,7 +138,7 @@ class Service(ServicerBase):  # type: ignore[misc]
             while not (await asyncio.wait([call], timeout=left))[0]:
                 last_sign = max(self.transport.streamed_at, self.transport.heard.get(peer, -math.inf))
                 left = last_sign + timeout - time.monotonic()
-                if not self._exchange or left <= 0:  # on a thin link, a call queues behind an exchange's data
+                if not self.in_exchange or left <= 0:  # on a thin link, a call queues behind an exchange's data
                     raise TimeoutError
             return msgspec.msgpack.decode(call.result().value, type=answer_type)
         except TimeoutError:
@@ -119,7 +172,7 @@ class Service(ServicerBase):  # type: ignore[misc]
                     yield chunk.value
         except (TimeoutError, SilentError):
             raise SilentError(peer, failure_timeout) from None
-        except PEER_FAULTS as error:
+        except STREAM_FAULTS as error:
             raise UnreachableError(one_line(error)) from None
 
     async def _extend_while_alive(

@@ -4,10 +4,12 @@ import asyncio
 import math
 import statistics
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
+from google.protobuf.message import DecodeError
 from google.protobuf.wrappers_pb2 import BytesValue
 from hivemind.p2p import P2P, P2PContext, P2PDaemonError, P2PHandlerError, PeerID
 from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
@@ -28,6 +30,7 @@ _DIAL_SECONDS = 10.0
 _DIAL_BACK_SECONDS = 4.0
 _FRAMING_BYTES = 2**19  # also covers a chunk of a download
 _ABANDONED_CALL_SECONDS = 30.0
+_BUFFERED_BYTES = 2**10  # smaller messages go on filling buffers long after their receiver has frozen
 
 
 # All the ways in which another peer, or the way to it, can fail a call.
@@ -39,8 +42,10 @@ PEER_FAULTS = (
     OSError,
     EOFError,
     *MALFORMED,
+    DecodeError,
     DamagedError,
 )
+STREAM_FAULTS = (*PEER_FAULTS, TypeError)  # which hivemind raises for a message of an unknown kind
 
 
 class _CappedReader:
@@ -57,9 +62,16 @@ class _CappedReader:
             if self._incoming:
                 self._transport.on_oversized(self._peer)
             raise DamagedError(f"a message of {size} bytes is over the limit of {limit}")
-        data = await self._reader.readexactly(size)
-        self._transport.heard[self._peer] = self._transport.streamed_at = time.monotonic()
-        return data
+        transport, pieces = self._transport, []
+        while size:  # each piece is a sign of life
+            if not (piece := await self._reader.read(size)):
+                raise asyncio.IncompleteReadError(b"", size)
+            pieces.append(piece)
+            size -= len(piece)
+            transport.streamed[self._peer] += len(piece)
+            transport.downloaded_bytes += 0 if self._incoming else len(piece)
+            transport.heard[self._peer] = transport.streamed_from[self._peer] = transport.streamed_at = time.monotonic()
+        return b"".join(pieces)
 
 
 class Transport(P2P):  # type: ignore[misc]
@@ -72,12 +84,15 @@ class Transport(P2P):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self.sent_bytes = self.received_bytes = 0
+        self.sent_bytes = self.received_bytes = self.downloaded_bytes = 0
         self.longest_message = 0
         self.admitted: dict[str, Pass | None] = {}
         self.clock_offsets: dict[str, float] = {}
         self.heard: dict[str, float] = {}
         self.streamed_at = -math.inf  # when bulk data last came, from anyone
+        self.streamed_from: dict[str, float] = {}  # and from each
+        self.streamed_to: dict[str, float] = {}  # when each last took some
+        self.streamed: Counter[str] = Counter()  # the bytes from each
         self.nicknames: dict[str, str | None] = {}
         self.finds_by_id = False  # through IPFS
         self._dropping: set[asyncio.Task[None]] = set()
@@ -94,6 +109,11 @@ class Transport(P2P):  # type: ignore[misc]
         """The seconds by which our clock is ahead of most peers'."""
         return statistics.median_low(self.clock_offsets.values() or [0.0])
 
+    def count_sent(self, peer: str, size: int) -> None:
+        self.sent_bytes += size
+        if size > _BUFFERED_BYTES:
+            self.streamed_to[peer] = time.monotonic()
+
     def follow(self, run: Run) -> None:
         if self.credentials.run is None:  # until now, we could not tell who needs an invite
             self.admitted.clear()
@@ -104,7 +124,8 @@ class Transport(P2P):  # type: ignore[misc]
 
     async def forget_departed(self) -> None:
         connected = {str(info.peer_id) for info in await self.list_peers()}
-        for table in (self.admitted, self.clock_offsets, self.heard, self.nicknames):
+        tables = self.admitted, self.clock_offsets, self.heard, self.nicknames
+        for table in (*tables, self.streamed, self.streamed_from, self.streamed_to):
             for peer in table.keys() - connected - self._greetings.keys():
                 del table[peer]
 

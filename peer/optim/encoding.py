@@ -22,12 +22,19 @@ class Encoded:
     training goes on.
     """
 
-    def __init__(self, scheme: Scheme, folder: Path, weight: float, extras: Extras) -> None:
+    def __init__(
+        self, scheme: Scheme, folder: Path, weight: float, extras: Extras, filled: range | None = None
+    ) -> None:
         self._scheme = scheme
         self.place = scheme.place.start, scheme.place.stop
         self.weight = weight
         self.parts = Spool.create(folder)
         self.parts.put(scheme.part_count - 1, extras.as_part())
+        self.filled = filled or range(len(scheme.sizes))  # the other parts are empty
+        self.portion = len(self.filled) / len(scheme.sizes) if filled else 1.0
+        for number in range(len(scheme.sizes)):
+            if number not in self.filled:
+                self.parts.put(number, b"")
         self._chunks: list[tuple[Chunk, Quantized | None]] = []
         self.squares = 0.0
         self.batches = 0  # gradients: how many had been taken

@@ -52,8 +52,8 @@ class Engine:
         self._backlog: deque[ipc.ToMain] = deque()
         self._failure: Exception | None = None
         self._failure_told = False
-        self._prepare_wanted: str | None = None
-        self._timing = PrepareTiming(bootstrap.collab_args.averaging_expiration)
+        self._prepare_wanted: notes.Prepare | None = None
+        self._timing = PrepareTiming(bootstrap.collab_args.averaging_expiration / 2)
         self._occupancy = Occupancy(time.monotonic())
         self._backup_every = self._backup_interval()
         self._restore_wanted = self._backup_due = self._tidy_due = False
@@ -163,7 +163,7 @@ class Engine:
                 samples += self._timing.promise
             work.gaps = spans.common(work.gaps, history.head.record.unread) if work.gaps else ()
             prepared = work.contributions[-1].tally.samples if work.contributions else 0
-            figures = samples, self.rate, need, self._beats, work.gaps, prepared
+            figures = samples, self.rate, need, self._beats, work.gaps, prepared, False, self._timing.batch_seconds
             self._link.send(notes.Progress(history.step, history.head.id, *figures))
 
     def report_divergence(self) -> None:
@@ -248,7 +248,7 @@ class Engine:
         replica = self.replica
         match note:
             case notes.Prepare():
-                self._prepare_wanted, self.offered = note.attempt, False
+                self._prepare_wanted, self.offered = note, False
                 self._timing.begin(min(note.samples, replica.target), time.monotonic())
             case notes.Resume():
                 self._prepare_wanted, self.offered = None, False
@@ -282,6 +282,7 @@ class Engine:
                     observer.on_amended()
             case notes.Joined():
                 replica.work.lease = note.lease
+                self._timing.patience = note.patience or self._timing.patience
                 self._at_head = True
                 if not self.begun and note.trainers >= self._trainers_wanted:
                     self.begun = True
@@ -304,9 +305,13 @@ class Engine:
         return self._timing.is_due(self.replica.work.unsent.samples, time.monotonic(), between_batches=self._parked)
 
     def _prepare(self) -> None:
-        replica, attempt = self.replica, self._prepare_wanted
-        assert attempt is not None and replica.weights is not None
-        weights, contribution = replica.weights, replica.prepare(self._timing.wanted)
+        replica, call = self.replica, self._prepare_wanted
+        assert call is not None and replica.weights is not None
+        attempt, weights, contribution = (
+            call.attempt,
+            replica.weights,
+            replica.prepare(self._timing.wanted, call.portion),
+        )
         self._prepare_wanted, self.offered = None, True
         if contribution and not contribution.encoded.packed:
             with self._beside_loop():

@@ -78,7 +78,7 @@ class GradientMode(Mode):
         if totals:
             torch._foreach_add_(totals, gradients, alpha=weight)
 
-    def prepare(self, weight: float) -> Encoded:
+    def prepare(self, weight: float, portion: float = 1.0) -> Encoded:
         touched = np.packbits(self._last_touched > self._batches_settled).tobytes()
         extras = Extras(touched, self.tensors.changed_buffers(since=self.tensors.shared_buffers))
         encoded = Encoded(self.scheme, self._scratch, weight, extras)

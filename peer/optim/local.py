@@ -75,6 +75,7 @@ class LocalMode(Mode):
         self._damped: Tensor | None = None  # in bfloat16, since an error only damps a little more or less
         self._crowding = self._stale = 0.0
         self._held_back: dict[tuple[int, int], float] = {}  # its norm, after the last contribution of a fragment
+        self._next_part: dict[int, int] = {}  # of each fragment, for a trainer that sends portions
         self._decay_due = True  # once for each contribution, however often it is prepared
         self._behind: set[int] = set()  # the parameters whose shared weights have changed since the model took them
         self._marks = {}
@@ -114,20 +115,29 @@ class LocalMode(Mode):
         weights = self._model.peek(slice(4 * place.start, 4 * place.stop), progress.view(torch.uint8))
         return torch.sub(weights.view(torch.float32), anchor, out=progress)
 
-    def prepare(self, weight: float) -> Encoded:
+    def prepare(self, weight: float, portion: float = 1.0) -> Encoded:
         everything = np.packbits(np.ones(len(self.tensors.parameters), np.uint8)).tobytes()
         extras = Extras(everything, self.tensors.changed_buffers(since=self._anchor_buffers))
-        encoded, unsent = Encoded(self.scheme, self._scratch, weight, extras), 0.0
+        parts = self._parts_in(portion)
+        encoded, unsent = Encoded(self.scheme, self._scratch, weight, extras, parts), 0.0
         device = self.lane.device if self.lane.concurrent else HOST
         self._damp(device)
-        for chunk in self.scheme.chunks(chunk_values(device)):
+        for chunk in self.scheme.chunks(chunk_values(device), parts):
             unsent += on_device_or_host(device, partial(self._encode, encoded, chunk))
             self.lane.tick()
         # What is sent is at right angles to what is not, and new progress is taken to be so to the old.
         old = self._held_back.get(encoded.place, 0.0) * (1 - self._stale)
         encoded.held_back = math.sqrt(max(unsent - encoded.squares, 0))
         encoded.carried = math.sqrt(unsent / max(unsent - old**2, unsent / 1e4, 1e-100))
+        if encoded.portion < 1:  # these have gathered progress since their last turn
+            encoded.carried = encoded.portion**-0.5
         return encoded
+
+    def _parts_in(self, portion: float) -> range:
+        """The parts of a fragment take turns, at least one at a time."""
+        count = len(self.scheme.sizes)
+        taken, first = max(int(count * portion), 1), self._next_part.get(self.scheme.place.start, 0) % count
+        return range(min(first, count - taken), min(first + taken, count))
 
     def _damp(self, device: torch.device) -> None:
         """Moves the anchor, so the model gives up the same when it takes the next step in."""
@@ -174,6 +184,7 @@ class LocalMode(Mode):
         if self._damped is not None:
             sent.add_to(self._damped, -1.0)
         self._held_back[sent.place] = sent.held_back
+        self._next_part[sent.place[0]] = sent.filled.stop
         self._decay_due = True
 
     def drop_unsent(self) -> None:

@@ -93,8 +93,11 @@ class Mode(ABC):
         """Turns the finite gradients on the model's parameters into unsent work, without waiting for the device."""
 
     @abstractmethod
-    def prepare(self, weight: float) -> Encoded:
-        """Encodes all the unsent work, which stays unsent. Raises DamagedError if it is not finite."""
+    def prepare(self, weight: float, portion: float = 1.0) -> Encoded:
+        """Encodes the unsent work, which stays unsent. Raises DamagedError if it is not finite.
+
+        A mode that can send the rest later encodes only a `portion` of the parts.
+        """
 
     @abstractmethod
     def acknowledge(self, sent: Encoded) -> None:

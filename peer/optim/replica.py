@@ -137,17 +137,17 @@ class Replica:
         if self.rules.detect_divergence and (noted := self._folder.journal.divergence_at(self.history.head)):
             self.halt(noted)
 
-    def prepare(self, least: int) -> Contribution | None:
+    def prepare(self, least: int, portion: float = 1.0) -> Contribution | None:
         """The last one again, if it holds `least` samples and the work since then can go into a later step."""
         work = self.work
-        if not work.unsent.samples:
+        if not (work.unsent.samples and portion):
             return None
         last = work.contributions[-1] if work.contributions else None
         if last and (last.tally == work.unsent or (self.run.rules.overlap and last.tally.samples >= least)):
             return last
         self.mode.follow(self.history.head.record)
         with contextlib.suppress(DamagedError), self.mode.lane.working():
-            return work.add_contribution(self.mode.prepare(work.unsent.weight))
+            return work.add_contribution(self.mode.prepare(work.unsent.weight, portion))
         self.drop_work("it is not finite")
         return None
 
@@ -200,7 +200,9 @@ class Replica:
         elif work.unsent.samples:
             work.steps_missed += 1
             if work.steps_missed > self.mode.steps_of_grace:
-                self.drop_work(f"step {record.step} was made without it")
+                # If that goes on, a hint says why.
+                is_news = not ((member := record.member(self._key.peer_id)) and member.delay and member.delay.steps > 1)
+                self.drop_work(f"step {record.step} was made without it" if is_news else None)
 
     def restore(self, *, trusting: bool = False) -> Path | None:
         """Rebuilds the state at our head from this peer's own disk. Returns the file that it started from.

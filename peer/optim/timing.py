@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from potluck.peer.protocol.stragglers import ALLOWANCE
 from potluck.peer.telemetry.hints import RoundTimes
 
 _TICK_SECONDS = 0.25
@@ -18,15 +19,19 @@ class PrepareTiming:
     The leader is told of that batch in advance, which keeps a step from overshooting by a batch for every trainer.
     """
 
-    averaging_expiration: float
+    patience: float  # seconds, which the leader sets by the other trainers' batches
     batch_size: int = 0  # of the last batch
     _batch_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=2))  # one alone may hold a freeze
     wanted: int = 0  # the samples that the leader counts on
     _deadline: float = math.inf
 
     @property
+    def batch_seconds(self) -> float:
+        return min(self._batch_seconds, default=0.0)
+
+    @property
     def _batch_is_short(self) -> bool:
-        return min(self._batch_seconds, default=0) < self.averaging_expiration / 2
+        return self.batch_seconds <= self.patience
 
     @property
     def promise(self) -> int:
@@ -38,7 +43,7 @@ class PrepareTiming:
 
     def begin(self, counted_on: int, now: float) -> None:
         self.wanted = counted_on
-        self._deadline = now + 0.75 * self.averaging_expiration if self._batch_is_short else now
+        self._deadline = now + self.patience + ALLOWANCE / 2 if self._batch_is_short else now
 
     def seconds_left(self, now: float) -> float | None:
         return self._deadline - now if now < self._deadline < math.inf else None
@@ -46,8 +51,7 @@ class PrepareTiming:
     def is_due(self, samples: int, now: float, *, between_batches: bool) -> bool:
         if now >= self._deadline and samples < self.wanted:
             self.batch_size = 0  # the loop has paused: promise no more until it goes on
-        # Never before the first batch, or a slow trainer might never contribute.
-        return samples > 0 and ((between_batches and samples >= self.wanted) or now >= self._deadline)
+        return (between_batches and samples >= max(self.wanted, 1)) or now >= self._deadline
 
 
 class Ticker:

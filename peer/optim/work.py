@@ -56,7 +56,7 @@ class Contribution:
         return Work(
             self.number,
             tally.samples,
-            tally.weight,
+            tally.weight * self.encoded.portion,  # or its empty parts would water the others' down
             loss,
             tally.positions,
             tally.batches,

@@ -4,11 +4,12 @@ from collections.abc import Collection, Mapping
 
 from potluck.peer.errors import DamagedError, UnreachableError
 from potluck.peer.protocol.effects import Call
+from potluck.peer.protocol.election import ranked
 from potluck.peer.protocol.failure_detector import FailureDetector
 from potluck.peer.protocol.fork_detector import ForkDetector
 from potluck.peer.protocol.gossip import ManifestGossip
 from potluck.peer.protocol.messages import Presence, Status
-from potluck.peer.protocol.pacing import SURVEY_SECONDS, SURVEY_SIZE
+from potluck.peer.protocol.pacing import SURVEY_SECONDS, SURVEY_SIZE, crowd
 from potluck.peer.protocol.scheduler import Procedure
 from potluck.peer.protocol.state import NodeState
 from potluck.peer.protocol.twins import TwinDetector
@@ -40,7 +41,7 @@ class Discovery:
         state, env = self._state, self._state.env
         step, head = (state.history.step, state.history.head) if state.known_history else (0, None)
         if head:
-            named = [head.record.leader, *(m.peer for m in head.record.members if m.dialable)][:_NAMED_PEERS]
+            named = [head.record.leader, *ranked(head)[: _NAMED_PEERS - 1]]
         else:  # a relay is the only peer that a newcomer knows
             named = [p for p in env.connected_peers() if state.profile.relays and env.addresses_of(p)][:SURVEY_SIZE]
         return Status(
@@ -85,8 +86,9 @@ class Discovery:
     def survey(self) -> Procedure[dict[str, Status]]:
         """The status of every peer that answers, this one included."""
         state, scheduler = self._state, self._state.scheduler
-        members = state.history.head.record.members if state.known_history else ()
-        near = dict.fromkeys([*(member.peer for member in members if member.dialable), *state.env.connected_peers()])
+        # In one order, so that all survey those who would be elected.
+        members = ranked(state.history.head) if state.known_history else ()
+        near = dict.fromkeys([*members, *state.env.connected_peers()])
         skipped = {state.me, *self.failures.suspects()}
         peers = [peer for peer in near | dict.fromkeys(state.env.known_peers()) if peer not in skipped][:SURVEY_SIZE]
         visits = {peer: scheduler.spawn(self.visit(peer)) for peer in peers}
@@ -138,7 +140,8 @@ class Discovery:
         """A partition splits the DHT too, so the trainers that have gone missing are called directly."""
         state, env = self._state, self._state.env
         while True:
-            yield from state.scheduler.sleep(min(_SEEK_SECONDS, state.args.max_refresh_period))
+            spacing = 1.0 if self.in_own_round else crowd(state.swarm_size) ** 2
+            yield from state.scheduler.sleep(min(_SEEK_SECONDS, state.args.max_refresh_period) * spacing)
             if state.known_history:
                 members = self._in_touch()
                 known = dict.fromkeys([*state.history.past_trainers(), *env.known_peers()])

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from potluck.peer.protocol.assignments import Assignment
 from potluck.peer.protocol.events import Request
-from potluck.peer.protocol.history import History, Member, Step
+from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Question
 from potluck.peer.protocol.notes import Note
@@ -45,18 +46,45 @@ class SaveManifest(Operation):
     run: Run
 
 
-@dataclass(eq=False)
-class AllReduce(Operation):
-    """Takes part in a group's exchange. The result is an Outcome, and the parts that were received."""
+@dataclass(frozen=True)
+class Assigned:
+    """A revision of an exchange begins. The next four operations belong to it, but an upload can outlast it."""
 
     attempt: str
-    group: tuple[Member, ...]
-    parts: Sequence[bytes] | None
+    assignment: Assignment
+    senders: Sequence[str]  # the ids of the assignment's
+    reduces: Sequence[int]  # the parts that this peer does
+    parts: Sequence[bytes] | None  # of its contribution
+
+
+@dataclass(eq=False)
+class Upload(Operation):
+    """Sends these parts of this peer's contribution, and ends when the reducer has them all."""
+
+    reducer: str
+    parts: Sequence[int]
+
+
+class Reduce(Operation):
+    """Merges this peer's parts as they arrive. The result is what it has Measured, or the Outcome of a bad sender."""
+
+
+@dataclass(eq=False)
+class FetchParts(Operation):
+    """Downloads and checks those of these parts of the result that are missing, unless the source falls silent."""
+
+    source: str
+    parts: Sequence[int]
+    timeout: float
+
+
+class Conclude(Operation):
+    """All parts are there. The result is an Outcome, and the parts."""
 
 
 @dataclass(eq=False)
 class StoreStep(Operation):
-    """Puts a step into the journal, with the parts that an AllReduce gave."""
+    """Puts a step into the journal, with the parts that an exchange has given."""
 
     step: Step
     parts: Sequence[bytes]
@@ -110,8 +138,11 @@ class Reply:
     answer: object
 
 
-class EndAllReduce:
-    """Closes the streams of the last AllReduce, which others may need until the attempt is over."""
+@dataclass(frozen=True)
+class EndExchange:
+    """The attempt is over. A result that a record names is served on, since others may still be fetching it."""
+
+    committed: bool
 
 
 class Connected:
@@ -122,4 +153,4 @@ class Left:
     """The node has said goodbye, and its process can end."""
 
 
-Effect = Operation | Cancel | Reply | EndAllReduce | Connected | Left | Note
+Effect = Operation | Cancel | Reply | Assigned | EndExchange | Connected | Left | Note

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from potluck.peer.protocol import notes
 from potluck.peer.protocol.effects import Call, FetchFiles, SaveManifest
 from potluck.peer.protocol.messages import AskManifest, Presence, Status
+from potluck.peer.protocol.pacing import SURVEY_SIZE
 from potluck.peer.protocol.scheduler import Procedure
 from potluck.peer.protocol.signing import Signed
 from potluck.peer.protocol.state import NodeState
@@ -43,5 +44,6 @@ class ManifestGossip:
             state.adopt_run(merged.merged(state.run) if state.known_run else merged)
             state.trace(f"adopts the founder's changes from {donor}")
             state.tell(notes.Amended(state.run.signed))
-            for peer in list(state.env.connected_peers()):  # they pull when they see our version
+            peers = list(state.env.connected_peers())  # they pull when they see our version
+            for peer in peers if state.leader == state.me else peers[:SURVEY_SIZE]:
                 self._visit(peer)

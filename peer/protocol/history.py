@@ -4,8 +4,9 @@ import struct
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from statistics import median_high
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
@@ -32,7 +33,7 @@ _MARK = struct.Struct("<Qd")  # a step's total_samples and time
 _SPEEDS_KEPT = 5
 
 
-class Work(Struct, frozen=True):
+class Work(Struct, frozen=True, omit_defaults=True):
     """What one contribution holds. Its number is never used twice by its peer."""
 
     number: Count
@@ -76,6 +77,25 @@ class Outlier(Struct, frozen=True):
     trust: Fraction = 1.0  # the factor on its weight
 
 
+# What keeps a member from being on time. `batch` is a batch too long to be waited for, and `device` a late offer.
+Cause = Literal["batch", "device", "uplink", "downlink", "reducing", "silence"]
+
+
+class Delay(Struct, frozen=True, array_like=True):
+    """A member was later than the others can be expected to wait."""
+
+    cause: Cause
+    steps: Count = 1  # in a row
+
+
+class Limit(Struct, frozen=True, array_like=True):
+    """The longest wait of a step for one member, from when half of the others were done."""
+
+    peer: PeerId
+    cause: Cause
+    seconds: Amount
+
+
 class Member(Struct, frozen=True, omit_defaults=True):
     peer: PeerId
     trains: bool
@@ -84,7 +104,10 @@ class Member(Struct, frozen=True, omit_defaults=True):
     rate: Amount = 0.0  # samples a second
     share: Amount = 0.0  # of the all-reduce
     lease: Spans = ()  # the positions that it alone may read next
-    late: bool = False  # kept a round waiting in vain, and has not caught up since
+    delay: Delay | None = None
+    portion: Fraction = (
+        1.0  # of a contribution, that its uplink carries in time. Gradients are sent whole or not at all
+    )
     demoted: bool = False  # claims to be dialable, but failed another member as a reducer
     proof: Proof | None = None
     name: Text | None = None  # on its invite
@@ -106,7 +129,7 @@ class Plan(Struct, frozen=True):
     layout: Layout | None = None
 
 
-class Record(Struct, frozen=True):
+class Record(Struct, frozen=True, dict=True):
     """One step, as its leader signs it: whose work is in it, and the hash of the result that all apply."""
 
     purpose: ClassVar[str] = "record"
@@ -133,17 +156,24 @@ class Record(Struct, frozen=True):
     offer_seconds: Amount = 0.0  # from the last call for offers until the group was closed
     exchange_seconds: Amount = 0.0  # from then on
     joiners: Count = 0  # peers that were catching up meanwhile
+    result_bytes: Count = 0
+    limit: Limit | None = None
+    successor: PeerId | None = None  # is to lead the next round, in place of the leader
+
+    @property
+    def next_leader(self) -> str:
+        return self.successor or self.leader
 
     @property
     def layout(self) -> Layout | None:
         """The one planned for the next step."""
         return self.plan.layout if self.plan else None
 
-    @property
+    @cached_property
     def works(self) -> dict[str, Work]:
         return {member.peer: member.work for member in self.members if member.work}
 
-    @property
+    @cached_property
     def samples(self) -> int:
         return sum(work.samples for work in self.works.values())
 
@@ -157,8 +187,12 @@ class Record(Struct, frozen=True):
         scored = [(work.weight, work.loss) for work in self.works.values() if work.loss is not None]
         return sum(weight * loss for weight, loss in scored) / sum(weight for weight, _ in scored) if scored else None
 
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {member.peer: place for place, member in enumerate(self.members)}
+
     def member(self, peer: str) -> Member | None:
-        return next((member for member in self.members if member.peer == peer), None)
+        return self.members[self.places[peer]] if peer in self.places else None
 
 
 @dataclass(frozen=True)
@@ -169,7 +203,11 @@ class Step:
     record: Record
     signed: Signed
 
+    def __hash__(self) -> int:
+        return hash(self.id)
+
     @classmethod
+    @lru_cache(maxsize=RECENT_RECORDS)  # a peer meets a record several times, and that of a large swarm is long
     def open(cls, signed: Signed) -> Self:
         record = signed.open(Record)
         if peer_id_of(signed.key) != record.leader:

@@ -17,6 +17,7 @@ class Leases:
         self._unread = parent.unread
         self._leases = {member.peer: member.lease for member in parent.members}
         self._gaps: dict[str, Spans] = {}  # positions at which each member has found no sample
+        self._free: Spans | None = None  # until it is needed again
 
     def of(self, peer: str) -> Spans:
         return self._leases.get(peer, ())
@@ -24,20 +25,28 @@ class Leases:
     def release(self, peer: str) -> None:
         self._leases.pop(peer, None)
         self._gaps.pop(peer, None)
+        self._free = None
 
-    def renew(self, peer: str, heartbeat: Heartbeat, *, may_deal: bool) -> None:
-        """Confirms what the member says it holds, if that is free, and adds to it what the member needs."""
-        self._gaps[peer] = spans.first(spans.union(heartbeat.gaps), spans.MOST_SKIPPED)
-        lease = spans.without(self.of(peer), self._gaps[peer])
-        if heartbeat.lease == lease == self.of(peer) and spans.size(lease) >= heartbeat.need:
+    def holders(self) -> list[str]:
+        return list(self._leases)
+
+    def renew(self, peer: str, heartbeat: Heartbeat, *, may_deal: bool, ahead: int = 0) -> None:
+        """Confirms what the member says it holds, if that is free, and adds what it needs, or will in a while."""
+        gaps = spans.first(spans.union(heartbeat.gaps), spans.MOST_SKIPPED)
+        if gaps != self._gaps.get(peer, ()):
+            self._gaps[peer], self._free = gaps, None
+        lease = spans.without(self.of(peer), gaps)
+        if heartbeat.lease == lease == self.of(peer) and spans.size(lease) >= heartbeat.need + ahead // 2:
             return
-        free = spans.without(self._unread, spans.union(*self._leases.values(), *self._gaps.values()))
+        if self._free is None:
+            self._free = spans.without(self._unread, spans.union(*self._leases.values(), *self._gaps.values()))
         # An earlier leader of this round may have dealt it more than the last record shows.
-        claimed = spans.common(free, heartbeat.lease)
+        claimed = spans.common(heartbeat.lease, self._free)
         lease = spans.union(lease, claimed)
-        if spans.size(lease) < heartbeat.need and may_deal:
-            lease = spans.union(lease, _deal(spans.without(free, claimed), heartbeat.need))
-        self._leases[peer] = spans.first(lease[-_MOST_SPANS:], _MOST_LEASED)
+        if spans.size(lease) < heartbeat.need + ahead // 2 and may_deal:
+            lease = spans.union(lease, _deal(spans.without(self._free, claimed), heartbeat.need + ahead))
+        self._leases[peer] = kept = spans.first(lease[-_MOST_SPANS:], _MOST_LEASED)
+        self._free = spans.without(self._free, kept) if kept == lease else None
 
     def unread_after(self, read: dict[str, Spans]) -> Spans:
         """What is left once these members' positions, and the gaps that they have found, are in a step."""

@@ -338,6 +338,10 @@ class Run:
         begins = any(each.identity == (self.epoch, head.id) for each in self.manifest.rollbacks)
         return begins or head.record.epoch >= self.epoch
 
+    @property
+    def parameters(self) -> int:
+        return sum(parameter.size for parameter in self.manifest.model.parameters)
+
     def at(self, step: int) -> Terms:
         return next(terms for first, terms in self.terms.items() if first <= step)
 

@@ -5,7 +5,8 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from potluck.peer.config.arguments import NAME
-from potluck.peer.protocol.history import MOST_PROOFS, Amount, Count, Finite, Hash, Member, PeerId, Proof, Text, Work
+from potluck.peer.protocol.assignments import Assignment, Measured, Outcome
+from potluck.peer.protocol.history import MOST_PROOFS, Amount, Count, Finite, Hash, PeerId, Proof, Text, Work
 from potluck.peer.protocol.invites import Pass
 from potluck.peer.protocol.manifest import FileName, Version
 from potluck.peer.protocol.signing import Signed
@@ -16,13 +17,12 @@ MOST_LISTED = 16
 MOST_PADDING = 200_000  # bytes, which fit in the first window of a libp2p stream
 
 Phase = Literal["collecting", "preparing", "exchanging"]
-Fault = Literal["dialling", "stream", "contribution", "result"]
 Nickname = Annotated[str, Meta(pattern=rf"^{NAME}\Z")]
 Addresses = Annotated[tuple[Text, ...], Meta(max_length=16)]
 AddressBook = Annotated[dict[PeerId, Addresses], Meta(max_length=1024)]
 
 
-class Message(Struct, frozen=True, tag=True, omit_defaults=True):
+class Message(Struct, frozen=True, tag=True, array_like=True, omit_defaults=True):
     """Each kind spells out its tag, so that renaming the class changes no byte."""
 
 
@@ -65,22 +65,10 @@ class Fingerprint(Struct, frozen=True):
     norm: Finite
 
 
-class Offer(Struct, frozen=True):
+class Offer(Struct, frozen=True, array_like=True):
     weights: Fingerprint
     work: Work | None
     proof: Proof | None = None
-
-
-class Outcome(Struct, frozen=True):
-    """How an exchange ended for one member: with a result's hash, or with a failure."""
-
-    result: Hash | None = None
-    squares: Annotated[tuple[Finite, ...], Meta(max_length=1024)] = ()  # of each contribution, in the parts it reduced
-    norm: Amount = 0.0  # of the result
-    failure: Text | None = None
-    other: PeerId | None = None  # the member with which it failed
-    fault: Fault = "stream"
-    products: Annotated[tuple[Finite, ...], Meta(max_length=1024)] = ()  # as in Reduced, over the parts it reduced
 
 
 class Eviction(Struct, frozen=True, array_like=True):
@@ -113,6 +101,8 @@ class Heartbeat(Message, frozen=True, tag="Heartbeat"):
     ticks: Count = 0  # rises while it encodes or applies
     prepared: Count = 0  # the samples in a contribution that it has kept from an earlier attempt
     rate: Amount = 0.0
+    batch_seconds: Amount = 0.0
+    probing: bool = False  # its offer waits until it has measured its uplink
     need: Annotated[int, Meta(ge=0, le=2**41)] = 0  # the least lease that keeps it busy
     lease: Spans = ()
     gaps: Spans = ()  # positions at which it has found no sample
@@ -120,7 +110,12 @@ class Heartbeat(Message, frozen=True, tag="Heartbeat"):
     attempt: Text = ""
     phase: Phase | None = None
     offer: Offer | None = None
+    revision: Count = 0  # of its assignment, which the next four are about
+    arrived: Annotated[bytes, Meta(max_length=1024)] = b""  # at a reducer: of each contribution, in 255ths
+    fetched: Annotated[bytes, Meta(max_length=256)] = b""  # at the leader: of each stripe of the result, likewise
+    measured: Measured | None = None
     outcome: Outcome | None = None
+    is_new: bool = False  # it does not come straight from the last round of this leader
     leaving: bool = False
     diverged: bool = False
     twins: Twins | None = None
@@ -138,8 +133,9 @@ class RoundState(Message, frozen=True, tag="RoundState"):
     active_trainers: Count = 0  # trainers that have called lately
     rejected: Count = 0  # the number of a contribution of this member's that was left out
     counted: Count = 0  # the samples of this member's that the call for offers rests on
-    group: tuple[Member, ...] = ()
-    addresses: AddressBook = {}
+    patience: Amount | None = None  # seconds for which an offer of gradients may wait for a batch under way
+    portion: Annotated[float, Meta(ge=0, le=1)] = 1.0  # of a contribution, that this member is to offer
+    assignment: Assignment | None = None  # unless the member has it already
     repair_from: PeerId | None = None
     last_failure: Text | None = None
     waiting: Text | None = None  # why the round cannot go on, if more than computing is missing
@@ -148,7 +144,7 @@ class RoundState(Message, frozen=True, tag="RoundState"):
 
 
 class Committed(Message, frozen=True, tag="Committed"):
-    record: Signed
+    record: bytes | None  # as heralds.py packs it. In a large swarm the member asks its herald
 
 
 class NotLeading(Message, frozen=True, tag="NotLeading"):
@@ -193,6 +189,28 @@ class CatchUpProgress(Message, frozen=True, tag="CatchUpProgress"):
     step: Count
 
 
+class RunPace(Struct, frozen=True):
+    """The answer to that, unless the leader would wait: what a peer must fetch to keep up."""
+
+    step: Count
+    step_bytes: Count
+    step_seconds: Amount
+
+
+class AskRecord(Message, frozen=True, tag="AskRecord"):
+    """Is answered with the packed record that follows this step, as soon as the receiver has it."""
+
+    parent: Hash
+
+
+class AskAddresses(Message, frozen=True, tag="AskAddresses"):
+    peers: Annotated[tuple[PeerId, ...], Meta(max_length=256)]
+
+
+class Located(Struct, frozen=True):
+    addresses: AddressBook
+
+
 class AskRoster(Message, frozen=True, tag="AskRoster"):
     pass
 
@@ -232,6 +250,8 @@ Question = (
     | Ping
     | Padding
     | CatchUpProgress
+    | AskRecord
+    | AskAddresses
     | DialBack
     | AskManifest
     | AskId
@@ -271,7 +291,16 @@ class WantStep(Message, frozen=True, tag="WantStep"):
     parent: Hash
 
 
-Want = WantFile | WantSnapshot | WantShard | WantStep
+class WantParts(Message, frozen=True, tag="WantParts"):
+    """Parts of the result of an exchange, each as soon as the receiver has it."""
+
+    attempt: Text
+    revision: Count
+    parts: Annotated[tuple[Count, ...], Meta(max_length=2**16)]
+    rank: Count | None  # the caller's among the senders, so that it is not sent its own contribution
+
+
+Want = WantFile | WantSnapshot | WantShard | WantStep | WantParts
 
 
 class Parcel(Struct, frozen=True):

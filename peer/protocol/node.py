@@ -13,11 +13,12 @@ events, and sends a Tick by `wake_at`. In a peer that is network/driver.py, and 
 """
 
 from potluck.peer.errors import DamagedError, UnreachableError
-from potluck.peer.protocol import events, messages, notes
+from potluck.peer.protocol import events, heralds, messages, notes
 from potluck.peer.protocol.discovery import Discovery
 from potluck.peer.protocol.effects import Call, Effect, Reply
+from potluck.peer.protocol.history import Step
 from potluck.peer.protocol.messages import Committed, Heartbeat, NotLeading, Phase, Question, Roster, Verdict
-from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL, RETRY_SECONDS
+from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL, RETRY_SECONDS, SMALL_SWARM, SURVEY_SECONDS
 from potluck.peer.protocol.repairs import Repairs
 from potluck.peer.protocol.roles.base import Elect, Follow, Role, Sync, Transition
 from potluck.peer.protocol.roles.electing import Electing
@@ -90,16 +91,25 @@ class Node:
                 transition = yield from self.role.run()
                 pause = RETRY_SECONDS if isinstance(self.role, Follower) else pause
             except (UnreachableError, DamagedError) as error:
-                self._discovery.failures.download_failed(self.role.donor, error)
-                state.waiting(f"Catching up failed, and is tried again: {error}")
                 state.tell(notes.Resume())
-                transition = Elect(str(error), pause)
+                transition = self._give_up() if state.pursuit.verdict else self._try_again(error, pause)
                 pause = min(2 * pause, state.args.max_refresh_period)
             if self._leaving:
                 return
             self._become(self._role_for(transition), transition.why)
             if isinstance(transition, Elect):
                 yield from self._scheduler.sleep(transition.pause)
+
+    def _try_again(self, error: Exception, pause: float) -> Elect:
+        self._discovery.failures.download_failed(self.role.donor, error)
+        self.state.waiting(f"Catching up failed, and is tried again: {error}")
+        return Elect(str(error), pause)
+
+    def _give_up(self) -> Elect:
+        state = self.state
+        state.current, state.obstacle = False, state.pursuit.verdict
+        state.notice("outpaced", state.obstacle, warning=True)
+        return Elect("it cannot keep up", state.pursuit.rest())
 
     def _role_for(self, transition: Transition) -> Role:
         parts = self.state, self._discovery
@@ -155,7 +165,12 @@ class Node:
             case messages.Padding():
                 return state.now
             case messages.CatchUpProgress(step) if leader := self._leader():
-                leader.round.hear_catching_up(peer, step, state.now)
+                return leader.hear_catching_up(peer, step)
+            case messages.AskRecord(parent):
+                yield from self._scheduler.until(lambda: self._after(parent, adopted=False), SURVEY_SECONDS)
+                return (found := self._after(parent, adopted=False)) and heralds.pack(found.signed)
+            case messages.AskAddresses(peers):
+                return messages.Located(state.address_book(peers))
             case messages.AskRoster():
                 return (yield from self._roster())
             case messages.AskManifest() if state.known_run:
@@ -179,22 +194,24 @@ class Node:
     def _answer_heartbeat(self, peer: str, heartbeat: Heartbeat) -> Procedure[Verdict]:
         state, parent = self.state, heartbeat.parent
         if not heartbeat.leaving:  # the caller may have stored the last step a moment before we have
-            yield from self._scheduler.until(lambda: self._leader(parent) or self._after(parent), HEARTBEAT_INTERVAL)
+            seconds = HEARTBEAT_INTERVAL if state.swarm_size <= SMALL_SWARM else SURVEY_SECONDS
+            yield from self._scheduler.until(lambda: self._leader(parent) or self._after(parent), seconds)
         if (leader := self._leader(parent)) and (verdict := (yield from leader.hear(peer, heartbeat))):
             return verdict
-        if committed := self._after(parent):
-            return committed
+        if step := self._after(parent):
+            is_short = len(step.record.members) <= SMALL_SWARM
+            return Committed(heralds.pack(step.signed) if is_short else None)
         if state.known_history and not state.history.holds(heartbeat.step, parent):
             self._discovery.visit_soon(peer)
         return NotLeading()
 
-    def _after(self, parent: str) -> Committed | None:
+    def _after(self, parent: str, *, adopted: bool = True) -> Step | None:
         """Our own last record may not be in our history yet."""
         state = self.state
-        step = state.history.after(parent) if state.known_history else None
-        if not step and state.signed and state.signed[0].record.parent == parent:
-            step = state.signed[0]
-        return Committed(step.signed) if step else None
+        for step in (state.signed and state.signed[0], None if adopted else state.announced):
+            if step and step.record.parent == parent and not state.history.after(parent):
+                return step
+        return state.history.after(parent) if state.known_history else None
 
     def _roster(self) -> Procedure[Roster | None]:
         def is_complete() -> bool:

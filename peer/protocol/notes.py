@@ -22,6 +22,7 @@ class Progress(Note, frozen=True):
     gaps: Spans = ()
     prepared: int = 0
     diverged: bool = False
+    batch_seconds: float = 0.0
 
 
 class Working(Note, frozen=True):
@@ -37,6 +38,7 @@ class Joined(Note, frozen=True):
 
     trainers: int
     lease: Spans
+    patience: float | None = None  # as in RoundState
 
 
 class Prepare(Note, frozen=True):
@@ -44,6 +46,7 @@ class Prepare(Note, frozen=True):
 
     attempt: str
     samples: int  # that the leader counts on
+    portion: float = 1.0  # of a contribution, to offer
 
 
 class Resume(Note, frozen=True):

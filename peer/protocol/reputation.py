@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
+from potluck.peer.protocol.assignments import Outcome
 from potluck.peer.protocol.history import Record
-from potluck.peer.protocol.messages import Outcome
 
 PARDON_EVERY = 50  # steps after which a member that failed as a reducer is tried again
 BAR_STEPS = 10  # for which a peer is kept out of the exchange
@@ -14,7 +14,7 @@ _MOST_LONE_ACCUSATIONS = 2
 
 
 class Reputation:
-    """Lays each failed attempt of a round at some member's door, and answers with ever stronger measures.
+    """Lays each failure of a round at some member's door, and answers with ever stronger measures.
 
     A suspect's samples are no longer counted on, a demoted member reduces no parts, and a barred one is kept out of the
     exchange. Records carry all three into later rounds, where they lapse.
@@ -47,21 +47,25 @@ class Reputation:
         if self._short_offers[peer] >= _MOST_SHORT_OFFERS:
             self.suspects.add(peer)
 
-    def weigh_failure(self, reporter: str, outcome: Outcome) -> None:
+    def weigh_failure(self, reporter: str, outcome: Outcome) -> str:
+        """Returns the member that the exchange should go on without."""
         reason, other = outcome.failure or "", outcome.other
-        if other and outcome.fault in ("contribution", "result") and self._accuses_alone(reporter, other):
+        if not other:
+            self.strike(reporter, reason)
+            return reporter
+        if outcome.fault in ("contribution", "result") and self._accuses_alone(reporter, other):
             self.expel(reporter, "it keeps finding faults that nobody else does")
-        elif other and outcome.fault == "contribution":
+            return reporter
+        if outcome.fault == "contribution":
             self._bar(other, reason)
-        elif other and outcome.fault == "result":
-            self.offences[other] = reason
+        elif outcome.fault == "dialling" and other not in self.demoted:
             self.demoted.add(other)
+        else:
+            if outcome.fault == "result":
+                self.offences[other] = reason
+                self.demoted.add(other)
             self.strike(other, reason)
-        elif other and outcome.fault == "dialling" and other not in (self._leader, *self.demoted):
-            self.demoted.add(other)
-        else:  # either end of a broken stream may be at fault, but a leader that all have reached is not
-            for peer in ({reporter, other} - {self._leader} if other else ()) or {reporter}:
-                self.strike(peer, reason)
+        return other
 
     def _accuses_alone(self, reporter: str, other: str) -> bool:
         self._accusations[other][reporter] += 1

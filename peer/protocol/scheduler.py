@@ -5,6 +5,8 @@ with the error raised in it. It yields None to wait for a condition, which is lo
 conversation of several calls reads from top to bottom, and the same events at the same times give the same effects.
 """
 
+import heapq
+import itertools
 import math
 from collections.abc import Callable, Collection, Generator
 from typing import Any, Generic, TypeVar
@@ -14,6 +16,10 @@ from potluck.peer.protocol.events import Completed
 
 T = TypeVar("T")
 Procedure = Generator[Operation | None, Any, T]
+
+
+class Signal(Operation):
+    """What one task waits for without being polled, as each of a leader's held calls does."""
 
 
 class Task(Generic[T]):
@@ -36,6 +42,8 @@ class Scheduler:
         self._effects: list[Effect] = []
         self._polled: dict[Task[Any], None] = {}
         self._blocked: dict[object, Task[Any]] = {}
+        self._timers: list[tuple[float, int, Signal]] = []  # a heap
+        self._order = itertools.count()
         self._changed = False
 
     def emit(self, effect: Effect) -> None:
@@ -61,6 +69,15 @@ class Scheduler:
     def sleep(self, seconds: float) -> Procedure[None]:
         return self.until(lambda: False, seconds)
 
+    def wait(self, signal: Signal, timeout: float) -> Procedure[None]:
+        heapq.heappush(self._timers, (self.now + timeout, next(self._order), signal))
+        yield signal
+
+    def fire(self, signal: Signal) -> None:
+        if task := self._blocked.pop(signal, None):
+            self._polled[task] = None
+            self._changed = True
+
     def join(self, tasks: Collection[Task[Any]], timeout: float = math.inf) -> Procedure[None]:
         return self.until(lambda: all(task.done for task in tasks), timeout)
 
@@ -75,7 +92,7 @@ class Scheduler:
             if task and not task.done:
                 task.done = self._changed = True
                 self._polled.pop(task, None)
-                if task.operation and self._blocked.pop(task.operation, None):
+                if task.operation and self._blocked.pop(task.operation, None) and type(task.operation) is not Signal:
                     self.emit(Cancel(task.operation))
                 task.procedure.close()
 
@@ -89,6 +106,8 @@ class Scheduler:
         self._changed = True
         while self._changed:
             self._changed, self.wake_at = False, math.inf
+            while self._timers and (self._timers[0][2] not in self._blocked or self.reached(self._timers[0][0])):
+                self.fire(heapq.heappop(self._timers)[2])
             for task in list(self._polled):
                 if not task.done:
                     self._resume(task, None, None)
@@ -106,4 +125,6 @@ class Scheduler:
         if task.operation:
             del self._polled[task]
             self._blocked[task.operation] = task
-            self.emit(task.operation)
+            self._changed = True
+            if type(task.operation) is not Signal:
+                self.emit(task.operation)

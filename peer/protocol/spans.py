@@ -1,5 +1,6 @@
 """Sets of positions in the run's order of samples, as sorted half-open ranges."""
 
+import bisect
 from collections.abc import Iterable, Iterator
 from typing import Annotated
 
@@ -32,7 +33,14 @@ def without(spans: Spans, removed: Spans) -> Spans:
 
 
 def common(first: Spans, second: Spans) -> Spans:
-    return without(first, _complement(second))
+    """Only as much of `second` is read as `first` touches, since a large swarm leaves thousands of spans unread."""
+    found = []
+    for start, stop in union(first):
+        index = bisect.bisect_right(second, start, key=lambda span: span[1])
+        while index < len(second) and second[index][0] < stop:
+            found.append((max(start, second[index][0]), min(stop, second[index][1])))
+            index += 1
+    return union(found)
 
 
 def size(spans: Spans) -> int:

@@ -26,6 +26,11 @@ class Failure(NamedTuple):
     peers: Collection[str]  # those behind it
 
 
+def label(name: str | None, peer: str) -> str:
+    """Many members can hold one invite, so its name comes with the end of the id."""
+    return f"{name} ({peer[-6:]})" if name else peer
+
+
 def _listed(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:_MOST_NAMED]) + (" and others" if len(names) > _MOST_NAMED else "")
 
@@ -39,6 +44,10 @@ def too_few_trainers(present: int, needed: int, *, full: bool) -> str:
 
 def catching_up(names: Collection[str]) -> str:
     return f"Waiting for {_listed(names)} to catch up: steps come faster than it can fetch them"
+
+
+def outnumbered() -> str:
+    return "Waiting a little longer for the others: most have fallen silent, so it may be this peer that is cut off"
 
 
 def diverged() -> str:

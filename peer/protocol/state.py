@@ -12,9 +12,10 @@ from potluck.peer.errors import RefusedError, UsageError
 from potluck.peer.protocol import notes
 from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.invites import Invite
+from potluck.peer.protocol.joiners import Pursuit
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Profile
-from potluck.peer.protocol.round import failure_timeout
+from potluck.peer.protocol.pacing import failure_timeout
 from potluck.peer.protocol.scheduler import Scheduler
 from potluck.peer.protocol.signing import Key, Signed
 from potluck.peer.protocol.spans import Spans
@@ -43,8 +44,23 @@ class Environment(Protocol):
     def streamed_at(self) -> float:
         """When bulk data last came, from anyone."""
 
-    def share_out(self, bandwidths: tuple[float, ...]) -> Sequence[float]:
-        """Each member's share of the all-reduce."""
+    def streamed_with(self, peer: str) -> float:
+        """When bulk data last came from this peer, or was taken by it."""
+
+    def downloaded_bytes(self) -> int:
+        """Of results, steps and snapshots, so far."""
+
+    def share_out(self, parts: int, bandwidths: tuple[float, ...]) -> list[int]:
+        """How many parts each member should reduce."""
+
+    def part_count(self) -> int:
+        """Of the next step."""
+
+    def arrived(self, revision: int) -> bytes:
+        """Of each sender's upload to this peer, in 255ths. It is empty until the driver has that revision."""
+
+    def fetched(self, revision: int, parts: Sequence[int]) -> int:
+        """Likewise, of these parts of the result."""
 
     def replay_is_cheaper(self, steps: int) -> bool:
         """Whether fetching so many steps costs less than fetching a snapshot."""
@@ -97,10 +113,13 @@ class NodeState:
     current: bool = False  # at the head of the run as far as it knows: only then does it lead, or serve weights
     leader: str | None = None
     has_committed: bool = False  # has taken part in a step since it started
+    took_part_in: str | None = None  # the id of the last step, if it did
     lease: Spans = ()
     due: float | None = None  # when the next step is expected
     held: Held | None = None
     signed: tuple[Step, float] | None = None  # the last step that it has committed as the leader, and when
+    announced: Step | None = None  # the last record that it has heard of, which it may not have adopted yet
+    pursuit: Pursuit = field(default_factory=Pursuit)
     obstacle: str | None = None  # why no step is being made
     exchange_seconds: float | None = None  # of the last one, until the uplink's meter has taken note
 
@@ -134,6 +153,10 @@ class NodeState:
     @property
     def failure_timeout(self) -> float:
         return failure_timeout(self.args.averaging_expiration)
+
+    @property
+    def swarm_size(self) -> int:
+        return len(self.history.head.record.members) if self.known_history else 1
 
     @property
     def rolled_back(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from potluck.peer.config.schedule import Extent
+from potluck.peer.protocol.bottleneck import delay_of
 from potluck.peer.protocol.branches import total_credit
 from potluck.peer.protocol.history import Amount, Count, Finite, History, PeerId, Text
 from potluck.peer.protocol.manifest import Run
@@ -30,6 +31,7 @@ class PeerSummary(Struct, frozen=True):
     waiting: Amount | None
     last_step: Count | None
     bandwidth: Amount | None = None  # its uplink in Mbit/s, as it has stated or measured it
+    delay: Text | None = None  # why the steps go on without all of its work
 
 
 class Credit(Struct, frozen=True):
@@ -65,6 +67,7 @@ class Summary(Struct, frozen=True):
     divergence: Text | None = None  # its cause and its remedy
     reason: Text | None = None  # why a run that is waiting or has stalled makes no step
     total_samples: Count | None = None
+    limit: Text | None = None  # who or what sets the pace, if not computing
 
 
 def totals(length: Extent | None) -> dict[str, Any]:
@@ -98,4 +101,5 @@ def describe_peer(peer: str, entry: RosterEntry, metrics: Metrics | None, histor
         waiting=metrics.waiting if metrics else None,
         last_step=history.last_step_of(peer),
         bandwidth=profile.bandwidth,
+        delay=delay_of(history.head.record.member(peer)),
     )

@@ -1,7 +1,7 @@
 """What a leader chooses for the next step, in a run that leaves the choice to it.
 
 A merge is worth the more the sooner it comes, so steps are as short as their fixed costs allow, and each carries what
-the slowest link can in that time. Where that is too little for the whole model, fragments take turns. All that is used
+the usual links can in that time. Where that is too little for the whole model, fragments take turns. All that is used
 comes from the records, so a new leader goes on where the last one stopped. docs/merging.md gives the reasons.
 """
 
@@ -9,16 +9,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import median, median_low
+from statistics import median, median_high, median_low
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from potluck.peer.config.arguments import MAX_COUNT, CollaborativeArguments
 from potluck.peer.config.command_arguments import DOWNLINK
+from potluck.peer.protocol.dispatch import SERVER_SHARE
 from potluck.peer.protocol.history import Member, Plan, Record
 from potluck.peer.protocol.layouts import BLOCK, DENSE, MOST_FRAGMENTS, Layout, bits_at, bits_of
 from potluck.peer.protocol.manifest import Run
+from potluck.peer.protocol.pacing import SMALL_SWARM
+from potluck.peer.protocol.spreading import spared
 
 _UNKNOWN_UPLINK = 10.0  # Mbit/s
 _TOP_KS = (*(round(16 * 2 ** (rung / 3)) for rung in range(25)), DENSE)
@@ -32,6 +35,7 @@ _SECONDS_PER_STEP_MADE, _LEAST_SECONDS = 1e-3, 2.0  # a long run's history shoul
 _MOST_LATENCY = 1.0  # seconds, on top of two offers. What an exchange takes beyond that is laid to the links
 _SLOWNESS = (1 / 4, 16)  # the least and the most. Beyond that it is latency, which fewer bytes would not shorten
 _FOR_JOINERS = 4  # times less of the links is used while a peer must fetch the steps faster than they come
+_THIN_LINK = 2  # times less than the usual uplink
 _RECORDS_HEARD = 7
 _LEAST_RATE = 1e-9
 _MOST_SWOLLEN = 1.5  # times the step before, that one may hold unplanned
@@ -42,19 +46,36 @@ class Link(NamedTuple):
     mbits: float  # up
     share: float  # of the reducing
     sends: bool
+    dialable: bool = False
 
 
-def transfer_seconds(links: Sequence[Link], own_bits: float, result_bits: float) -> float:
-    """For the slowest member's part in an exchange of contributions and results of these sizes."""
-    senders, slowest = sum(link.sends for link in links), 0.0
-    for link in links:
-        own, others = own_bits * link.sends, senders - link.sends
+class Transfer(NamedTuple):
+    seconds: float
+    sent_bits: list[float]  # by each member
+    received_bits: list[float]
+
+
+def transfer(links: Sequence[Link], own_bits: float, result_bits: float, downlink: float = DOWNLINK) -> Transfer:
+    """An exchange of contributions and results of these sizes. A downlink is so many times its uplink."""
+    senders, sent, received, uploading, fetching = sum(link.sends for link in links), [], [], 0.0, 0.0
+    sources = spared([link.mbits * bool(link.dialable or link.share) for link in links], len(links))
+    has_relays, total = len(links) > SMALL_SWARM and sum(map(bool, sources)) > 1, sum(sources)
+    for link, source in zip(links, sources, strict=True):
+        others = senders - link.sends
         # A lone trainer's contribution is the result, which it need not be sent.
         result, receivers = (result_bits, len(links) - 1) if senders > 1 else (own_bits, len(links) - 1 - others)
-        up = (1 - link.share) * own + link.share * receivers * result
-        down = (1 - link.share) * result * (others > 0) + link.share * others * own_bits
-        slowest = max(slowest, max(up, down / DOWNLINK) / (1e6 * link.mbits))
-    return slowest
+        up, reduced = (1 - link.share) * own_bits * link.sends, link.share * others * own_bits
+        served = (source / total if has_relays else link.share) * receivers * result
+        fetched = (1 - link.share) * result * (others > 0)
+        sent.append(up + served)
+        received.append(reduced + fetched)
+        uploading = max(uploading, max(up, reduced / downlink) / link.mbits)
+        fetching = max(fetching, max(served, fetched / downlink) / link.mbits)
+    is_served = sum(link.share for link in links if not link.sends) >= SERVER_SHARE and not has_relays
+    if is_served or senders == 1:  # the two run side by side, but on one uplink they add up
+        busiest = max(bits / link.mbits for bits, link in zip(sent, links, strict=True))
+        return Transfer(max(uploading, fetching, busiest) / 1e6, sent, received)
+    return Transfer((uploading + fetching) / 1e6, sent, received)
 
 
 @dataclass(frozen=True)
@@ -82,7 +103,7 @@ class Conditions:
 
     def seconds_for(self, own: float, result: float) -> float:
         """These are bits for each parameter."""
-        seconds = transfer_seconds(self.links, own * self.parameters, result * self.parameters)
+        seconds = transfer(self.links, own * self.parameters, result * self.parameters).seconds
         return max(self.slowness * seconds / _LINK_SHARE, 1e-9)
 
 
@@ -129,12 +150,22 @@ def _layout(swarm: Conditions, seconds: float, last: Layout | None, may_lengthen
 
 
 def _links(members: Sequence[Member]) -> list[Link]:
-    slowest = min((member.bandwidth for member in members if member.bandwidth), default=_UNKNOWN_UPLINK)
-    return [Link(max(m.bandwidth or slowest, 1e-3), m.share, m.work is not None) for m in members]
+    """A member with far less uplink than the others sends a portion, so the plan is not made for it."""
+    figures = [member.bandwidth for member in members if member.bandwidth and member.trains] or [_UNKNOWN_UPLINK]
+    least, unknown = median_high(figures) / _THIN_LINK, min(figures)
+    return [
+        Link(
+            max(m.bandwidth or unknown, 1e-3 if m.share else least, 1e-3),
+            m.share,
+            m.work is not None,
+            m.dialable and not m.delay,
+        )
+        for m in members
+    ]
 
 
 def _observed(run: Run, records: Sequence[Record]) -> Conditions | None:
-    last, parameters = records[-1], sum(parameter.size for parameter in run.manifest.model.parameters)
+    last, parameters = records[-1], run.parameters
     # A slow trainer is not in every step.
     lately = {
         m.peer: m for record in records[-_RECORDS_HEARD:] for m in record.members if m.work and m.rate > _LEAST_RATE
@@ -152,7 +183,7 @@ def _observed(run: Run, records: Sequence[Record]) -> Conditions | None:
     latencies, slownesses = [], []
     for parent, record in heard:
         own, result = bits_of(run.rules, parent.layout, len(record.works))
-        promised = transfer_seconds(_links(record.members), own * parameters, result * parameters)
+        promised = transfer(_links(record.members), own * parameters, result * parameters).seconds
         late = record.exchange_seconds - promised
         latencies.append(max(min(late, _MOST_LATENCY + 2 * offer_seconds), late - (_SLOWNESS[1] - 1) * promised, 0.0))
         slownesses.append(max((record.exchange_seconds - latencies[-1]) / promised, _SLOWNESS[0]) if promised else 1.0)
@@ -160,6 +191,8 @@ def _observed(run: Run, records: Sequence[Record]) -> Conditions | None:
     if len(links) == 1:  # whoever joins must fetch these steps
         links.append(links[0]._replace(share=0.0, sends=False))
     length = run.at(last.step + 1).length
+    # In a large swarm someone is always joining.
+    makes_room = len(links) <= SMALL_SWARM and any(record.joiners for _, record in heard)
     return Conditions(
         parameters,
         links,
@@ -167,7 +200,7 @@ def _observed(run: Run, records: Sequence[Record]) -> Conditions | None:
         batch_seconds,
         offer_seconds,
         median_low(latencies),
-        median(slownesses) * (_FOR_JOINERS if any(record.joiners for _, record in heard) else 1),
+        median(slownesses) * (_FOR_JOINERS if makes_room else 1),
         min(last.step * _SECONDS_PER_STEP_MADE, _LEAST_SECONDS),
         length.count / rate if length and length.unit == "samples" else math.inf,
     )

@@ -27,6 +27,7 @@ from msgspec.structs import replace
 from potluck.peer.protocol import spans
 from potluck.peer.protocol.dissent import dissent
 from potluck.peer.protocol.history import Member, Outlier, Record, Work
+from potluck.peer.protocol.signing import digest
 
 PAST_STEPS = 16  # in which a trainer's own work counts as its past
 MOST_REFUSALS = 3
@@ -48,6 +49,7 @@ _POSITIONS_FACTOR = 1000  # those of dropped batches count as read too
 _WEIGHT_FACTOR = 100  # one peer's samples can be words, and another's pages
 _ROUNDING = 1.02
 _TINY = 1e-30
+_PANEL = 24  # trainers
 
 Measure = Callable[[Work], float]
 
@@ -217,6 +219,19 @@ class Validator:
             return other.norm * math.sqrt(fewer) * min(max(harder, 1.0), _MOST_FOR_LOSS)
 
         return of_change if self._local else of_gradient
+
+
+def panels(records: Sequence[Record], works: Mapping[str, Work]) -> list[tuple[list[Record], dict[str, Work]]]:
+    """Each is compared with every other, so a large group is judged in random panels, each with its own past."""
+    if (count := len(works) // _PANEL) < 2:
+        return [(list(records), dict(works))]
+    found: list[tuple[list[Record], dict[str, Work]]] = [([], {}) for _ in range(count)]
+    for peer, work in works.items():
+        found[int(digest(f"{len(records) and records[-1].step} {peer}".encode()), 16) % count][1][peer] = work
+    for record in records:
+        for past, own in found:
+            past.append(replace(record, members=tuple(filter(None, map(record.member, own)))))
+    return found
 
 
 def _is_outvoted(work: Work, votes: Mapping[str, Work], measure: Measure) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from potluck.peer.config.arguments import TrainingPeerArguments
 from potluck.peer.network import ipc
+from potluck.peer.protocol.bottleneck import JUDGED_STEPS
 from potluck.peer.protocol.messages import Metrics
 from potluck.peer.protocol.summary import Summary
 from potluck.peer.runtime.bootstrap import Bootstrap
@@ -25,7 +26,7 @@ class Reporter(Observer):
         self._device = device
         self._on_step = on_step
         self._log = StepLog(bootstrap.events, bootstrap.key.peer_id, replica.run.manifest.optimizer.rate)
-        self._hints = Hints()
+        self._hints = Hints(bootstrap.key.peer_id, is_founder=bootstrap.is_founder)
         self._stall_told = False
         self.status = StatusTracker(replica, bootstrap.collab_args.averaging_expiration)
 
@@ -39,6 +40,9 @@ class Reporter(Observer):
         report = self._log.write(applied.step, applied.digest, applied.traffic, terms, self._replica.history)
         self.status.take_step()
         self._stall_told = False
+        records = self._replica.history.last_records(JUDGED_STEPS)
+        if hint := self._hints.own_delay(records, terms.rules, applied.times.ended):
+            self._bootstrap.events.emit("advice", hint, warning=True, step=applied.step.record.step)
         if args := self._bootstrap.trainer_args:
             self._report_own_work(applied, args)
         if self._on_step:

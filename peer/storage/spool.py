@@ -72,9 +72,13 @@ class Spool(Sequence[bytes]):
             raise write_failure(self.path.parent, error) from error
         return offset
 
+    def get(self, index: int) -> bytes:
+        """Also while parts before it are missing."""
+        offset, length = self._places[index]
+        return os.pread(self._descriptor, length, offset)
+
     def __len__(self) -> int:
         return len(self._places)
 
     def __getitem__(self, index: int) -> bytes:  # type: ignore[override]
-        offset, length = self._places[range(len(self))[index]]
-        return os.pread(self._descriptor, length, offset)
+        return self.get(range(len(self))[index])

@@ -4,7 +4,7 @@ import time
 from typing import Protocol
 
 from potluck.peer.config.arguments import CollaborativeArguments
-from potluck.peer.protocol import stalls, summary
+from potluck.peer.protocol import bottleneck, stalls, summary
 from potluck.peer.protocol.divergence import Divergence
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.manifest import Run
@@ -122,7 +122,7 @@ class StatusTracker:
         head, terms = history.head.record, run.at(history.step + 1)
         step_seconds, speed = (state == "training" and summary.pace(history)) or (None, None)
         share = 0.0 if self._stepped else self._collected() / self._replica.target
-        left = None
+        records, left = history.last_records(bottleneck.JUDGED_STEPS), None
         if (length := terms.length) and step_seconds and speed:
             under_way, each = (
                 (share, step_seconds) if length.unit == "steps" else (share * self._replica.target, 1 / speed)
@@ -148,4 +148,5 @@ class StatusTracker:
             join=join,
             divergence=str(self._replica.divergence) if self._replica.divergence else None,
             reason=reason and reason[: summary.MOST_CHARACTERS],
+            limit=bottleneck.limit_of(records, overlap=bool(run.rules.overlap)) if state == "training" else None,
         )

@@ -2,19 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from statistics import fmean
 
 from potluck.peer.checkpoint.journal import steps_kept
-from potluck.peer.compression.merging import Merge
 from potluck.peer.compression.scheme import merge_of
 from potluck.peer.config.arguments import CollaborativeArguments
 from potluck.peer.config.command_arguments import PlanArguments
 from potluck.peer.optim.modes import book_count
+from potluck.peer.protocol.heralds import FAN_OUT
 from potluck.peer.protocol.layouts import Layout, bits_of
-from potluck.peer.protocol.tuning import Conditions, Link, choose
+from potluck.peer.protocol.pacing import SMALL_SWARM, crowd
+from potluck.peer.protocol.reducers import MOST_REDUCERS
+from potluck.peer.protocol.tuning import Conditions, Link, choose, transfer
 
 # Fitted to `make bench` and `make gpu`.
 _ON_THE_WIRE = 1.065  # headers and acknowledgements
-_CALLS_BYTES, _HEARTBEAT_BYTES, _RECORD_BYTES = 14_000, 1_000, 1_000  # a round, a second, and for each member
+_CALLS_BYTES, _HEARTBEAT_BYTES, _RECORD_BYTES = 14_000, 1_000, 300  # a round, a second, and for each member
 _FIXED_SECONDS = 0.15
 _CPU_SECONDS, _GPU_SECONDS = 5e-9, 1e-9  # for each parameter, to encode a contribution or to apply a result
 _DAMPING_SECONDS = 20e-9  # more, on a CPU
@@ -46,20 +49,6 @@ class Forecast:
 
 
 @dataclass(frozen=True)
-class _Load:
-    """The bytes of one peer in a round."""
-
-    up: float
-    down: float
-
-    def plus(self, up: float, down: float) -> "_Load":
-        return _Load(self.up + up, self.down + down)
-
-    def seconds(self, uplink: float, downlink: float) -> float:
-        return max(self.up / min(uplink * 1e6 / 8, _FASTEST_LINK), self.down / min(downlink * 1e6 / 8, _FASTEST_LINK))
-
-
-@dataclass(frozen=True)
 class Swarm:
     """Describes the peers and links that `potluck plan` is given, and works out what a run would cost on them."""
 
@@ -69,9 +58,14 @@ class Swarm:
     frozen_bytes: int = 0
     batch: int = 1  # samples in a trainer's own step
 
+    @property
+    def _reducing_trainers(self) -> int:
+        return min(self.args.peers - self.args.clients, MOST_REDUCERS - self.with_aux)
+
     def _trainers_share(self) -> float:
-        """Of the reducing, for each that can be dialled: the optimum that hivemind's load balancing finds."""
-        trainers, dialable, aux_link = self.args.peers, self.args.peers - self.args.clients, self.args.aux_bandwidth
+        """Of the reducing, for each that takes part in it: the optimum that hivemind's load balancing finds."""
+        trainers, dialable = min(self.args.peers, 2 * MOST_REDUCERS), self._reducing_trainers
+        aux_link = self.args.aux_bandwidth
         if not self.with_aux:
             return 1 / dialable
         if not dialable or trainers == 1:
@@ -81,17 +75,12 @@ class Swarm:
             1 / dialable,
         )
 
-    def _loads(self, merge: Merge, parameters: int) -> tuple[_Load, _Load, _Load]:
-        """A client's, a dialable trainer's, and the auxiliary peer's."""
-        trainers, share = self.args.peers, self._trainers_share()
-        own, whole = (_ON_THE_WIRE * merge.result_bytes(parameters, senders) for senders in (1, trainers))
-        back = whole - own if merge.gathers(trainers) else whole
-        rest = 1 - share * (trainers - self.args.clients)
-        dialable = _Load(
-            (1 - share) * own + share * ((trainers - 1) * back + self.with_aux * whole),
-            (1 - share) * back + share * (trainers - 1) * own,
-        )
-        return _Load(own, back), dialable, _Load(rest * trainers * back, rest * trainers * own + (1 - rest) * whole)
+    def _links(self) -> list[Link]:
+        """The trainers', those that can be dialled first, and then the auxiliary peer's."""
+        args, share, reducers = self.args, self._trainers_share(), self._reducing_trainers
+        dialable = args.peers - args.clients
+        links = [Link(self.uplink, share * (rank < reducers), True, rank < dialable) for rank in range(args.peers)]
+        return links + [Link(args.aux_bandwidth, 1 - share * reducers, False, True)] * self.with_aux
 
     def _offer_seconds(self, rules: CollaborativeArguments, parameters: int) -> float:
         damps = rules.compression == "sparse" and self.args.peers > 1
@@ -99,9 +88,7 @@ class Swarm:
 
     def _choice(self, rules: CollaborativeArguments, parameters: int, rate: float) -> tuple[float, Layout | None]:
         """The samples in a step and its layout, as stated or as a leader would choose them."""
-        args, share = self.args, self._trainers_share()
-        links = [Link(self.uplink, share * (rank >= args.clients), True) for rank in range(args.peers)]
-        links += [Link(args.aux_bandwidth, 1 - share * (args.peers - args.clients), False)] * self.with_aux
+        args, links = self.args, self._links()
         offer, fragments = self._offer_seconds(rules, parameters), 1
         for _ in range(3):  # an offer takes less time once the model is in fragments
             swarm = Conditions(
@@ -125,21 +112,20 @@ class Swarm:
         assert args.samples_per_second is not None
         target, layout = self._choice(rules, parameters, args.samples_per_second)
         merge, exchanged = merge_of(rules, layout), parameters // (layout.fragments if layout else 1)
-        client, dialable, aux = self._loads(merge, exchanged)
-        followers = args.peers - 1 + self.with_aux
-        record = _RECORD_BYTES * (followers + 1)  # which the leader sends to each
-        home, fast = (self.uplink, args.downlink(self.uplink)), (args.aux_bandwidth, args.aux_bandwidth)
-        exchange = max(
-            client.seconds(*home) if args.clients else 0,
-            dialable.seconds(*home) if args.clients < args.peers else 0,
-            aux.seconds(*fast) if self.with_aux else 0,
-        )
-        leading = _Load(followers * (_CALLS_BYTES + record), 0)
-        exchange += _FIXED_SECONDS + leading.seconds(*(fast if self.with_aux else home))
+        own, whole = (8 * _ON_THE_WIRE * merge.result_bytes(exchanged, senders) for senders in (1, args.peers))
+        links, downlink = self._links(), args.downlink(self.uplink) / self.uplink
+        moved = transfer(links, own, whole - own if merge.gathers(args.peers) else whole, downlink)
+        record = _RECORD_BYTES * len(links)
+        copies = len(links) - 1 if len(links) <= SMALL_SWARM else FAN_OUT  # that the leader sends of it
+        leading = (len(links) - 1) * _CALLS_BYTES + copies * record
+        exchange = max(moved.seconds, max(*moved.sent_bits, *moved.received_bits) / 8 / _FASTEST_LINK) + _FIXED_SECONDS
+        exchange += 8e-6 * leading / links[-1].mbits
         prepare = self._offer_seconds(rules, exchanged)
         apply = exchanged * _CPU_SECONDS if local else prepare  # a merge is mostly the host's unpacking and hashing
         idle = prepare + (0 if local else apply) if rules.overlap else prepare + exchange + apply
         compute = target / args.peers / args.samples_per_second
+        if len(links) > SMALL_SWARM:  # its members report when all should have finished the batch that completes a step
+            compute += min(self.batch / args.samples_per_second, compute / 10)
         seconds = max(compute + idle, prepare + exchange + apply)
         # A trainer stops once it holds a whole step's samples.
         computing = min(seconds - idle, compute * args.peers)
@@ -147,17 +133,13 @@ class Swarm:
         # A stated batch is taken to be the critical one, so a step of any size does at most the work of two.
         worth = self._local_speed_up(rules, layout, samples) if local else 2 * args.peers / (1 + samples / target)
 
-        calls = _CALLS_BYTES + _HEARTBEAT_BYTES * seconds
-        leader = _Load(followers * (calls + record), followers * calls)
-        weights = ((client, args.clients), (dialable, args.peers - args.clients))
-        trainers = _Load(
-            sum(load.up * count for load, count in weights), sum(load.down * count for load, count in weights)
-        )
-        trainers = trainers.plus(leader.down, leader.up)
-        if self.with_aux:
-            aux = aux.plus(leader.up, leader.down)
-        else:
-            trainers = trainers.plus(leader.up, leader.down)
+        calls, followers = _CALLS_BYTES + _HEARTBEAT_BYTES * seconds / crowd(len(links)), len(links) - 1
+        sent = [bits / 8 + calls for bits in moved.sent_bits]
+        received = [bits / 8 + calls + record for bits in moved.received_bits]
+        leader = -1 if self.with_aux else 0
+        sent[leader] += (followers - 1) * calls + copies * record
+        sent[0] += (followers - copies) * record  # only the trainers' mean counts
+        received[leader] += (followers - 1) * calls - record
 
         copy = 4 * parameters
         state = _OPTIMIZER_COPIES[optim]
@@ -173,9 +155,9 @@ class Swarm:
             samples=samples,
             goodput=computing / seconds,
             speed_up=worth * computing / seconds,
-            sent_bytes=trainers.up / args.peers,
-            received_bytes=trainers.down / args.peers,
-            aux_monthly_bytes=(aux.up + aux.down) * 30 * _DAY / seconds if self.with_aux else None,
+            sent_bytes=fmean(sent[: args.peers]),
+            received_bytes=fmean(received[: args.peers]),
+            aux_monthly_bytes=(sent[-1] + received[-1]) * 30 * _DAY / seconds if self.with_aux else None,
             trainer_memory_bytes=_TRAINER_BYTES + self.frozen_bytes + copy * (2 + state + books),
             aux_memory_bytes=_AUX_BYTES + _EVALUATION_BYTES + copy * aux_copies if self.with_aux else None,
             disk_bytes=_SNAPSHOTS * shared * copy + steps * step + _BACKUPS * backup + _EXPORTS * copy,

@@ -80,6 +80,7 @@ def _peer_row(peer: PeerSummary) -> list[str]:
         _shown(peer.bandwidth, ",g"),
         _shown(peer.waiting, ".0%"),
         _shown(peer.last_step, "d"),
+        peer.delay or "-",
     ]
 
 
@@ -90,11 +91,11 @@ def _lines(run: Summary) -> list[str]:
     incidents = [[time.strftime("%Y-%m-%d %H:%M", time.localtime(i.time)), i.text] for i in run.incidents]
     return [
         f"{run.name}: {run.state}, at step {step}{left}",
-        *filter(None, [run.reason, run.divergence]),
+        *filter(None, [run.reason, run.divergence, run.limit]),
         f"Loss {_shown(run.loss, '.4f')}{held_out}",
         f"{run.samples:,} samples so far, {_shown(run.samples_per_second, '.1f')} a second",
         *table(
-            ["Peer", "Device", "Samples/s", "Reachability", "Mbit/s up", "Waiting", "Last step in"],
+            ["Peer", "Device", "Samples/s", "Reachability", "Mbit/s up", "Waiting", "Last step in", "Late"],
             [*map(_peer_row, run.peers)],
         ),
         *table(["Contributor", "Samples"], [[credit.name, f"{credit.samples:,}"] for credit in run.leaderboard]),

@@ -22,9 +22,10 @@ from potluck.peer.checkpoint import download
 from potluck.peer.checkpoint.archive import Archive, write_archive
 from potluck.peer.compression.base import bundle
 from potluck.peer.compression.scheme import Scheme
-from potluck.peer.network import allreduce, driver, transport
+from potluck.peer.network import driver, results, transport
 from potluck.peer.network.state_transfer import pins, server
 from potluck.peer.protocol import effects, events, messages
+from potluck.peer.protocol.assignments import Outcome
 from potluck.peer.protocol.history import History
 from potluck.peer.protocol.messages import Offer
 from potluck.peer.storage import files
@@ -136,22 +137,23 @@ def install() -> None:
                 self._host.tasks.spawn(self._service.ask(peer, forgery.boast(state), messages.Status, 30))
         return await perform(self, operation)
 
-    @wrap(allreduce.AllReduce, "_reduce_part")
-    def _(reduce: Any, self: Any, number: Any, parts: Any) -> Any:
-        reduced, scheme = reduce(self, number, parts), self._scheme
+    @wrap(Scheme, "reduce")
+    def _(reduce: Any, self: Any, number: Any, parts: Any, weights: Any) -> Any:
+        reduced = reduce(self, number, parts, weights)
         strike("reducing")
         if not armed("reducer"):
             return reduced
-        if number == scheme.part_count - 1:
-            return bundle([b"rubbish"] * len(parts))  # whole, or the reducer itself would trip over it
-        values = scheme.merge.values([reduced], self._weights, [scheme.sizes[number]], lambda tensor: tensor)
-        return scheme.reduce(number, [scheme.codec.encode(values * 1000)] * len(parts), self._weights).part
+        if number == self.part_count - 1:
+            return reduced._replace(part=bundle([b"rubbish"] * len(parts)))  # whole, or the reducer would trip over it
+        values = self.merge.values([reduced.part], weights, [self.sizes[number]], lambda tensor: tensor)
+        return reduced._replace(
+            part=reduce(self, number, [self.codec.encode(values * 1000)] * len(parts), weights).part
+        )
 
-    @wrap(allreduce.AllReduce, "complete")
-    async def _(complete: Any, self: Any) -> Any:
-        outcome = await complete(self)
+    @wrap(results.Result, "outcome")
+    def _(outcome: Any, self: Any) -> Any:
         strike("exchanged")
-        return messages.Outcome(failure="on purpose") if outcome.result and armed("fail") else outcome
+        return Outcome(failure="on purpose") if armed("fail") else outcome(self)
 
     @wrap(server.StateServer, "_shard")
     async def _(shard: Any, self: Any, want: Any) -> AsyncIterator[bytes]:

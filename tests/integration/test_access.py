@@ -12,7 +12,6 @@ import pytest
 from google.protobuf.wrappers_pb2 import BytesValue
 from hivemind.dht.node import DHTNode
 from hivemind.p2p import P2P, P2PHandlerError, PeerID
-from hivemind.proto import averaging_pb2
 from msgspec import msgpack
 
 from potluck.peer.checkpoint.archive import Archive
@@ -47,7 +46,7 @@ async def try_everything_as_a_stranger(maddr, run):
             await p2p.call_protobuf_handler(stub._peer, "potluck.hello", BytesValue(value=bytes(2**20)), BytesValue)
         for call, request in (
             (stub.rpc_download, BytesValue(value=msgpack.encode(WantSnapshot()))),
-            (stub.rpc_aggregate_part, averaging_pb2.AveragingData()),
+            (stub.rpc_upload, BytesValue()),
         ):
             try:
                 received = [message async for message in await call(request)]

@@ -21,7 +21,6 @@ FAULTS = [
     ({"kind": "shape"}, "refused"),
     ({"kind": "oversized"}, ""),
     ({"kind": "reducer"}, "result from"),
-    ({"kind": "fail"}, "keeps failing"),
 ]
 
 

@@ -8,7 +8,7 @@ from potluck.peer.network.allreduce import share_out
 from potluck.peer.protocol import effects, events
 from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import Announce, Eviction, Profile, Status, Twins
-from potluck.peer.protocol.reducers import deal_shares
+from potluck.peer.protocol.reducers import candidates, deal_stripes
 from potluck.testing.runs import KEYS, A, B, C
 from potluck.testing.simulator.script import Script
 
@@ -43,5 +43,5 @@ def test_only_a_peers_own_key_can_evict_it(machine):
 @pytest.mark.parametrize("bandwidths", [(100, 5e-324), (1e7, 1e-9), (1e-300, 1e-300)])
 def test_no_bandwidth_breaks_the_sharing_of_the_reduction(bandwidths):
     group = {peer: Profile(True, True, False, link) for peer, link in zip((A, B, C), (*bandwidths, 0), strict=True)}
-    shares = deal_shares(group, (), A, share_out)
-    assert (sum(shares.values()), shares[C]) == (pytest.approx(1), 0)
+    stripes = deal_stripes(candidates(group, ()), 3, 9, share_out)
+    assert [part for parts, reducer in stripes for part in parts if reducer != C] == list(range(9))

@@ -4,8 +4,9 @@ import pytest
 from protocol.table import CLIENT, TRAINER, Table
 
 from potluck.peer.protocol import spans
-from potluck.peer.protocol.messages import Outcome, Profile
-from potluck.testing.runs import HASH, A, B, C, D
+from potluck.peer.protocol.assignments import Outcome
+from potluck.peer.protocol.messages import Profile
+from potluck.testing.runs import A, B, C, D
 
 
 def test_a_round_closes_when_all_are_in_and_commits_on_one_result():
@@ -17,23 +18,23 @@ def test_a_round_closes_when_all_are_in_and_commits_on_one_result():
     for peer in (A, B, C):
         assert table.round.phase == "preparing"
         table.offer(peer, 5)
+    table.upload()
     for peer in (A, B, C):
         assert table.round.record is None
-        table.say(peer, outcome=Outcome(result=HASH))
+        table.finish([peer])
     assert (table.round.record.step, table.round.record.samples, table.now) == (1, 15, 0)
 
 
-def test_a_straggler_is_waited_for_until_averaging_expiration():
-    table = Table()
-    table.say(A, samples=10)
+def test_a_straggler_that_min_trainers_needs_is_waited_for_until_averaging_expiration():
+    table = Table(min_trainers=3)
+    for peer in (A, B, C):
+        table.say(peer, samples=10)
     table.offer(A, 10)
-    table.offer(B, 1)
-    table.say(C)
+    table.offer(B, 10)
     table.wait(14.9)
     assert table.round.phase == "preparing"
     table.wait(0.2)
-    assert table.group[C].late
-    assert table.group[C].work is None
+    assert table.round.phase == "collecting"
 
 
 def test_a_straggler_counts_again_once_its_loop_shows_life():
@@ -70,7 +71,7 @@ def test_a_member_that_leaves_is_not_waited_for():
     table.offer(A, 10)
     table.offer(B, 1)
     table.say(C, leaving=True)
-    assert table.group.keys() == {A, B}
+    assert table.senders.keys() == {A, B}
 
 
 def test_no_step_is_short_of_samples_or_trainers():
@@ -84,32 +85,10 @@ def test_no_step_is_short_of_samples_or_trainers():
     assert (table.round.phase, table.round.attempt) == ("collecting", "r-1")
 
 
-@pytest.mark.parametrize("fault", ["failure", "other result", "lost", "restarted"])
-def test_a_failed_exchange_commits_nothing(fault):
-    table = Table().start_exchange()
-    for peer in (A, B):
-        table.say(peer, outcome=Outcome(result=HASH))
-    {
-        "failure": lambda: table.say(C, outcome=Outcome(failure="no")),
-        "other result": lambda: table.say(C, outcome=Outcome(result="1" * 64)),
-        "lost": lambda: table.round.lose(C, 0),
-        "restarted": lambda: table.say(C, attempt="", phase=None),
-    }[fault]()
-    assert (table.round.record, table.round.attempt) == (None, "r-1")
-    assert table.round.round_state_for(A, 0).last_failure
-
-
-def test_a_reducer_that_cannot_be_dialled_gets_no_share_next_time():
-    table = Table().start_exchange()
-    assert table.group[C].share > 0
-    table.say(B, outcome=Outcome(failure="no", other=C, fault="dialling"))
-    assert table.start_exchange().group[C].share == 0
-
-
 @pytest.mark.parametrize(("trainer", "assists", "share"), [(TRAINER, False, 0), (TRAINER, True, 1), (CLIENT, False, 1)])
 def test_an_auxiliary_peers_share(trainer, assists, share):
     table = Table({A: Profile(False, True, assists, 1000), B: trainer, C: trainer, D: trainer}).start_exchange()
-    assert table.group[A].share == pytest.approx(share, abs=1e-3)
+    assert table.shares.get(A, 0) == pytest.approx(share, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +99,7 @@ def test_a_replica_that_has_drifted_is_left_out_even_if_it_leads(sync, offset, r
     table.say(A, samples=10)
     for peer in (A, B, C):
         table.offer(peer, 10, offset if peer == A else 0)
-    assert (table.group[A].work is None) == repaired
+    assert (A not in table.senders) == repaired
     assert table.round.round_state_for(A, 0).repair_from == (B if repaired else None)
 
 
@@ -132,9 +111,9 @@ def test_positions_without_a_sample_are_not_dealt_and_nobody_can_use_the_order_u
     table.say(A, need=10, lease=((0, 10),), gaps=((6, 100),))
     table.say(B, need=3, gaps=((1000, spans.END),))
     assert [table.round.round_state_for(peer, 0).lease for peer in (A, B)] == [((0, 6), (100, 110)), ((110, 113),)]
-    table.start_exchange()
+    table.start_exchange().upload()
     for peer, gaps in ((A, ((6, 100),)), (B, ((1000, spans.END),)), (C, ())):
-        table.say(peer, gaps=gaps, outcome=Outcome(result=HASH))
+        table.finish([peer], gaps=gaps)
     assert table.round.record.unread == ((0, 6), (100, 1000), (1000 + spans.MOST_SKIPPED, spans.END))
 
 
@@ -152,9 +131,7 @@ def test_leases_are_disjoint_and_a_lost_members_samples_are_dealt_again():
     table.say(A, samples=10)
     for peer, positions in ((A, ((0, 8),)), (C, ((22, 24),)), (D, ())):
         table.offer(peer, spans.size(positions), positions=positions)
-    for peer in (A, C, D):
-        table.say(peer, outcome=Outcome(result=HASH))
-    assert table.round.record.unread == ((8, 22), (24, spans.END))
+    assert table.upload().finish().unread == ((8, 22), (24, spans.END))
     assert table.round.record.member(A).lease == ((8, 10),)
 
 
@@ -164,34 +141,13 @@ def test_target_group_size_caps_admission():
     assert not table.round.has_place_for(D)
 
 
-@pytest.mark.parametrize("outcome", [Outcome(failure="no"), Outcome(failure="no", other=A), Outcome(result="1" * 64)])
-def test_a_member_with_which_every_exchange_fails_is_left_out(outcome):
-    table = Table()
-    for _ in range(4):
-        assert C in table.start_exchange().group
-        for peer in (A, B, C):
-            table.say(peer, outcome=outcome if peer == C else Outcome(result=HASH))
-        table.wait(1)
-    assert table.start_exchange().group.keys() == {A, B}
-    for peer in (A, B):
-        table.say(peer, outcome=Outcome(result=HASH))
-    assert table.round.record.offences.keys() == table.round.record.barred.keys() == {C}
-
-
-def test_two_members_that_cannot_reach_each_other_both_stay():
-    table = Table()
-    for _ in range(2):
-        table.start_exchange().say(C, outcome=Outcome(failure="no", other=B))
-    assert {peer: member.share for peer, member in table.start_exchange().group.items()} == {A: 1, B: 0, C: 0}
-
-
 def test_a_leader_whose_results_are_the_odd_ones_finds_itself_unfit():
     table = Table()
     for _ in range(4):
         assert not table.round.reputation.leader_is_unfit
-        table.start_exchange()
-        for peer in (A, B, C):
-            table.say(peer, outcome=Outcome(result="1" * 64 if peer == A else HASH))
+        table.wait(1)
+        table.start_exchange().upload().finish([A], outcome=Outcome("1" * 64))
+        table.finish([B, C])
     assert table.round.reputation.leader_is_unfit
 
 
@@ -199,7 +155,7 @@ def test_a_bar_does_not_stop_a_run_that_needs_the_barred():
     table = Table(min_trainers=3).start_exchange()
     table.say(B, outcome=Outcome(failure="no", other=C, fault="contribution"))
     assert table.round.round_state_for(C, 0).rejected
-    assert table.start_exchange().group[C].work
+    assert C in table.start_exchange().senders
 
 
 @pytest.mark.parametrize(
@@ -214,7 +170,7 @@ def test_a_bar_does_not_stop_a_run_that_needs_the_barred():
 )
 def test_only_a_lone_trainer_waits_for_a_peer_that_falls_behind_and_not_for_ever(trainers, lag, release, waits):
     table = Table(dict.fromkeys(trainers, TRAINER))
-    table.round.hear_catching_up(D, table.round.parent.record.step - lag, table.now)
+    table.round.joiners.hear(D, table.round.parent.record.step - lag, table.now)
     table.say(A, samples=10)
     table.say(D, ready=False)
     assert (table.round.phase == "collecting") == waits
@@ -224,13 +180,13 @@ def test_only_a_lone_trainer_waits_for_a_peer_that_falls_behind_and_not_for_ever
         table.wait(16)
     elif release == "dawdles":
         for _ in range(121):
-            table.round.hear_catching_up(D, table.round.parent.record.step, table.now)
+            table.round.joiners.hear(D, table.round.parent.record.step, table.now)
             table.wait(10)
     assert table.round.phase == "preparing"
 
 
-def test_the_deadline_bounds_a_trainers_silence_and_not_its_encoding():
-    table = Table(dict.fromkeys((A, B), TRAINER))
+def test_the_deadline_bounds_a_needed_trainers_silence_and_not_its_encoding():
+    table = Table(dict.fromkeys((A, B), TRAINER), min_trainers=2)
     for peer in (A, B):
         table.say(peer, samples=5)
     table.offer(A, 5)
@@ -241,7 +197,7 @@ def test_the_deadline_bounds_a_trainers_silence_and_not_its_encoding():
     table.wait(16)
     round_state = table.round.round_state_for(A, table.now)
     assert round_state.phase == "collecting"
-    assert f"5 of 10 samples, from 1 of at least 1 trainers: bob ({B[-6:]}) made no offer" in round_state.last_failure
+    assert f"5 of 10 samples, from 1 of at least 2 trainers: bob ({B[-6:]}) made no offer" in round_state.last_failure
 
 
 @pytest.mark.parametrize(("prepared", "counted"), [(10, 10), (6, 14)])

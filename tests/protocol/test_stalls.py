@@ -5,23 +5,26 @@ import pytest
 from protocol.table import TRAINER, Table
 
 from potluck.peer.protocol import spans
-from potluck.peer.protocol.history import Record
-from potluck.peer.protocol.messages import Outcome, Profile, RoundState
-from potluck.testing.runs import HASH, A, B, C, D
+from potluck.peer.protocol.assignments import Measured, Outcome
+from potluck.peer.protocol.history import Record, Step
+from potluck.peer.protocol.messages import Profile, RoundState
+from potluck.testing.runs import KEYS, A, B, C, D
 
 PAIR, FOUR = dict.fromkeys((A, B), TRAINER), dict.fromkeys((A, B, C, D), TRAINER)
 BOB, CY = f"bob ({B[-6:]})", f"cy ({C[-6:]})"
 
 
 def exchange_until_a_step(table, outcomes, most=12):
-    """`outcomes` gives, for a group, what those report that do not report the result. Returns the record, if any."""
+    """`outcomes` gives, for the senders, what some report in place of the result. Returns the record, if any."""
     for _ in range(most):
-        table.wait(15)
-        if table.start_exchange(10).round.phase == "exchanging":
-            attempt, group = table.round.attempt, table.group
-            odd = outcomes(group)
-            for peer in group:
-                table.say(peer, **{"attempt": attempt, "outcome": Outcome(HASH)} | odd.get(peer, {}))
+        if table.round.phase != "exchanging":
+            table.wait(15)
+            table.start_exchange(10)
+        if table.round.phase == "exchanging":
+            news, odd = table.upload().round.news, outcomes(table.senders)
+            for peer in sorted(table.round.members, key=lambda peer: peer not in odd):
+                if table.round.news == news and not table.round.record:
+                    table.finish([peer], **odd.get(peer, {}))
         if table.round.record:
             break
     return table.round.record
@@ -60,7 +63,7 @@ def test_computing_is_no_reason_for_waiting_but_a_needed_trainer_without_samples
 def test_a_hold_a_divergence_and_a_silence_are_reported():
     table = Table({A: TRAINER})
     table.wait(3)
-    table.round.hear_catching_up(D, -3, table.now)
+    table.round.joiners.hear(D, -3, table.now)
     table.say(D, ready=False)
     assert f"dee ({D[-6:]}) to catch up" in table.state.waiting
     table.round.lose(D, table.now)
@@ -97,6 +100,8 @@ def test_a_suspect_or_barred_trainer_is_counted_once_the_other_makes_no_progress
     table.step({A: 1, B: 1})
     if barred:
         table.start_exchange().say(A, outcome=Outcome(failure="no", other=B, fault="contribution"))
+        table.history.append(Step.open(KEYS[0].sign_value(table.upload().finish())))
+        table.open(A)
     else:
         table.step({A: 1, B: 1000})
     table.say(A, samples=2)
@@ -104,22 +109,22 @@ def test_a_suspect_or_barred_trainer_is_counted_once_the_other_makes_no_progress
     for samples in (1, 2) * 3:  # a count that only goes up and down is no progress
         assert table.round.phase == "collecting"
         table.say(A, samples=samples)
-        table.wait(10.1)
+        table.wait(10.5, talking=[B])
     assert table.round.phase == "preparing"
 
 
-def test_a_member_that_never_reports_an_exchange_is_named_and_then_barred():
-    table = Table().start_exchange()
-    for peer in (A, B):
-        table.say(peer, outcome=Outcome(HASH))
-    table.wait(1199)
+def test_a_lone_trainer_names_a_member_that_never_reports_an_exchange_and_then_bars_it():
+    table = Table({A: TRAINER, C: Profile(False, False, False, 100)}).start_exchange(10).upload()
+    table.finish([A])
+    table.say(C)
+    table.wait(1199, talking=[A, C])
     assert table.state.waiting == f"Waiting for the result of {CY}"
-    table.wait(2)
-    assert table.start_exchange().group.keys() == {A, B}
+    table.wait(2, talking=[A, C])
+    assert table.round.record.barred.keys() == {C}
 
 
-def test_a_member_that_never_finishes_encoding_holds_up_one_step_and_not_each():
-    table = Table(PAIR)
+def test_a_needed_member_that_never_finishes_encoding_is_named_and_then_barred():
+    table = Table(PAIR, min_trainers=2)
     table.say(B, samples=1)
     table.say(A, samples=10)
     table.offer(A, 10)
@@ -127,8 +132,7 @@ def test_a_member_that_never_finishes_encoding_holds_up_one_step_and_not_each():
         assert table.state.waiting == (f"Waiting for the offer of {BOB}" if table.now > 15 else None)
         table.wait(10)
         table.say(B, samples=1, ticks=ticks)
-    table.say(A, outcome=Outcome(HASH))
-    assert table.round.record.barred.keys() == {B}
+    assert (table.round.phase, table.round.reputation.barred.keys()) == ("collecting", {B})
 
 
 @pytest.mark.parametrize("min_trainers", [1, 3])
@@ -138,14 +142,16 @@ def test_a_member_that_never_finishes_encoding_holds_up_one_step_and_not_each():
         lambda _: {"phase": None},
         lambda other: {"outcome": Outcome(failure="no", other=other, fault="contribution")},
         lambda other: {"outcome": Outcome(failure="no", other=other, fault="result")},
-        lambda _: {"outcome": Outcome(HASH, squares=(1e9,) * 4)},
+        lambda _: {"measured": Measured((1e9,) * 4)},
     ],
 )
-def test_a_member_that_spoils_every_exchange_or_accuses_the_others_is_left_out(report, min_trainers):
+def test_a_member_that_spoils_every_exchange_or_accuses_the_others_does_not_keep_a_step_from_being_made(
+    report, min_trainers
+):
     table = Table(FOUR, min_trainers=min_trainers)
     record = exchange_until_a_step(table, lambda group: {D: report(sorted({A, *group} - {D})[-1])})
-    assert D in record.barred
-    assert not record.member(D)
+    assert len(record.works) >= min_trainers
+    assert record.member(D) is None or not record.member(D).share
     assert not table.round.reputation.leader_is_unfit
 
 
@@ -181,7 +187,7 @@ def test_a_refusal_is_told_even_if_the_attempt_fails_for_another_reason():
     table.say(A, samples=10)
     for peer, norm in ((A, 1), (B, 1), (C, 1000)):
         table.offer(peer, 10, norm=norm)
-    table.say(B, outcome=Outcome(failure="no"))
+    table.say(A, outcome=Outcome(failure="no"))
     assert f"the work of {CY} was left out, since its norm is 1000 times the usual" in table.state.last_failure
 
 
@@ -196,7 +202,6 @@ def test_no_member_can_take_the_order_or_cut_it_up_until_nothing_decodes(greed):
     table.say(A, need=20_000)
     state = msgspec.msgpack.decode(msgspec.msgpack.encode(table.state), type=RoundState)
     assert spans.size(state.lease) == 20_000
-    table.start_exchange()
-    for peer in (A, B):
-        table.say(peer, outcome=Outcome(HASH), **(greed if peer == B else {}))
+    table.start_exchange().upload().finish([A])
+    table.finish([B], **greed)
     assert msgspec.json.decode(msgspec.json.encode(table.round.record), type=Record).unread[-1][1] == spans.END

@@ -6,10 +6,9 @@ from functools import partial
 import pytest
 from msgspec import ValidationError, msgpack
 
-from potluck.peer.network.allreduce import share_out
 from potluck.peer.protocol.effects import Call, Reply
 from potluck.peer.protocol.messages import MOST_PADDING, Padding, Profile, Question
-from potluck.peer.protocol.reducers import deal_shares
+from potluck.peer.protocol.reducers import candidates
 from potluck.peer.protocol.uplink import MOST_BURST, Estimate, burst_rate
 from potluck.testing.runs import A, B, C
 from potluck.testing.simulator.machine import Machine
@@ -30,7 +29,7 @@ class Limited(Machine):
             return super()._perform(operation, state)
         self.padding += (size := len(operation.question.data))
         self._free_at = max(self._free_at, self.world.now) + 8e-6 * size / self.mbits
-        return self._later(self._free_at - self.world.now, partial(super()._perform, operation, state))
+        return self.later(self._free_at - self.world.now, partial(super()._perform, operation, state))
 
 
 def founded(sync="gradients", **settings):
@@ -148,7 +147,7 @@ def test_a_link_that_never_holds_still_is_probed_a_few_times_an_hour(members, mo
 def test_a_member_without_a_figure_counts_as_the_slowest():
     def shares(*links):
         group = {peer: Profile(True, True, False, link) for peer, link in zip((A, B, C), links, strict=True)}
-        return list(deal_shares(group, (), A, share_out).values())
+        return candidates(group, ())
 
     assert shares(None, 20, 30) == shares(20, 20, 30)
-    assert shares(None, None, 0) == pytest.approx([0.5, 0.5, 0], abs=1e-3)
+    assert shares(None, None, 0) == {A: 0.1, B: 0.1}

@@ -62,7 +62,7 @@ def test_calls_and_refusals_keep_their_names():
     service = renamed(Service)
     service._collect_rpc_handlers()
     names = {service._get_handle_name(None, handler.method_name) for handler in service._rpc_handlers}
-    assert names >= {"Service.rpc_ask", "Service.rpc_download", "Service.rpc_aggregate_part"}
+    assert names >= {"Service.rpc_ask", "Service.rpc_download", "Service.rpc_upload"}
     assert repr(renamed(RefusedError)("greet first")) == "RefusedError('greet first')"
 
 

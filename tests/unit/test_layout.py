@@ -40,6 +40,7 @@ def test_imports_go_one_way():
 def test_the_protocol_has_no_io_and_no_clock():
     pure = {"base58", "base64", "bisect", "collections", "contextlib", "cryptography", "dataclasses", "functools"}
     pure |= {"hashlib", "itertools", "math", "msgspec", "random", "re", "statistics", "struct", "typing"}
+    pure |= {"heapq", "operator", "zlib"}
     for path in PEER.glob("protocol/**/*.py"):
         for module in imports_of(path):
             assert module.split(".")[0] in pure or re.match(r"potluck\.peer\.(protocol|errors|config)\b", module), path

@@ -59,13 +59,14 @@ function peerRow(peer) {
     orDash(peer.bandwidth, speed),
     orDash(peer.waiting, percent),
     orDash(peer.last_step, count),
+    peer.delay ?? "–",
   ];
 }
 
 function showSummary(run) {
   document.title = `${run.name} · Potluck`;
   setText("name", run.name);
-  showState(run.state, run.reason ?? run.divergence);
+  showState(run.state, run.reason ?? run.divergence ?? run.limit);
   const done = run.total_steps ? run.step / run.total_steps : run.total_samples ? Math.min(run.samples / run.total_samples, 1) : 0;
   const bySamples = run.total_samples ? ` (${percent(done)} of ${count(run.total_samples)} samples)` : "";
   const total = run.total_steps ? ` of ${count(run.total_steps)} (${percent(done)})` : bySamples;
@@ -84,7 +85,7 @@ function showSummary(run) {
   byId("figures").replaceChildren(
     ...Object.entries(figures).map(([name, value]) => element("div", element("dt", name), element("dd", value))),
   );
-  const peerHeadings = ["Name", "Device", "Samples/s", "Reachability", "Mbit/s up", "Waiting", "Last step in"];
+  const peerHeadings = ["Name", "Device", "Samples/s", "Reachability", "Mbit/s up", "Waiting", "Last step in", "Late"];
   fillTable("peers", peerHeadings, run.peers.map(peerRow), "No peer is in touch");
   const credit = run.leaderboard.map((entry, place) => [`${place + 1}`, entry.name, count(entry.samples)]);
   fillTable("leaderboard", ["#", "Name", "Samples"], credit, "No step has been made yet");

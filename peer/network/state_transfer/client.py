@@ -15,7 +15,7 @@ from potluck.peer.checkpoint.archive import SHARD_BYTES
 from potluck.peer.checkpoint.download import Download
 from potluck.peer.checkpoint.snapshot import Listing
 from potluck.peer.compression.scheme import Scheme
-from potluck.peer.errors import DamagedError, MissingError, UnreachableError
+from potluck.peer.errors import DamagedError, MissingError, OutpacedError, UnreachableError
 from potluck.peer.network.host import Host
 from potluck.peer.network.service import Service
 from potluck.peer.network.state_transfer.disk import Disk
@@ -262,6 +262,8 @@ class StateClient:
             try:
                 fetched.steps.append(await self._fetcher.step(donor, fetched.head))
                 continue
+            except OutpacedError:
+                raise
             except (UnreachableError, DamagedError) as error:
                 not_made_yet = isinstance(error, MissingError) and fetched.head.record.step >= fetched.run_step
                 failures[donor] += not not_made_yet

@@ -11,12 +11,13 @@ from pathlib import Path
 import msgspec
 
 from potluck.peer.compression.scheme import Scheme, weights_of
-from potluck.peer.errors import DamagedError, MissingError, UnreachableError
+from potluck.peer.errors import DamagedError, MissingError, OutpacedError, UnreachableError
 from potluck.peer.network import ipc
 from potluck.peer.network.host import Host
 from potluck.peer.network.service import Service
 from potluck.peer.network.state_transfer import disk
 from potluck.peer.protocol import validation
+from potluck.peer.protocol.heralds import MOST_RECORD_BYTES
 from potluck.peer.protocol.history import Step
 from potluck.peer.protocol.manifest import FileSpec, Run
 from potluck.peer.protocol.messages import Parcel, Want, WantFile, WantStep
@@ -24,7 +25,6 @@ from potluck.peer.protocol.signing import MALFORMED
 from potluck.peer.storage import files
 
 LONGEST_WRITE = 1200.0  # seconds in which a donor may say that it is still writing its snapshot
-_RECORD_BYTES = 2**22
 _BAR_FROM_BYTES = 2**20
 
 
@@ -69,6 +69,8 @@ class Fetcher:
                 raise DamagedError(f"it offers {parcel.size} bytes where {limit} is the most that can be right")
             while done < parcel.size:
                 chunk = await anext(stream, b"")
+                if state.pursuit.verdict:
+                    raise OutpacedError(state.pursuit.verdict)
                 done += len(chunk)
                 if not chunk or done > parcel.size:
                     raise UnreachableError("the download broke off")
@@ -108,7 +110,7 @@ class Fetcher:
             finally:
                 path.unlink(missing_ok=True)
 
-        limit = scheme.most_bytes(run.rules.target_group_size) + _RECORD_BYTES
+        limit = scheme.most_bytes(run.rules.target_group_size) + MOST_RECORD_BYTES
         await self._save(donor, WantStep(number, parent.id), path, limit)
         return await disk.Disk().run(check_and_store)
 

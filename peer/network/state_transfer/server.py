@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import random
 from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from potluck.peer.protocol.messages import (
     MOST_LISTED,
     Parcel,
     Snapshots,
-    Want,
     WantFile,
     WantShard,
     WantSnapshot,
@@ -44,6 +44,8 @@ class StateServer:
             return None
         held, first_step = await self.pins.held(), await asyncio.to_thread(self._host.folder.journal.first_step)
         members = [member.peer for member in state.history.head.record.members if member.dialable]
+        if len(members) > MOST_LISTED:  # or the same few would serve every joiner
+            random.shuffle(members)
         known = [
             other for other in dict.fromkeys([*members, *self._transport.admitted]) if other not in (peer, state.me)
         ]
@@ -51,7 +53,7 @@ class StateServer:
         head = state.history.step
         return Snapshots(head, held[-MOST_LISTED:], self.pins.next_step(peer), first_step or head + 1, others)
 
-    def serve(self, peer: str, want: Want) -> AsyncGenerator[bytes, None]:
+    def serve(self, peer: str, want: WantFile | WantSnapshot | WantShard | WantStep) -> AsyncGenerator[bytes, None]:
         self.pins.renew(peer)
         match want:
             case WantSnapshot():

@@ -11,8 +11,8 @@ from potluck.peer.protocol.effects import Call
 from potluck.peer.protocol.events import Event
 from potluck.peer.protocol.forks import Claim
 from potluck.peer.protocol.history import RECENT_RECORDS, Step
-from potluck.peer.protocol.messages import CatchUpProgress, Status
-from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL
+from potluck.peer.protocol.messages import CatchUpProgress, RunPace, Status
+from potluck.peer.protocol.pacing import HEARTBEAT_INTERVAL, short_delay
 from potluck.peer.protocol.scheduler import Procedure
 from potluck.peer.protocol.state import NodeState
 
@@ -53,7 +53,7 @@ class Role:
 
     name: str
     donor: str | None = None
-    in_exchange = False  # others would have to begin again if it left now
+    in_exchange = False  # others may be counting on its parts
 
     def __init__(self, state: NodeState, discovery: Discovery) -> None:
         self.state = state
@@ -107,15 +107,22 @@ class Role:
 
     @contextlib.contextmanager
     def in_sight_of(self, leader: str) -> Iterator[None]:
-        """Meanwhile tells the leader how far we have come in catching up. It may wait for us."""
+        """Meanwhile tells the leader how far we have come in catching up. It may wait for us, or tell us its pace."""
+        state = self.state
 
         def tell(step: int) -> Procedure[None]:
             with contextlib.suppress(UnreachableError):
-                yield Call(leader, CatchUpProgress(step), None, self.state.args.averaging_timeout)
+                pace = yield Call(leader, CatchUpProgress(step), RunPace | None, state.args.averaging_timeout)
+                state.pursuit.hear(pace, self.fetched_through or step)
+                self.scheduler.notify()
 
         def keep_telling() -> Procedure[None]:
             while True:
-                yield from self.scheduler.sleep(HEARTBEAT_INTERVAL / 2)
+                before, began = state.env.downloaded_bytes(), state.now
+                try:
+                    yield from self.scheduler.sleep(HEARTBEAT_INTERVAL / 2 + short_delay(state.swarm_size))
+                finally:
+                    state.pursuit.count(state.env.downloaded_bytes() - before, state.now - began)
                 if self.fetched_through is not None:
                     self.scheduler.spawn(tell(self.fetched_through))  # its answer queues behind the download
 

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from potluck.peer.errors import SilentError, UnreachableError
+from potluck.peer.errors import OutpacedError, SilentError, UnreachableError
 from potluck.peer.protocol.discovery import Discovery
 from potluck.peer.protocol.effects import FetchStep, LoadSnapshot, StoreStep
 from potluck.peer.protocol.events import Event, Fetching
@@ -73,7 +73,7 @@ class Syncing(Role):
             while state.history.step < last:
                 self.fetched_through = state.history.step
                 yield from self.append((yield FetchStep(donor, state.history.head)))
-        except SilentError:
+        except (SilentError, OutpacedError):
             raise
         except UnreachableError:  # it may no longer have them
             return False

@@ -11,6 +11,7 @@ from potluck.peer.protocol.manifest import Run
 from potluck.peer.protocol.messages import SKETCH_SIZE, Fingerprint, Offer
 from potluck.peer.protocol.signing import digest
 from potluck.peer.protocol.spans import Spans
+from potluck.testing.simulator.exchange import Payload
 
 _STEPS_OF_GRACE = {"gradients": 0, "local": 16}
 _RESERVE = 3  # positions to keep leased beyond those held
@@ -54,7 +55,12 @@ class Habits:
     """How a machine trains. A script can change these at any time."""
 
     speed: float = 4.0  # samples a second; at 0 the training loop hangs
+    batch: int = 1  # samples
+    uplink: float = 1e6  # Mbit/s
+    downlink: float = 1e6
     norm: float = 1.0  # of its contributions
+    encoding_seconds: float = 0.0
+    hangs_reducing: bool = False
     lies: bool = False  # about its history
     declines: bool = False  # to lead, whenever it is elected
     follows_a_ghost: bool = False  # it names a leader that does not exist
@@ -95,18 +101,20 @@ class Replica:
     def compute(self) -> None:
         if self._disk.state is None or (self._offered and not self._run.rules.overlap):
             return
-        history = self._state.history
-        free = spans.without(spans.common(self._lease, history.head.record.unread), self._held())
-        if free and len(self.unsent) < self._run.target_after(history.head.record):
-            self.unsent.append((next(_numbers), free[0][0]))
+        head = self._state.history.head.record
+        free = spans.first(spans.without(spans.common(self._lease, head.unread), self._held()), self._habits.batch)
+        on_their_way = len(self.offers[max(self.offers)]) if self._offered and self.offers else 0
+        if free and len(self.unsent) - on_their_way < self._run.target_after(head):
+            self.unsent += [(next(_numbers), position) for position in spans.positions(free)]
             self._beats += 1
             self.report()
 
     def report(self) -> None:
         if state := self._disk.state:
-            speed, head = self._habits.speed, state.history.head
-            need = spans.size(self._held()) + _RESERVE + int(speed) if speed else 0
-            self._send(notes.Progress(head.record.step, head.id, len(self.unsent), speed, need, self._beats))
+            speed, batch, head = self._habits.speed, self._habits.batch, state.history.head
+            need = spans.size(self._held()) + _RESERVE * batch + int(speed) if speed else 0
+            figures = len(self.unsent), speed, need, self._beats
+            self._send(notes.Progress(head.record.step, head.id, *figures, batch_seconds=batch / speed if speed else 0))
 
     def handle(self, note: notes.Note) -> None:
         match note:
@@ -115,7 +123,7 @@ class Replica:
                 return
             case notes.Prepare():
                 self._offered = True
-                return self._send(events.Offered(note.attempt, self._offer(), ()))
+                return self._send(events.Offered(note.attempt, self._offer(note.portion), Payload(note.portion)))
             case notes.Resume():
                 self._offered = False
                 self._beats += 1
@@ -128,10 +136,10 @@ class Replica:
                 return
         self.report()
 
-    def _offer(self) -> Offer:
+    def _offer(self, portion: float) -> Offer:
         weights, count = self._state.weights, len(self.unsent)
         fingerprint = Fingerprint(weights, tuple(map(float, bytes.fromhex(weights)[:SKETCH_SIZE])), 1.0)
-        if not count:
+        if not (count and portion):
             return Offer(fingerprint, None)
         self.offers[number := next(_numbers)] = list(self.unsent)
         positions = spans.of(position for _, position in self.unsent)
@@ -142,7 +150,7 @@ class Replica:
         state.history.append(step, seen_at)
         state.weights = digest(f"{state.weights} {step.record.result}".encode())
         if named:
-            counted = self.offers.get(named.number, self.unsent)
+            counted = set(self.offers.get(named.number, self.unsent))
             self.unsent, self._steps_missed = [sample for sample in self.unsent if sample not in counted], 0
         elif self.unsent:
             self._steps_missed += 1

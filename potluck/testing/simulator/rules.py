@@ -5,7 +5,7 @@ from potluck.peer.protocol.branches import last_shared_step, samples_after
 from potluck.peer.protocol.forks import step_samples
 from potluck.peer.protocol.history import History, Step
 from potluck.peer.protocol.manifest import Run
-from potluck.peer.protocol.round import OVERDUE
+from potluck.peer.protocol.round import LEAST_KEPT, OVERDUE
 from potluck.testing.simulator.replica import Sample
 
 
@@ -17,6 +17,8 @@ class Rules:
         self.counted: dict[str, frozenset[Sample]] = {founding.id: frozenset()}  # up to each step
         self.offers: dict[int, list[Sample]] = {}
         self.received: set[tuple[str, str]] = set()  # who has had which result
+        self.offered: dict[str, set[str]] = {}  # who has offered work on top of each step
+        self.attempts: dict[str, int] = {}  # that have failed, on top of each step
         self._rounds: set[tuple[int, str, int]] = set()
 
     def check_commit(self, run: Run, step: Step, process: int) -> None:
@@ -35,9 +37,12 @@ class Rules:
             planned = 1
         length = run.at(record.step).length
         assert not (length and length.unit == "samples" and parent.total_samples >= length.count), "the run was over"
-        assert record.samples >= least("target_batch_size", planned), "a step was short of samples"
+        # Only the loss of a sender on the way can make a step short.
+        is_cut = any(self.offered.get(record.parent, set()) - record.works.keys())
+        kept = (LEAST_KEPT if run.rules.sync == "gradients" else 0) if is_cut else 1
+        assert record.samples >= kept * least("target_batch_size", planned), "a step was short of samples"
         assert len(record.works) >= least("min_trainers"), "a step was short of trainers"
-        assert all((member.peer, record.result) in self.received for member in record.members), "it is not whole"
+        assert (record.leader, record.result) in self.received, "its leader does not hold it"
         leases = [member.lease for member in record.members]
         assert spans.size(spans.union(*leases)) == sum(map(spans.size, leases)), "a position is leased twice"
         samples = {sample for work in record.works.values() for sample in self.offers[work.number]}

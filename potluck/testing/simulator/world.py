@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from potluck.peer.config.arguments import CollaborativeArguments
 from potluck.peer.protocol import spans
 from potluck.peer.protocol.history import Member, Record, Step
-from potluck.peer.protocol.manifest import PROTOCOL_VERSION, Manifest, ModelSpec, OptimizerSpec, Run
+from potluck.peer.protocol.manifest import PROTOCOL_VERSION, Manifest, ModelSpec, OptimizerSpec, Run, TensorSpec
 from potluck.peer.protocol.signing import Key, digest
+from potluck.testing.simulator.links import Links
 from potluck.testing.simulator.replica import Checkpoint
 from potluck.testing.simulator.rules import Rules
 
@@ -30,7 +31,9 @@ def key_for(name: str) -> Key:
 class World:
     """Runs jobs in the order of their times. Links delay and reorder messages, and a partition loses them."""
 
-    def __init__(self, seed: int, founder: str, settings: dict[str, Any], *, trace: bool = False) -> None:
+    def __init__(
+        self, seed: int, founder: str, settings: dict[str, Any], *, parameters: int = 0, trace: bool = False
+    ) -> None:
         self.random = Random(seed)
         self.now = 0.0
         self.traces = trace
@@ -38,11 +41,14 @@ class World:
         self.machines: dict[str, Machine] = {}
         self.saved: dict[str, Checkpoint] = {}  # by a script's labels
         self.log: list[str] = []
-        self.exchanges: dict[str, dict[str, Machine]] = {}  # who has joined each attempt's all-reduce
+        self.links = Links(self)
+        self.parts = min(max(parameters // 2**16, 8), 256) + 1
+        self.snapshot_bytes = 4 * parameters
+        self.names: dict[str, str] = {}  # by id. Of two machines with one, the first has it
         self._jobs: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
         self.args = CollaborativeArguments.pick(settings).resolved()
-        model = ModelSpec((), (), _NOTHING)
+        model = ModelSpec((TensorSpec("weights", (parameters,), "float32"),), (), _NOTHING)
         optimizer = OptimizerSpec("SGD", ())
         manifest = Manifest(PROTOCOL_VERSION, b"nonce", 0, settings | self.args.shared(), model, optimizer, {})
         self.run = Run.open(FOUNDER_KEY.sign_value(manifest))
@@ -77,9 +83,9 @@ class World:
         self.run_until(lambda: False, seconds)
 
     def with_names(self, text: str) -> str:
-        """Puts the machines' names for their ids. Of two with one id, the first has it."""
-        for machine in self.machines.values():
-            text = text.replace(machine.id, machine.name)
+        """Puts the machines' names for their ids."""
+        for id, name in self.names.items():
+            text = text.replace(id, name)
         return text.replace(FOUNDER_KEY.peer_id, "the command")
 
     def running(self) -> list["Machine"]:

@@ -165,8 +165,8 @@ def test_the_doctor_reads_a_members_own_data_without_knowing_the_task(tmp_path):
     assert not list(doctor._own_files(tiny.HFTrainerArguments(model_name_or_path="distilbert/distilgpt2")))
 
 
-def advice(rounds, **rules):
-    hints, rules = Hints(), CollaborativeArguments(**rules).resolved()
+def advice(rounds, is_founder=True, **rules):
+    hints, rules = Hints("me", is_founder=is_founder), CollaborativeArguments(**rules).resolved()
     said = (hints.consider(RoundTimes(20.0 * n, 20.0, *times), rules, 100) for n, times in enumerate(rounds))
     return list(filter(None, said))
 
@@ -177,7 +177,7 @@ def advice(rounds, **rules):
         ((15, 0, 14), {}, ["75%", "the exchange takes 14 s", "sync: local", "int8", "--target_batch_size 800"]),
         ((10, 0, 14), {"sync": "local", "compression": "fp16"}, ["compression: sparse"]),
         ((10, 0, 9), {"sync": "local", "overlap": False}, ["overlap: true"]),
-        ((8, 7, 1), {}, ["slowest trainer", "per_device_train_batch_size"]),
+        ((8, 7, 1), {}, ["last trainer", "potluck status"]),
         ((8, 0, 1), {"min_trainers": 3}, ["min_trainers"]),
         ((8, 0, 1), {}, ["encode and apply", "target_batch_size"]),
     ],
@@ -198,3 +198,8 @@ def test_a_wait_that_spans_a_step_is_split_between_its_rounds():
     occupancy.go_on(11.0)
     assert occupancy.end_round(20.0, 0, 0).waiting == 1
     assert occupancy.waiting_share == 0.25
+
+
+def test_only_the_founder_is_told_to_amend_or_to_found_anew():
+    (text,) = advice([(15, 0, 14)] * 9, is_founder=False)
+    assert text.endswith("the exchange takes 14 s in each step of 20 s. potluck status shows who limits the run")

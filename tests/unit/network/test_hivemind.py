@@ -4,22 +4,16 @@ import asyncio
 import inspect
 
 import pytest
-from hivemind.averaging.allreduce import AllReduceRunner
 from hivemind.p2p import P2P, PeerID
 
 from potluck.peer.auth.keyring import load_key
 from potluck.peer.network import daemon
-from potluck.peer.network.allreduce import AllReduce
 from potluck.peer.network.transport import Transport
 
 
 @pytest.mark.parametrize(
     ("ours", "theirs", "name"),
     [
-        (AllReduce, AllReduceRunner, "_ban_sender"),
-        (AllReduce, AllReduceRunner, "_accumulate_parts_streaming"),
-        (AllReduce, AllReduceRunner, "_generate_input_for_peer"),
-        (AllReduce, AllReduceRunner, "_communicate_with_peer"),
         (Transport, P2P, "_call_unary_protobuf_handler"),
         (Transport, P2P, "_add_protobuf_unary_handler"),
         (daemon._PeerTransport, P2P, "_make_process_args"),
@@ -31,9 +25,6 @@ def test_hivemind_still_calls_what_we_override(ours, theirs, name):
 
 
 def test_hivemind_still_has_the_private_names_that_we_read(tmp_path):
-    assert "self._future = " in inspect.getsource(AllReduceRunner.__init__)
-    assert "self._p2p = " in inspect.getsource(AllReduceRunner.__init__)
-    assert callable(AllReduceRunner._get_peer_stub)
     key = load_key(tmp_path / "key")
 
     async def start_and_kill():

@@ -52,11 +52,13 @@ def learn(mode):
     mode.take_gradients(1.0, 1.0, 0.0)
 
 
-def step(modes, parent, layout, attempts=1):
+def step(modes, parent, layout, attempts=1, last_portion=1.0):
     parent = replace(parent, plan=Plan(1, 1, layout))
     for mode in modes:
         mode.follow(parent)
-    sent = [[mode.prepare(1.0) for _ in range(attempts)][-1] for mode in modes]
+    sent = [
+        [mode.prepare(1.0, last_portion if mode is modes[-1] else 1.0) for _ in range(attempts)][-1] for mode in modes
+    ]
     members = tuple(Member(f"p{n}", True, True, Work(1, 1, 1, None, (), 1, each.norm)) for n, each in enumerate(sent))
     for each in sent:
         each.pack(lambda: None)
@@ -98,6 +100,19 @@ def test_a_lone_trainers_model_is_never_changed_by_a_step(tmp_path):
         before = flat(mode.tensors.parameters)
         record = step([mode], record, Layout(64, 256, 4, fragment, 3))
         torch.testing.assert_close(flat(mode.tensors.parameters), before)
+
+
+@pytest.mark.parametrize("layout", [Layout(DENSE, DENSE, 1), Layout(4096, DENSE, 4), Layout(4096, DENSE, 1)])
+@pytest.mark.parametrize("count", [1, 3])
+def test_portions_take_turns_until_all_of_a_trainers_progress_is_in_the_shared_weights(tmp_path, layout, count):
+    modes, record, reached = trainers(count, tmp_path), FOUNDING, []
+    for parameter in modes[-1].tensors.parameters:
+        parameter.add_(1)
+    for _ in modes[0].scheme.sizes:
+        record = step(modes, record, layout, last_portion=0.01)
+        reached.append(float((flat(modes[0].shared_parameters()) > 0.05).float().mean()))
+    assert reached[0] < 0.25 < reached[3] < reached[-1] == 1
+    assert len({mode.fingerprint() for mode in modes}) == 1
 
 
 def test_progress_is_damped_once_however_often_it_is_prepared(tmp_path):
