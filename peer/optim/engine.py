@@ -179,9 +179,10 @@ class Engine:
         try:
             self._link.close(self._bootstrap.collab_args.averaging_timeout if ended else _LINGER_SECONDS)
         finally:
-            for thread in (self._listener, self._thread):
-                if thread.is_alive():
-                    thread.join()
+            # Unlike a join, this lets go of the lock if an interrupt has landed just where the loop was taking it.
+            with self.lock:
+                while self._listener.is_alive() or self._thread.is_alive():
+                    self.lock.wait(0.01)
             self.replica.saver.on_done = None  # Python starts no thread while it exits
 
     def raise_late_failure(self) -> None:

@@ -36,8 +36,9 @@ def candidates(group: Mapping[str, Profile], doubtful: Collection[str]) -> dict[
 
 
 def deal_stripes(uplinks: Mapping[str, float], members: int, parts: int, share_out: ShareOut) -> Stripes:
-    """The last part holds next to nothing, and goes with the one before. A large swarm has a tree for each stripe."""
-    reducers, count = list(uplinks)[:MOST_REDUCERS], max(parts - 1, 1)
+    """The last part holds next to nothing, so it is dealt only if parts are few. Each stripe can have a tree."""
+    reducers = list(uplinks)[:MOST_REDUCERS]
+    count = parts - 1 if parts > len(reducers) else parts
     clients = (0.0,) * (min(members, 2 * MOST_REDUCERS) - len(reducers))
     sizes = share_out(count, (*(uplinks[peer] for peer in reducers), *clients))
     stripes, start = Stripes(), 0

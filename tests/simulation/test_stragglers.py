@@ -39,6 +39,7 @@ def hint_for(machine, records):
     return Hints(machine.id, is_founder=False).own_delay(records[-8:], machine.disk.run.rules, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", [False, True])
 @pytest.mark.parametrize("sync", MODES)
 @pytest.mark.parametrize(

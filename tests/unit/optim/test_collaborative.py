@@ -159,6 +159,13 @@ def when_diverged(folder, action):
         acting.result()
 
 
+def test_a_peer_leaves_although_an_interrupt_has_left_the_loop_holding_the_lock(tmp_path):
+    with collaborate(model := Toy(), tmp_path) as optimizer:
+        train(model, optimizer, 2)
+        optimizer._engine.lock.acquire()
+    assert Archive.open(tmp_path / "state.zip").verified().history.step >= 1
+
+
 def ctrl_c():
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
