@@ -18,8 +18,8 @@ def test_a_stable_peer_stays_first_while_others_come_and_go_and_outlasts_them(tm
     assert AddressBook(path).peers()[:3] == ["stable", "volunteer 38", "volunteer 39"]
 
     book = AddressBook(path)
-    book.learn({f"later {number}": ADDRESS for number in range(600)})
-    assert (len(book.peers()), book.of("stable"), book.of("gone")) == (512, ADDRESS, ())
+    book.learn({f"later {number}": ADDRESS for number in range(2100)})
+    assert (len(book.peers()), book.of("stable"), book.of("gone")) == (2048, ADDRESS, ())
 
 
 def test_keeping_in_touch_seldom_writes(tmp_path):
