@@ -8,6 +8,7 @@ from statistics import median_low
 from potluck.peer.protocol import stragglers
 from potluck.peer.protocol.assignments import WHOLE
 from potluck.peer.protocol.history import Cause
+from potluck.peer.protocol.pacing import SMALL_SWARM
 from potluck.peer.protocol.quorum import Quorum
 from potluck.peer.protocol.stragglers import Deadline
 
@@ -88,7 +89,8 @@ class Uploads:
         done = {
             reducer: self._done_at.setdefault(reducer, now) for reducer, (share, _) in progress.items() if share == 1
         }
-        if done and 2 * len(done) >= len(progress):  # a slower one is not chosen again
+        # A slower one is not chosen again. A large swarm's reports are too far apart to tell.
+        if done and 2 * len(done) >= len(progress) and len(self._senders) <= SMALL_SWARM:
             usual, parts = median_low(done.values()) - self.began, median_low(self._loads[each] for each in done)
             for reducer in (progress.keys() - done.keys()) & slots.keys():
                 if now - self.began > _BEHIND[0] * usual * max(self._loads[reducer] / parts, 1) + _BEHIND[1]:

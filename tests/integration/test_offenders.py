@@ -48,10 +48,11 @@ def test_an_honest_trainer_with_larger_gradients_counts_beside_one_other_and_bes
 @pytest.mark.parametrize("sync", ["gradients", "local"])
 def test_an_offender_is_left_out_and_named(swarm, sync):
     """It sends one kind of rubbish after another. The honest three differ twentyfold in speed."""
-    options = {"batch_sizes": [16], "seconds": 0.02}
+    # Batch statistics of two samples now and then give an honest gradient that is rightly refused as a jump.
+    options = {"batch_sizes": [16], "seconds": 0.02, "batch_norm": False}
     first = swarm.script("first", rounds={"target_batch_size": 192, "sync": sync}, **options)
-    fast = swarm.script("fast", peer=first.address, batch_sizes=[32], seconds=0.01)
-    slow = swarm.script("slow", peer=first.address, batch_sizes=[2, 5], seconds=0.05)
+    fast = swarm.script("fast", peer=first.address, batch_sizes=[32], seconds=0.01, batch_norm=False)
+    slow = swarm.script("slow", peer=first.address, batch_sizes=[2, 5], seconds=0.05, batch_norm=False)
     honest = [first, fast, slow]
     offender = swarm.script("offender", peer=first.address, env=FAULTY, **options)
     its_id = offender.wait_for("ready")["peer_id"]
