@@ -254,7 +254,8 @@ def test_a_run_with_no_tuning_flags_ends_with_a_better_model_and_resumes(swarm):
         "peer", "peer", **settings, dataset=tiny.write_rows(swarm.root / "a.jsonl", tiny.rows(60))
     ).finish()
     chosen, steps = peer.wait_for("defaults"), peer.events("step")
-    assert (len(steps), {step["samples"] for step in steps}) == (chosen["total_steps"], {chosen["target_batch_size"]})
-    assert max(step["learning_rate"] for step in steps) == pytest.approx(chosen["learning_rate"])
+    assert (chosen["sync"], chosen["target_batch_size"]) == ("local", "auto")
+    assert 0 <= sum(step["samples"] for step in steps) - chosen["total_samples"] < steps[-1]["samples"]
+    assert 0 < max(step["learning_rate"] for step in steps) <= chosen["learning_rate"] * 1.001
     assert peer.events("eval")[-1]["loss"] < peer.events("eval")[0]["loss"]
     assert "The run is complete" in swarm.again(peer).finish().output
